@@ -1,0 +1,14 @@
+cmake_minimum_required(VERSION 3.18...3.30)
+project(tfbridge LANGUAGES CXX)
+
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(nanobind CONFIG REQUIRED)
+
+file(GLOB sources CONFIGURE_DEPENDS tfbridge/native/*.cpp)
+nanobind_add_module(_kernels NOMINSIZE ${sources})
+# A fused multiply-add rounds once where TensorFlow rounds twice.
+target_compile_options(_kernels PRIVATE -O3 -ffp-contract=off -Wall -Wextra)
+install(TARGETS _kernels LIBRARY DESTINATION tfbridge/native)

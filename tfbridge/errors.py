@@ -1,0 +1,83 @@
+"""The errors that data can cause, and the checks shared by every constructor."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Collection
+from typing import Any, Self
+
+
+class Error(Exception):
+    """The base of every error about data.
+
+    `path`, `record` (counted from 0), `offset` and `field` locate the fault, and are None where
+    they do not apply. A DataLoader rebuilds a worker's error from its message alone, so the
+    message repeats them.
+    """
+
+    path: str | None = None
+    record: int | None = None
+    offset: int | None = None
+    field: str | None = None
+
+    @classmethod
+    def at(
+        cls,
+        path: str,
+        problem: str,
+        *,
+        record: int | None = None,
+        offset: int | None = None,
+        field: str | None = None,
+    ) -> Self:
+        """Make an error whose message starts with the place of the fault."""
+        place = [printable(path)]
+        if record is not None:
+            place.append(f"record {record}")
+        if offset is not None:
+            place.append(f"offset {offset}")
+        if field is not None:
+            place.append(f"field {field!r}")
+        error = cls(f"{', '.join(place)}: {problem}")
+        error.path, error.record, error.offset, error.field = path, record, offset, field
+        return error
+
+
+class CorruptDataError(Error):
+    """A file is damaged, cut short, or not of the format that it was given as."""
+
+
+class SchemaError(Error):
+    """A record is intact, but does not hold what was declared."""
+
+
+class RowError(Exception):
+    """A fault in one row of a batch, from code that does not know the row's file.
+
+    The runtime adds the place and raises it again as `kind`.
+    """
+
+    def __init__(self, kind: type[Error], row: int, problem: str, field: str | None = None):
+        super().__init__(problem)
+        self.kind, self.row, self.problem, self.field = kind, row, problem, field
+
+
+def printable(text: str) -> str:
+    """Escape control characters, so that a name from a file cannot drive a terminal."""
+    return text if text.isprintable() else repr(text)
+
+
+def whole_number(name: str, value: Any, minimum: int | None = 0) -> int:
+    """Return an integer argument as an int, or say what is wrong with it."""
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be an integer, not {value!r}")
+    number = operator.index(value)
+    if minimum is not None and number < minimum:
+        raise ValueError(f"{name} must be at least {minimum}, not {number}")
+    return number
+
+
+def one_of(name: str, value: Any, allowed: Collection[Any]) -> None:
+    """Refuse an argument that is not among its choices."""
+    if value not in tuple(allowed):
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, allowed))}, not {value!r}")

@@ -1,0 +1,1 @@
+"""Decides which record goes where, on integers alone: no files, no torch."""

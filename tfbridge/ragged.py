@@ -1,0 +1,190 @@
+"""Batches whose rows differ in length, and the collate function that makes them."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import accumulate, pairwise
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import default_collate
+
+from tfbridge.errors import SchemaError
+
+
+class Ragged:
+    """Rows of different lengths, stored end to end: row i is `values[offsets[i]:offsets[i + 1]]`.
+
+    `values` is itself a Ragged where the rows' items differ in length too.
+    """
+
+    __slots__ = ("offsets", "values")
+
+    def __init__(self, values: torch.Tensor | Ragged, offsets: torch.Tensor) -> None:
+        self.values = values
+        self.offsets = offsets
+
+    @property
+    def lengths(self) -> torch.Tensor:
+        """The length of each row."""
+        return self.offsets.diff()
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The type of the values."""
+        return self.values.dtype
+
+    @property
+    def device(self) -> torch.device:
+        """Where the values are."""
+        return self.values.device
+
+    def __len__(self) -> int:
+        return len(self.offsets) - 1
+
+    def __getitem__(self, index: int | slice) -> torch.Tensor | Ragged:
+        if isinstance(index, slice):
+            start, stop, step = index.indices(len(self))
+            if step != 1:
+                raise ValueError(f"a Ragged is sliced with step 1, not {step}")
+            offsets = self.offsets[start : max(start, stop) + 1]
+            return Ragged(self.values[int(offsets[0]) : int(offsets[-1])], offsets - offsets[0])
+        row = operator.index(index)
+        if not -len(self) <= row < len(self):
+            raise IndexError(f"row {row} is out of range for {len(self)} rows")
+        row %= len(self)
+        return self.values[int(self.offsets[row]) : int(self.offsets[row + 1])]
+
+    def __iter__(self) -> Iterator[torch.Tensor | Ragged]:
+        return (self.values[start:stop] for start, stop in pairwise(self.offsets.tolist()))
+
+    def __repr__(self) -> str:
+        return f"Ragged(values={self.values!r}, offsets={self.offsets!r})"
+
+    def tolist(self) -> list[Any]:
+        """The rows as nested Python lists."""
+        return [row.tolist() for row in self]
+
+    def padded(self, value: float = 0) -> torch.Tensor:
+        """A dense [rows, longest, ...] tensor, with `value` after the end of each row."""
+        values = self.values.padded(value) if isinstance(self.values, Ragged) else self.values
+        lengths = self.lengths
+        longest = int(lengths.max()) if len(self) else 0
+        dense = values.new_full((len(self), longest, *values.shape[1:]), value)
+        dense[torch.arange(longest, device=lengths.device) < lengths[:, None]] = values
+        return dense
+
+    def nested(self) -> torch.Tensor:
+        """The same rows as a jagged `torch.nested` tensor, without a copy."""
+        if isinstance(self.values, Ragged):
+            raise ValueError("a nested tensor has one ragged axis and this has two: use padded()")
+        return torch.nested.nested_tensor_from_jagged(self.values, self.offsets)
+
+    def to(self, *args: Any, **kwargs: Any) -> Ragged:
+        """As `Tensor.to`. The offsets follow the device and stay int64."""
+        values = self.values.to(*args, **kwargs)
+        non_blocking = kwargs.get("non_blocking", False)
+        return Ragged(values, self.offsets.to(values.device, non_blocking=non_blocking))
+
+    def cpu(self) -> Ragged:
+        """As `Tensor.cpu`."""
+        return self.to("cpu")
+
+    def cuda(self, device: Any = None, non_blocking: bool = False) -> Ragged:
+        """As `Tensor.cuda`."""
+        return map_tensors(lambda part: part.cuda(device, non_blocking), self)
+
+    def pin_memory(self) -> Ragged:
+        """As `Tensor.pin_memory`."""
+        return map_tensors(torch.Tensor.pin_memory, self)
+
+    def is_pinned(self) -> bool:
+        """As `Tensor.is_pinned`."""
+        return self.values.is_pinned() and self.offsets.is_pinned()
+
+    def record_stream(self, stream: Any) -> None:
+        """As `Tensor.record_stream`."""
+        self.values.record_stream(stream)
+        self.offsets.record_stream(stream)
+
+
+def map_tensors(change: Callable[[torch.Tensor], torch.Tensor], ragged: Ragged) -> Ragged:
+    """Apply `change` to the values and the offsets at every level."""
+    inner = ragged.values
+    values = map_tensors(change, inner) if isinstance(inner, Ragged) else change(inner)
+    return Ragged(values, change(ragged.offsets))
+
+
+class Example(dict[str, Any]):
+    """One example, which remembers its variable-length fields.
+
+    `collate` makes those Ragged even in a batch whose rows happen to have one length.
+    """
+
+    variable: frozenset[str] = frozenset()
+
+
+def collate(examples: Sequence[Any]) -> Any:
+    """Batch examples as `Dataset.batch` does; for `DataLoader(collate_fn=tb.collate)`.
+
+    Tensors are stacked, variable-length fields become Ragged, and text and bytes become lists.
+    """
+    return collate_fields(examples, frozenset())
+
+
+def collate_fields(
+    items: Sequence[Any], variable: frozenset[str], name: str = "", ragged: bool = False
+) -> Any:
+    """Collate, making Ragged the fields named in `variable` and any whose lengths differ."""
+    first = items[0]
+    if isinstance(first, Mapping):
+        for item in items:
+            if item.keys() != first.keys():
+                raise SchemaError(
+                    f"cannot batch examples with different fields: {list(first)} and {list(item)}"
+                )
+        variable |= getattr(first, "variable", frozenset())
+        return {
+            key: collate_fields([item[key] for item in items], variable, key, key in variable)
+            for key in first
+        }
+    if isinstance(first, tuple):
+        parts = [collate_fields(part, variable, name) for part in zip(*items, strict=True)]
+        return type(first)(*parts) if hasattr(first, "_fields") else tuple(parts)
+    if isinstance(first, np.ndarray) and first.dtype.kind in "biufc":
+        items = [torch.from_numpy(np.array(item, order="C")) for item in items]
+    if isinstance(items[0], torch.Tensor | Ragged):
+        return _stack(items, name, ragged)
+    if isinstance(first, bool | int | float | np.number | np.bool_):
+        numbers = torch.from_numpy(np.array(items))
+        python_floats = numbers.dtype == torch.float64 and not isinstance(first, np.generic)
+        return numbers.to(torch.get_default_dtype()) if python_floats else numbers
+    return list(items)
+
+
+def _stack(rows: Sequence[Any], name: str, ragged: bool) -> torch.Tensor | Ragged:
+    if isinstance(rows[0], Ragged):
+        items = [item for row in rows for item in row]
+        values = _stack(items, name, ragged=True) if items else rows[0]
+        return Ragged(values, _offsets(rows))
+    shapes = list(dict.fromkeys(tuple(row.shape) for row in rows))
+    if len(shapes) == 1 and not (ragged and shapes[0]):
+        stacked: torch.Tensor = default_collate(list(rows))
+        return stacked
+    if not all(shape and shape[1:] == shapes[0][1:] for shape in shapes):
+        raise SchemaError(unequal_shapes(name, shapes[0], shapes[1]))
+    return Ragged(torch.cat(list(rows)), _offsets(rows))
+
+
+def _offsets(rows: Sequence[Any]) -> torch.Tensor:
+    return torch.tensor([0, *accumulate(len(row) for row in rows)])
+
+
+def unequal_shapes(name: str, one: Sequence[int], other: Sequence[int]) -> str:
+    """What to tell a user whose batch mixes two shapes."""
+    return (
+        f"cannot batch shapes {list(one)} and {list(other)} of {name!r}. Give images one size "
+        f"first: .transform({{{name!r}: [tb.vision.Resize((height, width))]}})"
+    )

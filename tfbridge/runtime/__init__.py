@@ -1,0 +1,1 @@
+"""Runs a plan: threads, epochs, memory and devices. Never sees a Dataset."""

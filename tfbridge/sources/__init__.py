@@ -1,0 +1,1 @@
+"""One module per format: its Source, and the public Dataset class over it."""

@@ -1,0 +1,1 @@
+"""Finds files and reads their bytes. Knows nothing of features."""
