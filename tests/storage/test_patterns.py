@@ -1,0 +1,176 @@
+import io
+import os
+import re
+from pathlib import Path
+
+import pytest
+
+from tfbridge.storage.patterns import is_index_file, resolve, shard_names
+
+CLUTTER = [
+    ".DS_Store",
+    "._a.tfrecord",
+    ".git/objects/ab",
+    "_SUCCESS",
+    "_temporary/0/part-0.tfrecord",
+    "a.tfrecord.crc",
+    "a.tfrecord.idx",
+    "a.INDEX",
+    "a.tfindex",
+    "a.tfrecord.tmp",
+    "a.tfrecord~",
+    "dataset_info.JSON",
+    "labels.txt",
+    "label_map.pbtxt",
+    "README",
+    "ReadMe.md",
+    "LICENSE",
+]
+
+
+@pytest.fixture(autouse=True)
+def in_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def create(*names):
+    for name in names:
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        Path(name).touch()
+    return names
+
+
+def test_matches_are_sorted_bytewise():
+    names = create("d/B", "d/a-1", "d/a/1", "d/b10", "d/b9", "d/é")
+    assert resolve("d") == resolve("d/") == resolve("d/**") == names
+
+
+def test_lists_keep_their_order_and_their_repeats():
+    create("a1", "a2", "b")
+    assert resolve([Path("b"), ("a*", ["b"])]) == ("b", "a1", "a2", "b")
+    assert resolve(name for name in ["b", "a1"]) == ("b", "a1")
+
+
+def test_a_set_has_one_order_in_every_process():
+    names = create(*"abcdefgh")
+    assert resolve(set(names)) == names
+
+
+def test_paths_keep_their_spelling(tmp_path):
+    create("d/a")
+    assert resolve("./d/../d/*") == ("./d/../d/a",)
+    assert resolve(".") == ("./d/a",)
+    assert resolve(tmp_path / "*" / "?") == (f"{tmp_path}/d/a",)
+
+
+def test_two_stars_match_any_depth():
+    names = create("a.rec", "x/b.rec", "x/y/c.rec")
+    create("x/other", ".cache/d.rec")
+    assert resolve("**/*.rec") == resolve("**/**/*.rec") == names
+    assert resolve("*/*.rec") == ("x/b.rec",)
+
+
+@pytest.mark.parametrize("pattern", ["d", "d/*", "d/**", "d/**/*", "*/"])
+def test_only_data_files_are_listed(pattern):
+    names = create("d/B.TFRECORD", "d/_c", "d/a.tfrecord", "d/café 1.gz", "d/license_plates")
+    create(*(f"d/{name}" for name in CLUTTER))
+    os.mkfifo("d/pipe")
+    assert resolve(pattern) == names
+
+
+@pytest.mark.parametrize("name", CLUTTER)
+def test_a_file_named_outright_is_kept(name):
+    assert create(name) == resolve(name) == resolve(name, wanted=lambda name: False)
+
+
+def test_a_glob_may_ask_for_a_suffix():
+    create("a.tfrecord", *CLUTTER)
+    assert resolve("*.idx") == ("a.tfrecord.idx",)
+    assert resolve("*.tfrecord") == resolve("*.tfrecord*") == ("a.tfrecord",)
+    assert resolve("*.tfrecord", wanted=is_index_file) == ("a.tfrecord",)
+
+
+def test_wanted_replaces_the_filter_but_hidden_files_stay_out():
+    create("a.tfrecord", "._a.idx", *CLUTTER)
+    assert resolve("*", wanted=is_index_file) == ("a.INDEX", "a.tfindex", "a.tfrecord.idx")
+
+
+def test_real_names_with_brackets_win():
+    create("run[1]/a[0].rec", "run[1]/a0.rec", "run1/b.rec")
+    assert resolve("run[1]/a[0].rec") == resolve("*/a[0].rec") == ("run[1]/a[0].rec",)
+    assert resolve("run[1]/*.rec") == resolve("run[1]") == ("run[1]/a0.rec", "run[1]/a[0].rec")
+    assert resolve("run[0-9]/*") == ("run1/b.rec",)
+
+
+def test_home_is_expanded(tmp_path, monkeypatch):
+    create("home[1]/a")
+    monkeypatch.setenv("HOME", f"{tmp_path}/home[1]")
+    assert resolve("~/*") == resolve(Path("~/a")) == (f"{tmp_path}/home[1]/a",)
+
+
+def test_links_are_followed_once():
+    create("d/a", "elsewhere/b")
+    os.symlink("../elsewhere", "d/link")
+    os.symlink(".", "d/loop")
+    os.symlink("gone", "d/missing")
+    assert resolve("d") == resolve("d/**") == ("d/a", "d/link/b", "d/missing")
+
+
+def test_file_urls(tmp_path):
+    create("a b", "c%20d")
+    assert resolve((tmp_path / "a b").as_uri()) == (f"{tmp_path}/a b",)
+    assert resolve(f"file://localhost{tmp_path}/a*") == (f"{tmp_path}/a b",)
+    assert resolve(f"file://{tmp_path}/c%20d") == (f"{tmp_path}/c%20d",)
+
+
+def test_other_urls_are_refused():
+    with pytest.raises(ValueError, match=r"only local files.*memory://"):
+        resolve("memory://folder/train-*")
+
+
+def test_shard_names():
+    assert shard_names("d/a@2") == ("d/a-00000-of-00002", "d/a-00001-of-00002")
+    assert shard_names("a@1.tfrecord.gz") == ("a-00000-of-00001.tfrecord.gz",)
+    for plain in ["a", "a@2/b", "a@2.d/b", "a@2x.png", "backup@20240101.tfrecord"]:
+        assert shard_names(plain) == (plain,)
+    with pytest.raises(ValueError, match="at least 1"):
+        shard_names("a@0")
+
+
+def test_a_missing_shard_is_named():
+    names = create(*shard_names("d[1]/a@3.gz"))
+    assert resolve("d[1]/a@3.gz") == names
+    os.remove(names[1])
+    with pytest.raises(FileNotFoundError, match=r"1 of its 3 shards: d\[1\]/a-00001-of-00003.gz"):
+        resolve("d[1]/a@3.gz")
+
+
+def test_a_real_name_with_an_at_sign_wins():
+    assert create("a@2.gz") == resolve("a@2.gz") == resolve("a@2.*")
+
+
+@pytest.mark.parametrize("pattern", ["gone", "gone/*", "*.gone", "a/*", "a/**", "empty", ""])
+def test_no_match_shows_the_pattern(pattern):
+    create("a")
+    os.mkdir("empty")
+    with pytest.raises(FileNotFoundError, match=re.escape(repr(pattern))):
+        resolve(["a", pattern])
+
+
+def test_no_match_says_what_was_passed_over():
+    create("d/info.json")
+    with pytest.raises(FileNotFoundError, match=r"another kind: d/info\.json"):
+        resolve("d")
+    with pytest.raises(FileNotFoundError, match=re.escape("'d*/**'")):
+        resolve("d*")
+
+
+def test_an_empty_list_is_refused():
+    with pytest.raises(FileNotFoundError, match="empty"):
+        resolve([])
+
+
+@pytest.mark.parametrize("files", [None, 3, [None], io.StringIO("a")])
+def test_other_types_are_refused(files):
+    with pytest.raises(TypeError, match="files must be a path"):
+        resolve(files)

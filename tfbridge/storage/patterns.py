@@ -1,0 +1,221 @@
+"""Turn what a user gives as `files` into the paths of data files."""
+
+from __future__ import annotations
+
+import fnmatch
+import os
+import re
+from collections.abc import Callable, Iterable, Iterator
+from typing import TypeAlias
+from urllib.parse import unquote
+
+from tfbridge.errors import printable
+
+Files: TypeAlias = str | os.PathLike[str] | Iterable["Files"]
+
+_URL = re.compile(r"(?:[a-z0-9]+::)*([a-z][a-z0-9+.-]+)://(.*)", re.IGNORECASE | re.DOTALL)
+# Shard numbers have five digits, so a longer number is part of a name, such as a date.
+_SHARDS = re.compile(r"(.*)@([0-9]{1,5})(\.[^@/]*)?", re.DOTALL)
+_WILDCARD = re.compile(r"[*?]|\[.+\]")
+
+_INDEX_SUFFIXES = (".idx", ".index", ".tfindex")
+_NON_DATA_SUFFIXES = (
+    *_INDEX_SUFFIXES,
+    *(".crc", ".md5", ".sha1", ".sha256"),
+    *(".csv", ".html", ".md", ".rst", ".tsv", ".txt"),
+    *(".ini", ".json", ".jsonl", ".pbtxt", ".toml", ".yaml", ".yml"),
+    *(".ipynb", ".log", ".py", ".pyc", ".sh"),
+    *(".bak", ".crdownload", ".gstmp", ".incomplete", ".lock", ".part", ".partial"),
+    *(".swp", ".temp", ".tmp", "~"),
+)
+_NON_DATA_NAMES = re.compile(
+    r"readme|licen[cs]e|copying|notice|thumbs\.db|(md5|sha1|sha256)sums"
+    r"|_success|_(started|committed)_[0-9]+"
+)
+# Hadoop and Beam keep unfinished shards in these.
+_UNFINISHED_FOLDERS = ("_temporary", "beam-temp-")
+
+
+def resolve(files: Files, *, wanted: Callable[[str], bool] | None = None) -> tuple[str, ...]:
+    """List the files that a path, glob, directory, `name@N`, file:// URL or list of them names.
+
+    Each pattern's matches are sorted bytewise, and lists keep their order. Directories and globs
+    leave out hidden files and those whose base name `wanted` refuses (by default, names that are
+    not data), unless the glob spells out a suffix. A file that is named outright is always kept.
+    """
+    paths = tuple(
+        path for pattern in _flatten(files) for path in _expand(pattern, wanted or _is_data_file)
+    )
+    if not paths:
+        raise FileNotFoundError("no files were given: the list of files is empty")
+    return paths
+
+
+def is_index_file(name: str) -> bool:
+    """Whether a name is that of a record index, as the tfrecord package and DALI write them."""
+    return name.lower().endswith(_INDEX_SUFFIXES)
+
+
+def shard_names(spec: str) -> tuple[str, ...]:
+    """Spell out `name@N` or `name@N.ext` as TensorFlow does; any other name stands for itself."""
+    match = _SHARDS.fullmatch(spec)
+    if match is None:
+        return (spec,)
+    stem, count, suffix = match[1], int(match[2]), match[3] or ""
+    if count == 0:
+        raise ValueError(f"{spec!r} names no shards: the number after @ must be at least 1")
+    return tuple(f"{stem}-{shard:05d}-of-{count:05d}{suffix}" for shard in range(count))
+
+
+def local_path(path: str | os.PathLike[str]) -> str:
+    """A path or file:// URL as a plain path, with `~` expanded."""
+    text = os.fsdecode(path)
+    url = _URL.fullmatch(text)
+    if url is not None:
+        if url[1].lower() != "file":
+            raise ValueError(
+                f"only local files are supported, not {url[1]}:// URLs: "
+                f"copy or mount {text!r} and give its local path"
+            )
+        text = url[2].removeprefix("localhost") if url[2].startswith("localhost/") else url[2]
+        # pathlib escapes its URLs and fsspec does not.
+        if not os.path.lexists(text):
+            text = unquote(text, errors="surrogateescape")
+    return os.path.expanduser(text)
+
+
+def _is_data_file(name: str) -> bool:
+    name = name.lower()
+    return not (name.endswith(_NON_DATA_SUFFIXES) or _NON_DATA_NAMES.fullmatch(name))
+
+
+def _flatten(files: object) -> Iterator[str]:
+    if isinstance(files, str | bytes | os.PathLike):
+        yield os.fsdecode(files)
+    elif isinstance(files, set | frozenset):
+        # A set's own order differs between processes, and every rank must see the same one.
+        yield from sorted(_flatten(list(files)), key=os.fsencode)
+    elif isinstance(files, Iterable) and not hasattr(files, "read"):
+        for item in files:
+            yield from _flatten(item)
+    else:
+        raise TypeError(
+            f"files must be a path, a glob, a directory or a list of these, not {files!r}"
+        )
+
+
+def _expand(pattern: str, wanted: Callable[[str], bool]) -> Iterable[str]:
+    path = local_path(pattern)
+    if os.path.isdir(path):
+        return _choose(pattern, _files_under(path), wanted)
+    if os.path.exists(path):
+        return (path,)
+    shards = shard_names(path)
+    if shards != (path,) and not _is_glob_only(path, shards):
+        return _existing_shards(pattern, shards)
+    if not _WILDCARD.search(path):
+        raise FileNotFoundError(f"no such file or directory: {pattern!r}{_where(path)}")
+
+    root = os.sep if os.path.isabs(path) else ""
+    parts = [part for part in path.split(os.sep) if part]
+    if path.endswith(os.sep):
+        parts += ["**", "*"]
+    elif parts[-1] == "**":
+        parts.append("*")
+    matches = set(_glob(root, parts))
+    found = [match for match in matches if not os.path.isdir(match)]
+    if matches and not found:
+        raise FileNotFoundError(
+            f"{pattern!r} matches only directories: for the files in them, give {pattern + '/**'!r}"
+        )
+    return _choose(pattern, found, (lambda name: True) if _names_its_kind(parts[-1]) else wanted)
+
+
+def _is_glob_only(path: str, shards: tuple[str, ...]) -> bool:
+    """Whether the @ belongs to a glob, as in `icon@2.*`, and not to a set of shards."""
+    return bool(re.search(r"[*?]", path)) and not any(map(os.path.exists, shards))
+
+
+def _names_its_kind(last_part: str) -> bool:
+    """Whether a glob spells out a whole name or a suffix, and so asks for just what it matches."""
+    suffix = os.path.splitext(last_part)[1]
+    return not _WILDCARD.search(suffix or last_part)
+
+
+def _existing_shards(pattern: str, shards: tuple[str, ...]) -> tuple[str, ...]:
+    missing = [shard for shard in shards if not os.path.isfile(shard)]
+    if missing:
+        raise FileNotFoundError(
+            f"{pattern!r} lacks {len(missing)} of its {len(shards)} shards: "
+            f"{_some(missing)}{_where(missing[0])}"
+        )
+    return shards
+
+
+def _choose(pattern: str, found: Iterable[str], wanted: Callable[[str], bool]) -> list[str]:
+    paths = sorted(found, key=os.fsencode)
+    chosen = [path for path in paths if wanted(os.path.basename(path))]
+    if chosen:
+        return chosen
+    if paths:
+        raise FileNotFoundError(
+            f"no files match {pattern!r}, except some that seem to be of another kind: "
+            f"{_some(paths)}. To read those, give their names or a glob that ends in their suffix"
+        )
+    raise FileNotFoundError(f"no files match {pattern!r}{_where(local_path(pattern))}")
+
+
+def _glob(folder: str, parts: list[str]) -> Iterator[str]:
+    """Match one part at a time, so that a real name with brackets wins wherever it stands."""
+    if not parts:
+        yield folder
+    elif parts[0] == "**":
+        for below in _folders_under(folder, set()):
+            yield from _glob(below, parts[1:])
+    elif os.path.lexists(literal := os.path.join(folder, parts[0])):
+        yield from _glob(literal, parts[1:])
+    elif _WILDCARD.search(parts[0]):
+        for entry in _entries(folder, hidden=parts[0].startswith(".")):
+            if fnmatch.fnmatchcase(entry.name, parts[0]):
+                yield from _glob(os.path.join(folder, entry.name), parts[1:])
+
+
+def _files_under(folder: str) -> Iterator[str]:
+    for below in _folders_under(folder, set()):
+        yield from (os.path.join(below, e.name) for e in _entries(below) if not e.is_dir())
+
+
+def _folders_under(folder: str, visited: set[str]) -> Iterator[str]:
+    """A folder and all below it, each once however many links lead to it."""
+    real = os.path.realpath(folder)
+    if real not in visited:
+        visited.add(real)
+        yield folder
+        for entry in _entries(folder):
+            if entry.is_dir():
+                yield from _folders_under(os.path.join(folder, entry.name), visited)
+
+
+def _entries(folder: str, *, hidden: bool = False) -> list[os.DirEntry[str]]:
+    if not os.path.isdir(folder or os.curdir):
+        return []
+    with os.scandir(folder or os.curdir) as listing:
+        entries = [entry for entry in listing if _is_listed(entry, hidden)]
+    return sorted(entries, key=lambda entry: os.fsencode(entry.name))
+
+
+def _is_listed(entry: os.DirEntry[str], hidden: bool) -> bool:
+    if entry.name.startswith(".") and not hidden:
+        return False
+    if entry.is_dir():
+        return not entry.name.startswith(_UNFINISHED_FOLDERS)
+    # A dangling link stays, so that missing data is an error and not a smaller dataset.
+    return entry.is_file() or entry.is_symlink()
+
+
+def _some(paths: list[str]) -> str:
+    return ", ".join(map(printable, paths[:3])) + (", ..." if len(paths) > 3 else "")
+
+
+def _where(path: str) -> str:
+    return "" if os.path.isabs(path) else f" (the current directory is {printable(os.getcwd())})"

@@ -1,0 +1,39 @@
+"""Read small text files, such as indexes and lists, whichever editor or system saved them."""
+
+from __future__ import annotations
+
+import codecs
+import os
+import re
+
+from tfbridge.errors import CorruptDataError
+
+# UTF-32 comes first because its little-endian mark starts with UTF-16's.
+_ENCODINGS = (
+    ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
+    ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
+)
+_CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0e-\x1f]")
+_CHARACTERS_PER_READ = 1 << 16
+_NOT_TEXT = "expected lines of text (UTF-8, or UTF-16 with a byte order mark), but found {}"
+
+
+def read_lines(path: str | os.PathLike[str]) -> list[tuple[int, str]]:
+    """The lines that are not blank, stripped, each with its line number counted from 1."""
+    name = os.fspath(path)
+    with open(name, "rb") as binary:
+        start = binary.read(4)
+    encoding = next((codec for marks, codec in _ENCODINGS if start.startswith(marks)), "utf-8-sig")
+    pieces = []
+    with open(name, encoding=encoding) as file:
+        try:
+            # In pieces, so that a large data file given by mistake is refused at once.
+            while piece := file.read(_CHARACTERS_PER_READ):
+                if _CONTROL_CHARACTER.search(piece):
+                    raise CorruptDataError.at(name, _NOT_TEXT.format("binary data"))
+                pieces.append(piece)
+        except UnicodeDecodeError:
+            problem = _NOT_TEXT.format("binary data or another encoding")
+            raise CorruptDataError.at(name, problem) from None
+    lines = enumerate(map(str.strip, "".join(pieces).split("\n")), start=1)
+    return [(number, line) for number, line in lines if line]
