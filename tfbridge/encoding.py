@@ -1,0 +1,319 @@
+"""Serialise Python, NumPy and torch values as Example and SequenceExample messages."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from tfbridge import native
+from tfbridge.errors import SchemaError
+from tfbridge.features import TENSOR_CODES, Bytes, Float, Int, Raw, SerializedTensor, Text
+from tfbridge.ragged import Ragged
+
+Declaration: TypeAlias = Int | Float | Bytes | Text | Raw | SerializedTensor
+# Strings are held as objects, because NumPy's own string types drop trailing zero bytes.
+_Array: TypeAlias = NDArray[Any]
+
+_BYTES_LIST, _FLOAT_LIST, _INT64_LIST = 1, 2, 3
+_TENSOR_SHAPE, _TENSOR_CONTENT, _TENSOR_STRINGS = 2, 4, 8
+_STRING_TYPES = (bytes, str, bytearray, memoryview)
+_KIND_NAMES = {
+    **dict.fromkeys("biu", "integers"),
+    "f": "floats",
+    "c": "complex numbers",
+    "O": "bytes or text",
+}
+_NUMPY_FLOATS = (torch.float16, torch.float32, torch.float64)
+
+
+def encode_example(
+    example: Mapping[str, Any],
+    sequences: Mapping[str, Any] | None,
+    declared: Mapping[str, Declaration],
+) -> bytes:
+    """An Example or, given `sequences`, a SequenceExample with `example` as its context."""
+    for name, declaration in declared.items():
+        if name not in example and name not in (sequences or ()) and _is_required(declaration):
+            given = [*example, *(sequences or ())]
+            raise SchemaError(f"field {name!r} is declared but missing; the example has {given}")
+    message = _delimited(1, _entries(example, declared, _feature))
+    if sequences is not None:
+        message += _delimited(2, _entries(sequences, declared, _feature_list))
+    return message
+
+
+def _is_required(declaration: Declaration) -> bool:
+    if isinstance(declaration, Raw | SerializedTensor):
+        return True
+    return declaration.default is None and None not in declaration.shape
+
+
+def _entries(
+    fields: Mapping[str, Any],
+    declared: Mapping[str, Declaration],
+    encode: Callable[[Any, Declaration | None], bytes],
+) -> bytes:
+    entries = []
+    for name, value in fields.items():
+        if not isinstance(name, str):
+            raise TypeError(f"field names must be str, not {name!r}")
+        try:
+            entry = _delimited(1, _as_bytes(name)) + _delimited(
+                2, encode(value, declared.get(name))
+            )
+        except (OverflowError, SchemaError, TypeError, ValueError) as error:
+            error.args = (f"field {name!r}: {error}",)
+            raise
+        entries.append(_delimited(1, entry))
+    return b"".join(entries)
+
+
+def _feature_list(steps: Any, declaration: Declaration | None) -> bytes:
+    if isinstance(steps, torch.Tensor):
+        steps = _as_array(steps)
+    has_steps = isinstance(steps, Sequence | Ragged) or getattr(steps, "ndim", 0) > 0
+    if not has_steps or isinstance(steps, _STRING_TYPES):
+        raise TypeError(
+            f"a sequence must be a list or array with one item per step, not "
+            f"{type(steps).__name__}: put single values in the example itself"
+        )
+    features = [_feature(step, declaration) for step in steps]
+    # A reader takes one type for all steps, and a Feature's first byte tells its type.
+    kinds = {feature[0] >> 3 for feature in features if feature}
+    if kinds == {_INT64_LIST, _FLOAT_LIST}:
+        features = [_float_list(_cast(_as_array(step), torch.float32)) for step in steps]
+    elif len(kinds) > 1:
+        raise TypeError("its steps mix strings and numbers: give every step the same type")
+    return b"".join(_delimited(1, feature) for feature in features)
+
+
+def _feature(value: Any, declaration: Declaration | None) -> bytes:
+    if declaration is None:
+        return _inferred_feature(value)
+    if isinstance(declaration, Raw) and isinstance(value, bytes | bytearray | memoryview):
+        return _bytes_list([_checked_raw_bytes(bytes(value), declaration)])
+    values = _shaped(_as_array(value), declaration.shape)
+    if isinstance(declaration, Raw):
+        return _bytes_list([_little_endian(values, declaration.dtype)])
+    if isinstance(declaration, SerializedTensor):
+        return _bytes_list([_tensor_proto(values, declaration.dtype)])
+    if isinstance(declaration, Int):
+        if not declaration.dtype.is_floating_point:
+            values = _cast(values, declaration.dtype)
+        return _int64_list(_cast(values, torch.int64))
+    if isinstance(declaration, Float):
+        return _float_list(_cast(values, torch.float32))
+    strings = _strings(values)
+    if isinstance(declaration, Text):
+        _require_utf8(strings)
+    return _bytes_list(strings)
+
+
+def _inferred_feature(value: Any) -> bytes:
+    values = _as_array(value)
+    if values.size == 0 and values.dtype.kind == "O" and isinstance(value, Sequence):
+        return b""
+    if values.dtype.kind == "O":
+        return _bytes_list(_strings(values))
+    if values.dtype.kind == "f":
+        return _float_list(_cast(values, torch.float32))
+    if values.dtype.kind == "c":
+        raise TypeError(
+            "an Example has no list of complex numbers: declare the field as tb.Raw or "
+            "tb.SerializedTensor in features="
+        )
+    return _int64_list(_cast(values, torch.int64))
+
+
+def _as_array(value: Any) -> _Array:
+    """An array of numbers, or of objects that are all strings; an empty list counts as those."""
+    if isinstance(value, _STRING_TYPES):
+        return _from_items([value]).reshape(())
+    if isinstance(value, int | float | complex):
+        return _from_numbers([value]).reshape(())
+    if isinstance(value, torch.Tensor):
+        if value.is_floating_point() and value.dtype not in _NUMPY_FLOATS:
+            value = value.float()
+        return value.numpy(force=True)
+    if isinstance(value, Sequence):
+        return _from_items(value)
+    if hasattr(value, "__array__"):
+        array = np.asarray(value)
+        if array.dtype.kind in "biufc":
+            return array
+        if array.dtype.kind in "OSTU":
+            items = _from_items(array.ravel().tolist())
+            return items.reshape(array.shape + items.shape[1:])
+        raise TypeError(f"cannot store {array.dtype} values: convert them to numbers or strings")
+    if isinstance(value, Ragged):
+        raise TypeError("a Ragged has rows of different lengths: give it in sequences=")
+    if isinstance(value, Mapping):
+        raise TypeError("an Example is flat: give each nested field a name such as 'outer/inner'")
+    if value is None:
+        raise TypeError("cannot store None: leave the field out, or give [] for no values")
+    raise TypeError(
+        f"cannot store a {type(value).__name__}: give numbers, bytes or text, or lists, arrays "
+        "or tensors of them"
+    )
+
+
+def _from_items(items: Sequence[Any]) -> _Array:
+    types = set(map(type, items))
+    if all(issubclass(kind, _STRING_TYPES) for kind in types):
+        return np.fromiter(items, dtype=object, count=len(items))
+    if all(issubclass(kind, int | float | complex) for kind in types):
+        return _from_numbers(items)
+    rows = [_as_array(item) for item in items]
+    shapes = list(dict.fromkeys(row.shape for row in rows))
+    if len(shapes) > 1:
+        raise ValueError(
+            f"its rows have different shapes, {list(shapes[0])} and {list(shapes[1])}: "
+            "pad them, or give the field in sequences="
+        )
+    dtypes = {row.dtype for row in rows}
+    if len(dtypes) == 1:
+        return np.stack(rows)
+    if np.dtype(object) in dtypes:
+        raise TypeError("it mixes strings and numbers: give values of one type")
+    numbers = [number for row in rows for number in row.ravel().tolist()]
+    return _from_numbers(numbers).reshape(len(rows), *shapes[0])
+
+
+def _from_numbers(numbers: Sequence[Any]) -> _Array:
+    array = np.array(numbers)
+    # NumPy turns to floats or objects for integers that no 64-bit type holds together.
+    if array.dtype.kind in "fO" and all(isinstance(number, int) for number in numbers):
+        if min(numbers) >= 0 and max(numbers) < 2**64:
+            return np.array(numbers, dtype=np.uint64)
+        raise OverflowError(_does_not_fit(max(numbers, key=abs), torch.int64))
+    return array.astype(np.float64) if array.dtype.kind == "O" else array
+
+
+def _shaped(values: _Array, shape: tuple[int | None, ...]) -> _Array:
+    if shape[:1] == (None,) and values.shape == (0,):
+        return values.reshape([size or 0 for size in shape])
+    if len(shape) != values.ndim or any(
+        size not in (None, found) for size, found in zip(shape, values.shape, strict=True)
+    ):
+        raise SchemaError(
+            f"declared with shape {list(shape)}, but the value has shape {list(values.shape)}: "
+            "reshape it, or change the declaration"
+        )
+    return values
+
+
+def _checked_raw_bytes(content: bytes, declaration: Raw) -> bytes:
+    size = declaration.dtype.itemsize * math.prod(n for n in declaration.shape if n is not None)
+    variable = None in declaration.shape
+    if len(content) % size if variable else len(content) != size:
+        raise SchemaError(
+            f"{declaration.dtype} of shape {list(declaration.shape)} takes "
+            f"{'a multiple of ' if variable else ''}{size} bytes, but the value has {len(content)}"
+        )
+    return content
+
+
+@cache
+def _numpy_dtype(dtype: torch.dtype) -> np.dtype[Any]:
+    """NumPy's type for `dtype`, or float32 for the narrow floats that it lacks."""
+    return _as_array(torch.empty(0, dtype=dtype, device="cpu")).dtype
+
+
+def _cast(values: _Array, dtype: torch.dtype) -> _Array:
+    """Convert numbers, allowing floats to round and nothing else to change."""
+    target = _numpy_dtype(dtype)
+    if values.dtype == target or values.size == 0:
+        return values.astype(target, copy=False)
+    if values.dtype.kind not in {"c": "biufc", "f": "biuf"}.get(target.kind, "biu"):
+        raise SchemaError(_wrong_kind(values, _KIND_NAMES[target.kind]))
+    with np.errstate(over="ignore"):
+        result = values.astype(target)
+    lost = np.isinf(result) & np.isfinite(values) if target.kind in "fc" else result != values
+    if lost.any():
+        raise OverflowError(_does_not_fit(values[lost][0], dtype))
+    return result
+
+
+def _does_not_fit(number: Any, dtype: torch.dtype) -> str:
+    return (
+        f"{number} does not fit in {str(dtype).removeprefix('torch.')}: declare the field in "
+        "features= as tb.Raw of a wider type, or store it as text"
+    )
+
+
+def _wrong_kind(values: _Array, expected: str) -> str:
+    return (
+        f"declared to hold {expected}, but the value holds {_KIND_NAMES[values.dtype.kind]}: "
+        "convert it, or change the declaration"
+    )
+
+
+def _strings(values: _Array) -> list[bytes]:
+    if values.size and values.dtype.kind != "O":
+        raise SchemaError(_wrong_kind(values, _KIND_NAMES["O"]))
+    return [_as_bytes(item) for item in values.ravel()]
+
+
+def _as_bytes(string: str | bytes | bytearray | memoryview) -> bytes:
+    try:
+        return string.encode() if isinstance(string, str) else bytes(memoryview(string))
+    except UnicodeEncodeError as error:
+        raise ValueError(f"the text has no UTF-8 form ({error.reason}): give bytes") from None
+
+
+def _require_utf8(strings: list[bytes]) -> None:
+    try:
+        for string in strings:
+            string.decode()
+    except UnicodeDecodeError:
+        raise SchemaError("declared as tb.Text, but is not UTF-8: declare it as tb.Bytes") from None
+
+
+def _little_endian(values: _Array, dtype: torch.dtype) -> bytes:
+    values = _cast(values, dtype)
+    if values.itemsize != dtype.itemsize:
+        narrow = torch.from_numpy(values.flatten()).to(dtype)
+        values = narrow.view(torch.int16 if dtype.itemsize == 2 else torch.int8).numpy()
+    return values.astype(values.dtype.newbyteorder("<"), copy=False).tobytes()
+
+
+def _tensor_proto(values: _Array, dtype: torch.dtype | type[bytes]) -> bytes:
+    sizes = b"".join(_delimited(2, _number(1, size)) for size in values.shape)
+    header = _number(1, TENSOR_CODES[dtype]) + _delimited(_TENSOR_SHAPE, sizes)
+    if isinstance(dtype, torch.dtype):
+        return header + _packed(_TENSOR_CONTENT, _little_endian(values, dtype))
+    return header + b"".join(_delimited(_TENSOR_STRINGS, item) for item in _strings(values))
+
+
+def _bytes_list(strings: list[bytes]) -> bytes:
+    return _delimited(_BYTES_LIST, b"".join(_delimited(1, string) for string in strings))
+
+
+def _float_list(values: _Array) -> bytes:
+    return _delimited(_FLOAT_LIST, _packed(1, values.astype("<f4", copy=False).tobytes()))
+
+
+def _int64_list(values: _Array) -> bytes:
+    return _delimited(_INT64_LIST, _packed(1, native.encode_varints(values.flatten())))
+
+
+def _packed(field: int, content: bytes) -> bytes:
+    return _delimited(field, content) if content else b""
+
+
+def _delimited(field: int, content: bytes) -> bytes:
+    return _varint(field << 3 | 2) + _varint(len(content)) + content
+
+
+def _number(field: int, value: int) -> bytes:
+    return _varint(field << 3) + _varint(value) if value else b""
+
+
+def _varint(value: int) -> bytes:
+    return bytes((value,)) if value < 0x80 else bytes((value & 0x7F | 0x80,)) + _varint(value >> 7)
