@@ -1,0 +1,47 @@
+# Every target sets up what it needs in a virtual environment. Choose its Python with PYTHON=.
+PYTHON ?= python3
+VENV ?= .venv
+
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install --constraint constraints.txt
+BUILD_INPUTS := pyproject.toml constraints.txt CMakeLists.txt \
+	$(wildcard tfbridge/native/*.cpp tfbridge/native/*.h)
+
+.PHONY: demo test test-gpu bench
+.NOTPARALLEL:
+
+demo: $(VENV)/.has-demo
+	$(BIN)/python examples/digits.py
+
+test: $(VENV)/.has-reference
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/python -m pytest -n 2
+
+test-gpu: $(VENV)/.has-dev
+	TFBRIDGE_REQUIRE_GPU=1 $(BIN)/python -m pytest -m gpu
+	$(BIN)/python -m benchmarks.overlap
+
+bench: $(VENV)/.has-reference
+	$(INSTALL) --quiet --requirement benchmarks/requirements.txt \
+		|| echo "Some optional peers could not be installed; measuring without them."
+	$(BIN)/python -m benchmarks $(ARGS)
+
+# pip arrives last, so a half-made environment is made again.
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' \
+		|| { echo "tfbridge needs Python 3.11 or newer: name one with PYTHON="; exit 1; }
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.has-demo: $(BUILD_INPUTS) | $(BIN)/pip
+	$(INSTALL) --editable '.[demo]'
+	@touch $@
+
+$(VENV)/.has-dev: $(BUILD_INPUTS) | $(BIN)/pip
+	$(INSTALL) --editable '.[demo,dev]'
+	@touch $@ $(VENV)/.has-demo
+
+$(VENV)/.has-reference: $(BUILD_INPUTS) | $(BIN)/pip
+	$(INSTALL) --editable '.[demo,reference,dev]'
+	@touch $@ $(VENV)/.has-demo $(VENV)/.has-dev
