@@ -13,14 +13,26 @@ from numpy.typing import NDArray
 
 from tfbridge import native
 from tfbridge.errors import SchemaError
-from tfbridge.features import TENSOR_CODES, Bytes, Float, Int, Raw, SerializedTensor, Text
+from tfbridge.features import (
+    BYTES_LIST,
+    FLOAT_LIST,
+    INT_LIST,
+    TENSOR_CODES,
+    Bytes,
+    Float,
+    Int,
+    Raw,
+    SerializedTensor,
+    Shape,
+    Text,
+    dtype_name,
+)
 from tfbridge.ragged import Ragged
 
 Declaration: TypeAlias = Int | Float | Bytes | Text | Raw | SerializedTensor
 # Strings are held as objects, because NumPy's own string types drop trailing zero bytes.
 _Array: TypeAlias = NDArray[Any]
 
-_BYTES_LIST, _FLOAT_LIST, _INT64_LIST = 1, 2, 3
 _TENSOR_SHAPE, _TENSOR_CONTENT, _TENSOR_STRINGS = 2, 4, 8
 _STRING_TYPES = (bytes, str, bytearray, memoryview)
 _KIND_NAMES = {
@@ -51,7 +63,7 @@ def encode_example(
 def _is_required(declaration: Declaration) -> bool:
     if isinstance(declaration, Raw | SerializedTensor):
         return True
-    return declaration.default is None and None not in declaration.shape
+    return declaration.default is None and not declaration.variable
 
 
 def _entries(
@@ -86,7 +98,7 @@ def _feature_list(steps: Any, declaration: Declaration | None) -> bytes:
     features = [_feature(step, declaration) for step in steps]
     # A reader takes one type for all steps, and a Feature's first byte tells its type.
     kinds = {feature[0] >> 3 for feature in features if feature}
-    if kinds == {_INT64_LIST, _FLOAT_LIST}:
+    if kinds == {INT_LIST, FLOAT_LIST}:
         features = [_float_list(_cast(_as_array(step), torch.float32)) for step in steps]
     elif len(kinds) > 1:
         raise TypeError("its steps mix strings and numbers: give every step the same type")
@@ -104,9 +116,7 @@ def _feature(value: Any, declaration: Declaration | None) -> bytes:
     if isinstance(declaration, SerializedTensor):
         return _bytes_list([_tensor_proto(values, declaration.dtype)])
     if isinstance(declaration, Int):
-        if not declaration.dtype.is_floating_point:
-            values = _cast(values, declaration.dtype)
-        return _int64_list(_cast(values, torch.int64))
+        return _int64_list(_cast(_cast(values, declaration.dtype), torch.int64))
     if isinstance(declaration, Float):
         return _float_list(_cast(values, torch.float32))
     strings = _strings(values)
@@ -140,7 +150,7 @@ def _as_array(value: Any) -> _Array:
     if isinstance(value, torch.Tensor):
         if value.is_floating_point() and value.dtype not in _NUMPY_FLOATS:
             value = value.float()
-        return value.numpy(force=True)
+        return np.asarray(value.numpy(force=True))
     if isinstance(value, Sequence):
         return _from_items(value)
     if hasattr(value, "__array__"):
@@ -195,7 +205,7 @@ def _from_numbers(numbers: Sequence[Any]) -> _Array:
     return array.astype(np.float64) if array.dtype.kind == "O" else array
 
 
-def _shaped(values: _Array, shape: tuple[int | None, ...]) -> _Array:
+def _shaped(values: _Array, shape: Shape) -> _Array:
     if shape[:1] == (None,) and values.shape == (0,):
         return values.reshape([size or 0 for size in shape])
     if len(shape) != values.ndim or any(
@@ -209,11 +219,11 @@ def _shaped(values: _Array, shape: tuple[int | None, ...]) -> _Array:
 
 
 def _checked_raw_bytes(content: bytes, declaration: Raw) -> bytes:
-    size = declaration.dtype.itemsize * math.prod(n for n in declaration.shape if n is not None)
-    variable = None in declaration.shape
+    size = declaration.dtype.itemsize * math.prod(declaration.fixed_shape)
+    variable = declaration.variable
     if len(content) % size if variable else len(content) != size:
         raise SchemaError(
-            f"{declaration.dtype} of shape {list(declaration.shape)} takes "
+            f"{declaration!r} takes "
             f"{'a multiple of ' if variable else ''}{size} bytes, but the value has {len(content)}"
         )
     return content
@@ -242,8 +252,8 @@ def _cast(values: _Array, dtype: torch.dtype) -> _Array:
 
 def _does_not_fit(number: Any, dtype: torch.dtype) -> str:
     return (
-        f"{number} does not fit in {str(dtype).removeprefix('torch.')}: declare the field in "
-        "features= as tb.Raw of a wider type, or store it as text"
+        f"{number} does not fit in {dtype_name(dtype)}: declare a wider type in features= "
+        "(tb.Raw holds uint64 and float64), or store it as text"
     )
 
 
@@ -292,15 +302,15 @@ def _tensor_proto(values: _Array, dtype: torch.dtype | type[bytes]) -> bytes:
 
 
 def _bytes_list(strings: list[bytes]) -> bytes:
-    return _delimited(_BYTES_LIST, b"".join(_delimited(1, string) for string in strings))
+    return _delimited(BYTES_LIST, b"".join(_delimited(1, string) for string in strings))
 
 
 def _float_list(values: _Array) -> bytes:
-    return _delimited(_FLOAT_LIST, _packed(1, values.astype("<f4", copy=False).tobytes()))
+    return _delimited(FLOAT_LIST, _packed(1, values.astype("<f4", copy=False).tobytes()))
 
 
 def _int64_list(values: _Array) -> bytes:
-    return _delimited(_INT64_LIST, _packed(1, native.encode_varints(values.flatten())))
+    return _delimited(INT_LIST, _packed(1, native.encode_varints(values.flatten())))
 
 
 def _packed(field: int, content: bytes) -> bytes:
