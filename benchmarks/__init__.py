@@ -1,0 +1,1 @@
+"""Benchmarks of tfbridge against its peers. Run `python -m benchmarks --help`."""

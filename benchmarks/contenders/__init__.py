@@ -1,0 +1,1 @@
+"""One module per library, each written as its own performance guide advises."""

@@ -1,0 +1,55 @@
+"""tfbridge under a plain DataLoader, with default options unless a variant says otherwise."""
+
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any
+
+from benchmarks.records import Records
+from benchmarks.results import OURS
+from benchmarks.spec import Batch, Contender, Job, Workload
+
+IMPORTS = ("torch", "tfbridge")
+
+
+def contender(
+    workload: Workload,
+    variant: str = "",
+    *,
+    threads: int | None = None,
+    workers: int = 0,
+    uniform: bool = False,
+) -> Contender:
+    batches = partial(_batches, workload.dataset, threads, workers, uniform)
+    return Contender(OURS, batches, IMPORTS, IMPORTS, variant)
+
+
+def unbatched_contender(workload: Workload) -> Contender:
+    batches = partial(_collated_batches, workload.dataset)
+    return Contender(OURS, batches, IMPORTS, IMPORTS, "unbatched")
+
+
+def numeric_dataset(records: Records, job: Job) -> Any:
+    import tfbridge as tb
+
+    kinds = {"float": tb.Float, "int": tb.Int}
+    features = {name: kinds[field.kind](field.shape) for name, field in records.fields.items()}
+    return tb.TFRecordDataset(job.files, features)
+
+
+def _batches(
+    dataset: Callable[[Job], Any], threads: int | None, workers: int, uniform: bool, job: Job
+) -> Iterable[Batch]:
+    from torch.utils.data import DataLoader
+
+    data = dataset(job).shuffle(None if uniform else job.buffer, seed=job.seed)
+    data = data.repeat().batch(job.batch)
+    if threads:
+        data = data.options(threads=threads)
+    return DataLoader(data, batch_size=None, num_workers=workers)
+
+
+def _collated_batches(dataset: Callable[[Job], Any], job: Job) -> Iterable[Batch]:
+    from torch.utils.data import DataLoader
+
+    data = dataset(job).shuffle(job.buffer, seed=job.seed).repeat()
+    return DataLoader(data, job.batch, num_workers=job.cores, persistent_workers=True)

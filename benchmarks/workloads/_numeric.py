@@ -1,0 +1,40 @@
+"""What the workloads that only parse numbers have in common."""
+
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+
+from benchmarks import records
+from benchmarks.contenders import bridge, dali, tf_data, tf_queues, tfrecord_package
+from benchmarks.spec import Columns, Workload
+
+
+def numeric_workload(
+    name: str,
+    layout: records.Records,
+    draw: Callable[[np.random.Generator, int], Columns],
+    *,
+    count: int,
+    batch: int,
+    required: float,
+) -> Workload:
+    return Workload(
+        name=name,
+        records=count,
+        batch=batch,
+        buffer=10_000,
+        required=required,
+        write=partial(records.write, layout, draw),
+        pattern=records.PATTERN,
+        expected=partial(records.read_all, layout, None),
+        dataset=partial(bridge.numeric_dataset, layout),
+        peers=(
+            *tf_data.contenders(layout),
+            tf_queues.contender(layout),
+            tfrecord_package.contender(layout),
+            *([] if layout.gzip else [dali.contender(layout)]),
+        ),
+        unbatched_peer=tfrecord_package.NAME,
+        cold_peer=tf_data.NAME,
+    )
