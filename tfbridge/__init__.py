@@ -1,0 +1,32 @@
+"""TFRecord files as PyTorch datasets: exact, fast, and without TensorFlow."""
+
+from tfbridge import native as _native  # noqa: F401  (first, so an unbuilt checkout says so)
+from tfbridge import vision
+from tfbridge.dataset import Dataset
+from tfbridge.errors import CorruptDataError, Error, SchemaError
+from tfbridge.features import Bytes, Float, Int, Raw, SerializedTensor, Text
+from tfbridge.loader import Loader
+from tfbridge.ragged import Ragged, collate
+from tfbridge.runtime.device import prefetch_to_device
+from tfbridge.sources.tfrecord import TFRecordDataset
+from tfbridge.writer import TFRecordWriter
+
+__all__ = [
+    "Bytes",
+    "CorruptDataError",
+    "Dataset",
+    "Error",
+    "Float",
+    "Int",
+    "Loader",
+    "Ragged",
+    "Raw",
+    "SchemaError",
+    "SerializedTensor",
+    "TFRecordDataset",
+    "TFRecordWriter",
+    "Text",
+    "collate",
+    "prefetch_to_device",
+    "vision",
+]

@@ -60,6 +60,11 @@ def encode_example(
     return message
 
 
+def encode_default(values: Sequence[Any]) -> bytes:
+    """The Feature that the parser reads in place of a missing one."""
+    return _inferred_feature(values)
+
+
 def _is_required(declaration: Declaration) -> bool:
     if isinstance(declaration, Raw | SerializedTensor):
         return True

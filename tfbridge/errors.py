@@ -19,6 +19,7 @@ class Error(Exception):
     record: int | None = None
     offset: int | None = None
     field: str | None = None
+    skippable = True  # whether on_error="skip" may pass over it
 
     @classmethod
     def at(
@@ -45,6 +46,13 @@ class Error(Exception):
 
 class CorruptDataError(Error):
     """A file is damaged, cut short, or not of the format that it was given as."""
+
+
+class FileChangedError(CorruptDataError):
+    """A file changed while it was being read."""
+
+    skippable = False
+    PROBLEM = "the file was cut short or replaced while being read; start the pass again"
 
 
 class SchemaError(Error):

@@ -117,27 +117,29 @@ def map_tensors(change: Callable[[torch.Tensor], torch.Tensor], ragged: Ragged) 
     return Ragged(values, change(ragged.offsets))
 
 
-class Example(dict[str, Any]):
-    """One example, which remembers its variable-length fields.
+_VARIABLE = "_tfbridge_variable"
 
-    `collate` makes those Ragged even in a batch whose rows happen to have one length.
-    """
 
-    variable: frozenset[str] = frozenset()
+def mark_variable(row: torch.Tensor) -> torch.Tensor:
+    """Have `collate` make a Ragged of this row even where its neighbours share its length."""
+    setattr(row, _VARIABLE, True)
+    return row
+
+
+def is_variable(row: object) -> bool:
+    return hasattr(row, _VARIABLE)
 
 
 def collate(examples: Sequence[Any]) -> Any:
     """Batch examples as `Dataset.batch` does; for `DataLoader(collate_fn=tb.collate)`.
 
-    Tensors are stacked, variable-length fields become Ragged, and text and bytes become lists.
+    Tensors are stacked, and text and bytes become lists. Fields declared with a variable length,
+    and any others whose lengths differ, become Ragged.
     """
-    return collate_fields(examples, frozenset())
+    return _collate(examples, "example")
 
 
-def collate_fields(
-    items: Sequence[Any], variable: frozenset[str], name: str = "", ragged: bool = False
-) -> Any:
-    """Collate, making Ragged the fields named in `variable` and any whose lengths differ."""
+def _collate(items: Sequence[Any], name: str) -> Any:
     first = items[0]
     if isinstance(first, Mapping):
         for item in items:
@@ -145,18 +147,14 @@ def collate_fields(
                 raise SchemaError(
                     f"cannot batch examples with different fields: {list(first)} and {list(item)}"
                 )
-        variable |= getattr(first, "variable", frozenset())
-        return {
-            key: collate_fields([item[key] for item in items], variable, key, key in variable)
-            for key in first
-        }
+        return {key: _collate([item[key] for item in items], key) for key in first}
     if isinstance(first, tuple):
-        parts = [collate_fields(part, variable, name) for part in zip(*items, strict=True)]
+        parts = [_collate(part, name) for part in zip(*items, strict=True)]
         return type(first)(*parts) if hasattr(first, "_fields") else tuple(parts)
     if isinstance(first, np.ndarray) and first.dtype.kind in "biufc":
         items = [torch.from_numpy(np.array(item, order="C")) for item in items]
     if isinstance(items[0], torch.Tensor | Ragged):
-        return _stack(items, name, ragged)
+        return _stack(items, name, all(map(is_variable, items)))
     if isinstance(first, bool | int | float | np.number | np.bool_):
         numbers = torch.from_numpy(np.array(items))
         python_floats = numbers.dtype == torch.float64 and not isinstance(first, np.generic)

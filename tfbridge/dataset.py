@@ -1,0 +1,232 @@
+"""The class of every dataset, and the methods that derive one from another."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, Self
+
+import numpy as np
+from torch.utils.data import IterableDataset
+
+from tfbridge.errors import one_of, whole_number
+from tfbridge.order.deal import Reader
+from tfbridge.order.records import Window
+from tfbridge.runtime import passes
+from tfbridge.runtime.epochs import Epochs, is_spawning
+from tfbridge.runtime.placement import Rank, plan_rank, this_reader
+from tfbridge.runtime.plan import Batch, Map, Plan, Repeat, Shuffle, Stage, Transform
+from tfbridge.runtime.source import Source
+from tfbridge.vision.program import Op
+
+
+class Dataset(IterableDataset[Any]):
+    """A picklable `IterableDataset` of dicts. Its methods return new datasets.
+
+    Each record is delivered once per epoch over all ranks and workers, and every rank takes the
+    same number of steps.
+
+    Args:
+        source: what to read.
+        on_error: `"skip"` logs a damaged or mismatched record and reads on.
+        max_errors: how many different faults one reader may skip in a pass.
+        with_key: add the field `key`, which names each record's file and place.
+    """
+
+    def __init__(
+        self,
+        source: Source,
+        *,
+        on_error: str = "raise",
+        max_errors: int = 100,
+        with_key: bool = False,
+    ) -> None:
+        if not isinstance(source, Source):
+            raise TypeError(f"Dataset takes a Source, not {source!r}; try tb.TFRecordDataset")
+        one_of("on_error", on_error, ("raise", "skip"))
+        if with_key and "key" in source.features:
+            raise ValueError("with_key=True would hide the stored field that is also named 'key'")
+        self._plan = Plan(
+            source,
+            with_key=with_key,
+            skip_errors=on_error == "skip",
+            max_errors=whole_number("max_errors", max_errors),
+        )
+        self._epochs = Epochs()
+        self._parent_rank: Rank | None = None
+
+    @property
+    def files(self) -> list[str]:
+        """The files that the patterns matched, in order."""
+        return list(self._plan.source.files)
+
+    @property
+    def features(self) -> dict[str, Any]:
+        """What each stored field holds, before any `map` or `transform`."""
+        return dict(self._plan.source.features)
+
+    def shuffle(
+        self, buffer_size: int | None = None, *, seed: int = 0, shuffle_files: bool = True
+    ) -> Self:
+        """Shuffle, differently in each epoch.
+
+        With no size, this is a uniform permutation where the source can seek; otherwise shuffled
+        files are interleaved through a buffer of 256 MiB. With a size, it is tf.data's buffer,
+        after shuffling the file order; with `shuffle_files=False` the order is exactly tf.data's.
+        """
+        if buffer_size is not None:
+            buffer_size = whole_number("buffer_size", buffer_size, 1)
+        elif self._plan.endless:
+            raise ValueError(
+                "shuffle() needs a buffer_size after an endless repeat(); swap the two"
+            )
+        stage = Shuffle(buffer_size, whole_number("seed", seed, None), bool(shuffle_files))
+        return self._before_batch("shuffle", stage)
+
+    def repeat(self, count: int | None = None) -> Self:
+        """Run `count` epochs in one pass; with None or -1, for ever."""
+        endless = count is None or count == -1
+        return self._then(Repeat(None if endless else whole_number("count", count)))
+
+    def take(self, n: int) -> Self:
+        """Keep the first `n` records over all readers, or after `batch` the first `n` steps."""
+        return self._then(Window() if n == -1 else Window(stop=whole_number("n", n)))
+
+    def skip(self, n: int) -> Self:
+        """Leave out the first `n` records over all readers, or after `batch`, `n` steps."""
+        return self._then(Window(stop=0) if n == -1 else Window(start=whole_number("n", n)))
+
+    def batch(self, batch_size: int, *, drop_last: bool = False) -> Self:
+        """Give each rank `batch_size` records a step.
+
+        The last step or two are smaller unless `drop_last`. Give the result to a DataLoader with
+        `batch_size=None`.
+        """
+        stage = Batch(whole_number("batch_size", batch_size, 1), bool(drop_last))
+        return self._before_batch("batch", stage)
+
+    def transform(self, ops: Mapping[Any, Sequence[Op]], *, seed: int = 0) -> Self:
+        """Apply `tb.vision` ops to fields, fused with loading: `{"image": [Resize((64, 64))]}`.
+
+        Fields given as a tuple share their random draws, as do a clip's frames.
+        """
+        if not isinstance(ops, Mapping):
+            raise TypeError(f"transform takes {{field: [ops]}}, not {ops!r}")
+        groups = []
+        for fields, listed in ops.items():
+            own = tuple(listed) if isinstance(listed, Sequence) else (listed,)
+            for op in own:
+                if not isinstance(op, Op):
+                    raise TypeError(f"{op!r} is not a tb.vision op; give functions to map()")
+            groups.append((fields if isinstance(fields, tuple) else (fields,), own))
+        return self._then(Transform(tuple(groups), whole_number("seed", seed, None)))
+
+    def map(self, fn: Callable[[Any], Any]) -> Self:
+        """Apply `fn` to each example, or after `batch` to each batch, on several threads."""
+        return self._then(Map(_callable(fn)))
+
+    def random_map(self, fn: Callable[[Any, np.random.Generator], Any], *, seed: int = 0) -> Self:
+        """As `map`, and `fn` also gets a NumPy generator.
+
+        Its draws depend on the seed, the epoch and the record (a batch's first), not the reader.
+        """
+        return self._then(Map(_callable(fn), whole_number("seed", seed, None)))
+
+    def shard(
+        self,
+        *,
+        by: str = "auto",
+        rank: int | None = None,
+        world_size: int | None = None,
+        even: bool = True,
+    ) -> Self:
+        """Override how records are shared, which is otherwise automatic.
+
+        Args:
+            by: with `"records"` all readers share one global order; with `"files"` each reads its
+                own run of the files. `"auto"` is `"records"` where the source can seek.
+            rank: this rank, if not the one from `torch.distributed`.
+            world_size: the number of ranks; 1 gives every rank all the data.
+            even: False lets ranks differ by a step rather than leave out any record.
+        """
+        one_of("by", by, ("auto", "records", "files"))
+        if world_size == 1 and rank is None:
+            rank = 0
+        if (rank is None) != (world_size is None):
+            raise ValueError("give rank and world_size together")
+        if rank is None:
+            rank, world_size = self._plan.rank, self._plan.world_size
+        else:
+            rank, world_size = whole_number("rank", rank), whole_number("world_size", world_size, 1)
+            if rank >= world_size:
+                raise ValueError(f"rank must be below world_size={world_size}, not {rank}")
+        by = self._plan.by if by == "auto" else by
+        even = bool(even) and self._plan.even
+        return self._with(replace(self._plan, by=by, rank=rank, world_size=world_size, even=even))
+
+    def options(self, threads: int | None = None, read_ahead: int | None = None) -> Self:
+        """Set each reader's loading threads, and how many batches it loads ahead.
+
+        By default the usable cores are divided among this machine's readers, and `read_ahead` is
+        two more than `threads`. Neither changes what is delivered.
+        """
+        plan = self._plan
+        if threads is not None:
+            plan = replace(plan, threads=whole_number("threads", threads, 1))
+        if read_ahead is not None:
+            plan = replace(plan, read_ahead=whole_number("read_ahead", read_ahead, 1))
+        return self._with(plan)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Choose the next pass's epoch. Without this, each pass is the one after the last."""
+        self._epochs.set(whole_number("epoch", epoch))
+
+    def __iter__(self) -> Iterator[Any]:
+        return passes.Pass(self._plan, self._begin)
+
+    def __len__(self) -> int:
+        """This rank's item count. It may index every file once."""
+        return passes.length(self._plan, plan_rank(self._plan, self._parent_rank))
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __repr__(self) -> str:
+        files = self._plan.source.files
+        return f"<{type(self).__name__} of {len(files)} files, with fields {list(self.features)}>"
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A spawned worker has no process group to ask.
+        return {**vars(self), "_parent_rank": plan_rank(self._plan) if is_spawning() else None}
+
+    def __copy__(self) -> Self:
+        twin = self._with(self._plan)
+        twin._epochs = copy.copy(self._epochs)
+        return twin
+
+    def _begin(self) -> tuple[Reader, int]:
+        return this_reader(plan_rank(self._plan, self._parent_rank)), self._epochs.begin()
+
+    def _with(self, plan: Plan) -> Self:
+        derived = object.__new__(type(self))
+        epochs = Epochs(self._epochs.chosen, self._epochs.chosen)
+        vars(derived).update(vars(self), _plan=plan, _epochs=epochs)
+        return derived
+
+    def _then(self, stage: Stage) -> Self:
+        return self._with(self._plan.then(stage))
+
+    def _before_batch(self, name: str, stage: Stage) -> Self:
+        if self._plan.batched:
+            raise ValueError(
+                f"{name} cannot follow batch: only map, random_map, transform, take, skip and "
+                "repeat can"
+            )
+        return self._then(stage)
+
+
+def _callable(function: Any) -> Any:
+    if not callable(function):
+        raise TypeError(f"expected a function, not {function!r}")
+    return function

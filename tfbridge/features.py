@@ -1,0 +1,214 @@
+"""Declarations of what a record's fields hold."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from typing import Any, ClassVar, TypeAlias
+
+import numpy as np
+import torch
+
+from tfbridge.errors import whole_number
+
+Shape: TypeAlias = tuple[int | None, ...]
+ShapeLike: TypeAlias = Sequence[int | None] | int | None
+
+# The three kinds of list in an Example, numbered as their protobuf fields are.
+BYTES_LIST, FLOAT_LIST, INT_LIST = 1, 2, 3
+KIND_NAMES = {BYTES_LIST: "bytes", FLOAT_LIST: "float", INT_LIST: "int64"}
+
+TENSOR_CODES: dict[Any, int] = {
+    torch.float32: 1,
+    torch.float64: 2,
+    torch.int32: 3,
+    torch.uint8: 4,
+    torch.int16: 5,
+    torch.int8: 6,
+    bytes: 7,
+    torch.complex64: 8,
+    torch.int64: 9,
+    torch.bool: 10,
+    torch.bfloat16: 14,
+    torch.uint16: 17,
+    torch.complex128: 18,
+    torch.float16: 19,
+    torch.uint32: 22,
+    torch.uint64: 23,
+}
+
+
+def dtype_name(dtype: Any) -> str:
+    """A type's name as declarations spell it."""
+    return "bytes" if dtype is bytes else str(dtype).removeprefix("torch.")
+
+
+_BY_NAME = {dtype_name(dtype): dtype for dtype in TENSOR_CODES} | {"string": bytes}
+
+
+def _dtype(given: Any, feature: str, allowed: Sequence[Any]) -> Any:
+    if isinstance(given, torch.dtype) or given is bytes:
+        name = dtype_name(given)
+    elif isinstance(given, str):
+        name = given
+    elif isinstance(given, type | np.dtype):
+        name = np.dtype(given).name if np.dtype(given).isnative else ""
+    else:
+        name = getattr(given, "name", "")  # a TensorFlow dtype
+    if _BY_NAME.get(name) not in allowed:
+        names = ", ".join(map(dtype_name, allowed))
+        raise ValueError(f"the dtype of {feature} must be one of {names}, not {given!r}")
+    return _BY_NAME[name]
+
+
+def _shape(given: ShapeLike) -> Shape:
+    sizes = tuple(given) if isinstance(given, Sequence | np.ndarray) else (given,)
+    if any(size is None for size in sizes[1:]):
+        raise ValueError(f"only the first size of a shape may be None, not as in {sizes}")
+    hint = "a size in a shape (None first means any length)"
+    return tuple(None if size is None else whole_number(hint, size, 1) for size in sizes)
+
+
+_NUMBERS = [dtype for dtype in TENSOR_CODES if dtype is not bytes]
+_FLOATS = [dtype for dtype in _NUMBERS if dtype.is_floating_point]
+_INTEGERS = [dtype for dtype in _NUMBERS if not (dtype.is_floating_point or dtype.is_complex)]
+
+
+@dataclass(frozen=True, init=False, repr=False)
+class Feature:
+    """What every declaration has. A leading None in `shape` means any length."""
+
+    kind: ClassVar[int] = BYTES_LIST
+    shape: Shape
+
+    def _set(self, **values: Any) -> None:
+        for name, value in values.items():
+            object.__setattr__(self, name, value)
+
+    @property
+    def variable(self) -> bool:
+        """Whether the first size differs between records."""
+        return self.shape[:1] == (None,)
+
+    @property
+    def fixed_shape(self) -> tuple[int, ...]:
+        """The shape without a leading None."""
+        return tuple(size for size in self.shape if size is not None)
+
+    def __repr__(self) -> str:
+        shown = []
+        for field in fields(self):
+            value = getattr(self, field.name)
+            implied = field.name == "shape" and not value and not isinstance(self, _Array)
+            if value != field.default and not implied:
+                plain = dtype_name(value) if field.name == "dtype" else value
+                shown.append(f"{field.name}={plain!r}")
+        return f"tb.{type(self).__name__}({', '.join(shown)})"
+
+
+@dataclass(frozen=True, init=False, repr=False)
+class ListFeature(Feature):
+    """A feature whose values are the list's own. `default` is kept flat."""
+
+    default: tuple[Any, ...] | None = None
+
+    def __init__(self, shape: ShapeLike = (), *, default: Any = None) -> None:
+        self._set(shape=_shape(shape))
+        if default is None:
+            return
+        given = default.tolist() if hasattr(default, "tolist") else default
+        values = tuple(map(self._default_value, np.array(given, dtype=object).ravel()))
+        size = math.prod(self.fixed_shape)
+        if len(values) % size or (len(values) > size and not self.variable):
+            raise ValueError(
+                f"the default has {len(values)} values, which do not fill shape {self.shape}; "
+                "defaults are reshaped, never broadcast"
+            )
+        self._set(default=values)
+
+    def _default_value(self, value: Any) -> Any:
+        if not isinstance(value, bytes | str):
+            raise TypeError(f"the default must be bytes or str, not {value!r}")
+        return value.encode() if isinstance(value, str) else value
+
+
+@dataclass(frozen=True, init=False, repr=False)
+class Int(ListFeature):
+    """An int64 list, given as `dtype`. A value that does not fit `dtype` is an error.
+
+    `default` stands in for a feature that is absent or has no kind.
+    """
+
+    kind = INT_LIST
+    dtype: torch.dtype = torch.int64
+
+    def __init__(self, shape: ShapeLike = (), *, dtype: Any = torch.int64, default: Any = None):
+        self._set(dtype=_dtype(dtype, "Int", _INTEGERS))
+        super().__init__(shape, default=default)
+
+    def _default_value(self, value: Any) -> int:
+        number = int(value) if isinstance(value, bool) else whole_number("default", value, None)
+        if not -(2**63) <= number < 2**63:
+            raise ValueError(f"the default {number} does not fit int64")
+        return number
+
+
+@dataclass(frozen=True, init=False, repr=False)
+class Float(ListFeature):
+    """A float list, given as `dtype`.
+
+    `default` stands in for a feature that is absent or has no kind.
+    """
+
+    kind = FLOAT_LIST
+    dtype: torch.dtype = torch.float32
+
+    def __init__(self, shape: ShapeLike = (), *, dtype: Any = torch.float32, default: Any = None):
+        self._set(dtype=_dtype(dtype, "Float", _FLOATS))
+        super().__init__(shape, default=default)
+
+    def _default_value(self, value: Any) -> float:
+        if not isinstance(value, int | float | np.number):
+            raise TypeError(f"the default must be a number, not {value!r}")
+        return float(value)
+
+
+class Bytes(ListFeature):
+    """A bytes list, given as `bytes`, in lists where `shape` or batching calls for them."""
+
+
+class Text(ListFeature):
+    """A bytes list of UTF-8, given as `str`, in lists where `shape` or batching calls for them."""
+
+
+@dataclass(frozen=True, init=False, repr=False)
+class _Array(Feature):
+    dtype: Any
+
+
+class Raw(_Array):
+    """One bytes value that holds an array's little-endian, row-major bytes."""
+
+    def __init__(self, dtype: Any, shape: ShapeLike) -> None:
+        self._set(dtype=_dtype(dtype, "Raw", _NUMBERS), shape=_shape(shape))
+
+
+class SerializedTensor(_Array):
+    """One bytes value written by `tf.io.serialize_tensor`; `dtype=bytes` for strings."""
+
+    def __init__(self, dtype: Any, shape: ShapeLike) -> None:
+        self._set(dtype=_dtype(dtype, "SerializedTensor", list(TENSOR_CODES)), shape=_shape(shape))
+
+
+@dataclass(frozen=True, init=False, repr=False)
+class FeatureList(Feature):
+    """How `Dataset.features` shows an entry of `sequence_features`: any number of steps."""
+
+    step: Feature
+
+    def __init__(self, step: Feature) -> None:
+        self._set(step=step, shape=(None, *step.shape))
+
+    def __repr__(self) -> str:
+        return f"FeatureList({self.step!r})"

@@ -1,0 +1,81 @@
+// How Python objects become the kernels' arguments and results.
+#pragma once
+
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include <memory>
+#include <vector>
+
+#include "base.h"
+
+namespace tfbridge {
+
+namespace nb = nanobind;
+using namespace nb::literals;
+
+using Integers = nb::ndarray<const int64_t, nb::ndim<1>, nb::device::cpu>;
+using WithoutGil = nb::gil_scoped_release;
+
+inline void expect(bool condition, const char* problem) {
+  if (!condition) throw std::invalid_argument(problem);
+}
+
+// Holds a contiguous Python buffer in place.
+class Buffer {
+ public:
+  explicit Buffer(nb::handle object, bool writable = false) {
+    if (PyObject_GetBuffer(object.ptr(), &view_, writable ? PyBUF_WRITABLE : PyBUF_SIMPLE) != 0) {
+      throw nb::python_error();
+    }
+  }
+  Buffer(Buffer&& other) noexcept : view_(other.view_) { other.view_.obj = nullptr; }
+  ~Buffer() { PyBuffer_Release(&view_); }
+
+  uint8_t* data() const { return static_cast<uint8_t*>(view_.buf); }
+  size_t size() const { return static_cast<size_t>(view_.len); }
+  Span span() const { return {data(), size()}; }
+
+ private:
+  Py_buffer view_;
+};
+
+// Many byte strings, without a Python object for each.
+struct Spans {
+  std::vector<Span> items;
+  std::shared_ptr<void> owner;  // keeps their memory alive; released only under the GIL
+};
+
+template <class T>
+nb::ndarray<nb::numpy, T, nb::ndim<1>> to_array(std::vector<T> values) {
+  values.reserve(1);  // NumPy wants a real address even for no values
+  auto* kept = new std::vector<T>(std::move(values));
+  nb::capsule owner(kept, [](void* old) noexcept { delete static_cast<std::vector<T>*>(old); });
+  return {kept->data(), {kept->size()}, owner};
+}
+
+inline nb::bytes to_bytes(Span span) { return nb::bytes(span.data, span.size); }
+
+// New bytes whose contents the caller is about to write.
+inline nb::bytes blank_bytes(size_t size) {
+  PyObject* made = PyBytes_FromStringAndSize(nullptr, static_cast<Py_ssize_t>(size));
+  if (!made) throw nb::python_error();
+  return nb::steal<nb::bytes>(made);
+}
+
+inline uint8_t* contents(nb::handle bytes) {
+  return reinterpret_cast<uint8_t*>(PyBytes_AS_STRING(bytes.ptr()));
+}
+
+void bind_spans(nb::module_& module);
+void bind_storage(nb::module_& module);
+void bind_parsing(nb::module_& module);
+void bind_random(nb::module_& module);
+void bind_image(nb::module_& module);
+
+}  // namespace tfbridge

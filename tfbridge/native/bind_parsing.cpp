@@ -1,0 +1,162 @@
+#include <algorithm>
+
+#include "bind.h"
+#include "example.h"
+#include "tensor_proto.h"
+#include "varint.h"
+
+namespace tfbridge {
+namespace {
+
+using ColumnSpec = std::tuple<nb::bytes, int, bool, bool, int64_t, std::optional<nb::bytes>>;
+
+std::string to_string(const nb::bytes& bytes) { return {bytes.c_str(), bytes.size()}; }
+
+// Spans may point into a column's fallback, so they share ownership of the parser.
+struct SharedParser {
+  std::shared_ptr<Parser> parser;
+
+  SharedParser(const std::vector<ColumnSpec>& specs, bool closed) {
+    std::vector<Column> columns;
+    for (const auto& [key, kind, sequence, variable, count, fallback] : specs) {
+      expect(kind >= 1 && kind <= 3 && count > 0 && count < int64_t{1} << 40,
+             "a column is invalid");
+      columns.push_back({to_string(key), static_cast<Kind>(kind), sequence, variable, count, {}});
+      if (fallback) columns.back().fallback = to_string(*fallback);
+    }
+    parser = std::make_shared<Parser>(std::move(columns), closed);
+  }
+};
+
+struct Parsed {
+  std::vector<Cells> cells;
+  std::shared_ptr<Parser> parser;
+  std::shared_ptr<void> records;
+
+  Kind kind(size_t column) const { return parser->columns().at(column).kind; }
+
+  void decode(size_t column, nb::handle object) const {
+    const Buffer out(object, true);
+    expect(kind(column) != Kind::kBytes &&
+               out.size() == cells[column].value_offsets.back() * item_size(kind(column)),
+           "the output has another size");
+    WithoutGil released;
+    cells[column].decode(static_cast<int64_t>(column), out.data());
+  }
+
+  Spans strings(size_t column) const {
+    expect(kind(column) == Kind::kBytes, "the column holds numbers");
+    using Owners = std::pair<std::shared_ptr<void>, std::shared_ptr<void>>;
+    return {cells[column].strings(), std::make_shared<Owners>(parser, records)};
+  }
+};
+
+Parsed parse(const SharedParser& shared, const Spans& records, const nb::list& arrays) {
+  std::vector<Buffer> buffers;
+  buffers.reserve(arrays.size());
+  std::vector<uint8_t*> outputs;
+  for (const Column& column : shared.parser->columns()) {
+    outputs.push_back(nullptr);
+    if (!column.direct()) continue;
+    expect(buffers.size() < arrays.size(), "an output is missing");
+    const Buffer& out = buffers.emplace_back(arrays[buffers.size()], true);
+    expect(out.size() == records.items.size() * column.count * item_size(column.kind),
+           "an output has another size");
+    outputs.back() = out.data();
+  }
+  Parsed parsed{{}, shared.parser, records.owner};
+  WithoutGil released;
+  parsed.cells = shared.parser->parse(records.items, outputs);
+  return parsed;
+}
+
+nb::object describe(const nb::bytes& record) {
+  nb::list entries;
+  const auto add_entry = [&](bool sequence, Span key, Span value) {
+    nb::list cells;
+    const auto add_cell = [&](Span feature) {
+      List list;
+      const int64_t count = open_feature(feature, list) ? count_values(list) : -1;
+      cells.append(nb::make_tuple(static_cast<int>(list.kind), count));
+      return count >= 0;
+    };
+    entries.append(nb::make_tuple(sequence, to_bytes(key), cells));
+    return sequence ? each_item(value, add_cell) : add_cell(value);
+  };
+  if (!each_entry(Buffer(record).span(), true, add_entry)) return nb::none();
+  return entries;
+}
+
+// None unless every tensor has this type and shape, and keeps its values as plain bytes.
+std::optional<Spans> tensor_contents(const Spans& protos, uint64_t dtype,
+                                     const std::vector<int64_t>& shape, uint64_t row_bytes) {
+  const bool variable = !shape.empty() && shape[0] < 0;
+  expect(row_bytes > 0, "rows must not be empty");
+  Spans found{{}, protos.owner};
+  WithoutGil released;
+  TensorProto tensor;
+  for (const Span& proto : protos.items) {
+    if (!parse_tensor(proto, tensor) || tensor.dtype != dtype ||
+        tensor.shape.size() != shape.size() ||
+        !std::equal(shape.begin() + variable, shape.end(), tensor.shape.begin() + variable) ||
+        tensor.content.size % row_bytes ||
+        tensor.content.size / row_bytes != static_cast<uint64_t>(variable ? tensor.shape[0] : 1)) {
+      return std::nullopt;
+    }
+    found.items.push_back(tensor.content);
+  }
+  return found;
+}
+
+nb::object tensor_header(const nb::bytes& proto) {
+  TensorProto tensor;
+  if (!parse_tensor(Buffer(proto).span(), tensor)) return nb::none();
+  return nb::make_tuple(tensor.dtype, tensor.shape, to_bytes(tensor.content));
+}
+
+// Each occurrence of one field, as the bytes that it would add to a packed run.
+nb::list field_runs(const nb::bytes& message, uint64_t field) {
+  nb::list runs;
+  for (Wire wire(Buffer(message).span()); !wire.done();) {
+    uint64_t tag, number = 0;
+    Span bytes;
+    expect(wire.field(tag, number, bytes), "the message is malformed");
+    if (tag >> 3 != field) continue;
+    std::string varint;
+    append_varint(number, varint);
+    runs.append(tag & 7 ? to_bytes(bytes) : nb::bytes(varint.data(), varint.size()));
+  }
+  return runs;
+}
+
+}  // namespace
+
+void bind_parsing(nb::module_& module) {
+  nb::class_<Parsed>(module, "Parsed")
+      .def("value_offsets",
+           [](const Parsed& self, size_t c) { return to_array(self.cells.at(c).value_offsets); })
+      .def("cell_offsets",
+           [](const Parsed& self, size_t c) { return to_array(self.cells.at(c).cell_offsets); })
+      .def("decode", &Parsed::decode)
+      .def("strings", &Parsed::strings);
+  nb::class_<SharedParser>(module, "Parser")
+      .def(nb::init<const std::vector<ColumnSpec>&, bool>())
+      .def("parse", parse);
+  module.def("describe_record", describe);
+  module.def("tensor_contents", tensor_contents);
+  module.def("tensor_header", tensor_header);
+  module.def("field_runs", field_runs);
+  module.def("encode_varints", [](const Integers& values) {
+    std::string run;
+    for (size_t i = 0; i < values.size(); ++i) append_varint(values(i), run);
+    return nb::bytes(run.data(), run.size());
+  });
+  module.def("decode_varints", [](nb::handle object) {
+    const Buffer run(object);
+    std::vector<int64_t> values(std::max<int64_t>(count_varints(run.span()), 0));
+    expect(decode_varints(run.span(), values.data(), values.size()), "a varint is malformed");
+    return to_array(std::move(values));
+  });
+}
+
+}  // namespace tfbridge

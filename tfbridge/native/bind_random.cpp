@@ -1,0 +1,67 @@
+#include "bind.h"
+#include "random.h"
+
+namespace tfbridge {
+namespace {
+
+uint64_t join(uint32_t high, uint32_t low) { return uint64_t{high} << 32 | low; }
+
+auto words(uint64_t a, uint64_t b, uint64_t start, size_t count) {
+  WordStream stream(a, b, start);
+  std::vector<uint32_t> drawn(count);
+  for (uint32_t& word : drawn) word = stream.next();
+  return to_array(std::move(drawn));
+}
+
+auto record_words(uint64_t seed, uint64_t stream, const Integers& epochs, const Integers& files,
+                  const Integers& records, size_t each) {
+  expect(epochs.size() == files.size() && files.size() == records.size(), "the lengths differ");
+  std::vector<uint32_t> drawn;
+  drawn.reserve(files.size() * each);
+  for (size_t i = 0; i < files.size(); ++i) {
+    const auto outer = philox(seed, stream, epochs(i));
+    const auto inner = philox(join(outer[0], outer[1]), files(i), records(i));
+    WordStream own(join(inner[0], inner[1]), join(inner[2] ^ outer[2], inner[3] ^ outer[3]));
+    for (size_t k = 0; k < each; ++k) drawn.push_back(own.next());
+  }
+  return to_array(std::move(drawn));
+}
+
+auto permute(const Integers& positions, uint64_t size, uint64_t a, uint64_t b) {
+  const Permutation permutation(size, a, b);
+  std::vector<int64_t> moved(positions.size());
+  std::optional<WithoutGil> released;
+  if (moved.size() > 512) released.emplace();
+  for (size_t i = 0; i < moved.size(); ++i) {
+    expect(static_cast<uint64_t>(positions(i)) < size, "a position is out of range");
+    moved[i] = static_cast<int64_t>(permutation(positions(i)));
+  }
+  released.reset();
+  return to_array(std::move(moved));
+}
+
+}  // namespace
+
+void bind_random(nb::module_& module) {
+  module.def("philox_words", words);
+  module.def("record_words", record_words);
+  module.def("permute", permute);
+  nb::class_<ShuffleBuffer>(module, "ShuffleBuffer")
+      .def(nb::init<int64_t, uint64_t, uint64_t>())
+      .def_prop_ro("slots", &ShuffleBuffer::slots)
+      .def("push",
+           [](ShuffleBuffer& buffer, const Integers& weights) {
+             std::vector<int64_t> slots(weights.size());
+             for (size_t i = 0; i < slots.size(); ++i) slots[i] = buffer.push(weights(i));
+             return to_array(std::move(slots));
+           })
+      .def("draw", [](ShuffleBuffer& buffer, size_t most, bool ended) {
+        std::vector<int64_t> slots;
+        for (int64_t slot; slots.size() < most && (slot = buffer.draw(ended)) >= 0;) {
+          slots.push_back(slot);
+        }
+        return to_array(std::move(slots));
+      });
+}
+
+}  // namespace tfbridge

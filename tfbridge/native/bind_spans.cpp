@@ -1,0 +1,95 @@
+#include "bind.h"
+
+namespace tfbridge {
+namespace {
+
+Spans from_objects(const nb::list& objects) {
+  auto buffers = std::make_shared<std::vector<Buffer>>();
+  buffers->reserve(objects.size());
+  Spans spans{{}, buffers};
+  spans.items.reserve(objects.size());
+  for (nb::handle object : objects) spans.items.push_back(buffers->emplace_back(object).span());
+  return spans;
+}
+
+Spans from_offsets(nb::handle object, const Integers& offsets) {
+  auto buffer = std::make_shared<Buffer>(object);
+  Spans spans{{}, buffer};
+  spans.items.reserve(offsets.size());
+  for (size_t i = 1; i < offsets.size(); ++i) {
+    const int64_t start = offsets(i - 1), stop = offsets(i);
+    expect(0 <= start && start <= stop && stop <= static_cast<int64_t>(buffer->size()),
+           "an offset lies outside the buffer");
+    spans.items.push_back({buffer->data() + start, static_cast<size_t>(stop - start)});
+  }
+  return spans;
+}
+
+nb::list copies(const Spans& spans) {
+  nb::list list;
+  std::vector<uint8_t*> targets;
+  size_t total = 0;
+  for (const Span& item : spans.items) {
+    const nb::bytes made = blank_bytes(item.size);
+    targets.push_back(contents(made));
+    list.append(made);
+    total += item.size;
+  }
+  std::optional<WithoutGil> released;
+  if (total > 1 << 16) released.emplace();
+  for (size_t i = 0; i < targets.size(); ++i) {
+    if (spans.items[i].size) std::memcpy(targets[i], spans.items[i].data, spans.items[i].size);
+  }
+  released.reset();
+  return list;
+}
+
+nb::list texts(const Spans& spans) {
+  nb::list list;
+  for (const Span& item : spans.items) {
+    PyObject* text = PyUnicode_DecodeUTF8(reinterpret_cast<const char*>(item.data),
+                                          static_cast<Py_ssize_t>(item.size), nullptr);
+    if (!text) {
+      if (!PyErr_ExceptionMatches(PyExc_UnicodeDecodeError)) throw nb::python_error();
+      PyErr_Clear();
+      throw Fault{static_cast<int64_t>(list.size()), "utf8"};
+    }
+    list.append(nb::steal(text));
+  }
+  return list;
+}
+
+void join_into(const Spans& spans, nb::handle object) {
+  const Buffer out(object, true);
+  size_t total = 0;
+  for (const Span& item : spans.items) total += item.size;
+  expect(total == out.size(), "the output has another size");
+  WithoutGil released;
+  uint8_t* to = out.data();
+  for (const Span& item : spans.items) {
+    if (item.size) std::memcpy(to, item.data, item.size);
+    to += item.size;
+  }
+}
+
+}  // namespace
+
+void bind_spans(nb::module_& module) {
+  nb::class_<Spans>(module, "Spans")
+      .def_static("of", from_objects, "objects"_a)
+      .def_static("cut", from_offsets, "buffer"_a, "offsets"_a)
+      .def("__len__", [](const Spans& spans) { return spans.items.size(); })
+      .def("__getitem__", [](const Spans& spans, size_t i) { return to_bytes(spans.items.at(i)); })
+      .def("sizes",
+           [](const Spans& spans) {
+             std::vector<int64_t> sizes;
+             sizes.reserve(spans.items.size());
+             for (const Span& item : spans.items) sizes.push_back(static_cast<int64_t>(item.size));
+             return to_array(std::move(sizes));
+           })
+      .def("copies", copies)
+      .def("texts", texts)
+      .def("join_into", join_into, "out"_a);
+}
+
+}  // namespace tfbridge

@@ -1,0 +1,179 @@
+#include "example.h"
+
+#include <algorithm>
+
+namespace tfbridge {
+namespace {
+
+Span bytes_of(const std::string& text) {
+  return {reinterpret_cast<const uint8_t*>(text.data()), text.size()};
+}
+
+struct Place {
+  int64_t row, column, step = -1;
+
+  [[noreturn]] void fail(const char* problem, int64_t found = 0) const {
+    throw Fault{row, problem, column, found, step};
+  }
+};
+
+inline List open_cell(const Column& column, Span feature, const Place& place) {
+  if (feature.size == 0 && column.fallback) feature = bytes_of(*column.fallback);
+  List list;
+  if (!open_feature(feature, list)) place.fail("malformed");
+  if (list.kind == column.kind) return list;
+  if (list.kind != Kind::kNone) place.fail("kind", static_cast<int64_t>(list.kind));
+  if (!column.variable) place.fail("missing");
+  return {{}, column.kind, false};
+}
+
+int64_t checked_count(const Column& column, const List& list, const Place& place) {
+  const int64_t count = count_values(list);
+  if (count < 0) place.fail("malformed");
+  if (column.variable ? count % column.count : count != column.count) place.fail("count", count);
+  return count;
+}
+
+void add_cell(const Column& column, Span feature, const Place& place, Cells& cells) {
+  const List list = open_cell(column, feature, place);
+  cells.value_offsets.push_back(cells.value_offsets.back() + checked_count(column, list, place));
+  cells.lists.push_back(list);
+}
+
+void add_steps(const Column& column, Span steps, Place place, Cells& cells) {
+  if (!steps.data && !column.variable && !column.fallback) place.fail("missing");
+  const bool intact = each_item(steps, [&](Span feature) {
+    ++place.step;
+    add_cell(column, feature, place, cells);
+    return true;
+  });
+  if (!intact) place.fail("malformed");
+}
+
+// Tables are mostly single numbers in this one layout.
+inline bool decode_scalar(Kind kind, Span feature, uint8_t* out) {
+  if (feature.size < 5 || feature.size > 14) return false;
+  const uint32_t size = static_cast<uint32_t>(feature.size);
+  const uint32_t layout = delimited_tag(static_cast<int>(kind)) | (size - 2) << 8 |
+                          delimited_tag(1) << 16 | (size - 4) << 24;
+  if (load<uint32_t>(feature.data) != layout) return false;
+  if (kind == Kind::kFloat) return size == 8 && std::memcpy(out, feature.data + 4, 4);
+  if (size > 8) {
+    Wire wire({feature.data + 4, size - 4});
+    return wire.varint(*reinterpret_cast<uint64_t*>(out)) && wire.done();
+  }
+  // Up to four bytes, without a branch on the length.
+  const int spare = 8 * (8 - size);
+  const uint32_t word = load<uint32_t>(feature.end() - 4) >> spare;
+  const uint64_t value =
+      (word & 0x7f) | (word >> 1 & 0x3f80) | (word >> 2 & 0x1fc000) | (word >> 3 & 0xfe00000);
+  std::memcpy(out, &value, 8);
+  return (word & 0x80808080u) == 0x00808080u >> spare;
+}
+
+void decode_direct(const Column& column, Span feature, const Place& place, uint8_t* out) {
+  const List list = open_cell(column, feature, place);
+  if (decode_numbers(list, out, column.count)) return;
+  checked_count(column, list, place);
+  place.fail("malformed");
+}
+
+}  // namespace
+
+void Cells::decode(int64_t column, uint8_t* out) const {
+  for (size_t cell = 0; cell < lists.size(); ++cell) {
+    const int64_t first = value_offsets[cell], count = value_offsets[cell + 1] - first;
+    if (decode_numbers(lists[cell], out + first * item_size(lists[cell].kind), count)) continue;
+    const auto after =
+        std::upper_bound(cell_offsets.begin(), cell_offsets.end(), static_cast<int64_t>(cell));
+    throw Fault{after - cell_offsets.begin() - 1, "malformed", column};
+  }
+}
+
+std::vector<Span> Cells::strings() const {
+  std::vector<Span> found;
+  found.reserve(value_offsets.back());
+  for (const List& list : lists) {
+    each_item(list.body, [&](Span value) {
+      found.push_back(value);
+      return true;
+    });
+  }
+  return found;
+}
+
+Parser::Parser(std::vector<Column> columns, bool closed)
+    : columns_(std::move(columns)), closed_(closed), with_sequences_(closed) {
+  while (size_t{1} << slot_bits_ < 8 * columns_.size()) ++slot_bits_;
+  slots_.resize(size_t{1} << slot_bits_);
+  for (size_t c = 0; c < columns_.size(); ++c) {
+    with_sequences_ |= columns_[c].sequence;
+    const Signature signature = sign(bytes_of(columns_[c].key), columns_[c].sequence);
+    size_t at = home(signature);
+    while (slots_[at].column >= 0) at = (at + 1) & (slots_.size() - 1);
+    slots_[at] = {signature, static_cast<int>(c)};
+  }
+}
+
+inline Parser::Signature Parser::sign(Span key, bool sequence) {
+  const uint64_t rest = key.size << 1 | sequence;
+  if (key.size >= 8) return {load<uint64_t>(key.data), load<uint64_t>(key.end() - 8), rest};
+  if (key.size >= 4) return {load<uint32_t>(key.data), load<uint32_t>(key.end() - 4), rest};
+  if (key.size >= 2) return {load<uint16_t>(key.data), load<uint16_t>(key.end() - 2), rest};
+  return {key.size ? key.data[0] : 0u, 0, rest};
+}
+
+inline size_t Parser::home(const Signature& signature) const {
+  const uint64_t mixed = (signature.head + signature.size_and_sequence) * 0x9E3779B97F4A7C15u;
+  return ((mixed >> 32 | mixed << 32) + signature.tail) * 0xD6E8FEB86659FD93u >> (64 - slot_bits_);
+}
+
+inline int Parser::find(Span key, bool sequence) const {
+  const Signature wanted = sign(key, sequence);
+  for (size_t at = home(wanted);; at = (at + 1) & (slots_.size() - 1)) {
+    const auto& [has, column] = slots_[at];
+    if (column < 0) return -1;
+    if (has.head == wanted.head && has.tail == wanted.tail &&
+        has.size_and_sequence == wanted.size_and_sequence &&
+        (key.size <= 16 || std::memcmp(key.data, columns_[column].key.data(), key.size) == 0)) {
+      return column;
+    }
+  }
+}
+
+std::vector<Cells> Parser::parse(const std::vector<Span>& records,
+                                 const std::vector<uint8_t*>& outputs) const {
+  std::vector<Cells> cells(columns_.size());
+  std::vector<Span> found(columns_.size());
+  for (int64_t row = 0; row < static_cast<int64_t>(records.size()); ++row) {
+    // Locate first and decode after: the last entry of a key wins, and earlier ones go unchecked.
+    const auto note = [&](bool sequence, Span key, Span value) {
+      const int c = find(key, sequence);
+      if (c < 0 && closed_) throw Fault{row, "unknown"};
+      if (c >= 0 && (value.size || sequence || columns_[c].variable)) found[c] = value;
+      return true;
+    };
+    if (!each_entry(records[row], with_sequences_, note)) throw Fault{row, "malformed"};
+    for (size_t c = 0; c < columns_.size(); ++c) {
+      const Column& column = columns_[c];
+      const Span value = found[c];
+      found[c] = {};
+      if (column.direct()) {
+        uint8_t* out = outputs[c] + row * column.count * item_size(column.kind);
+        if (column.count == 1 && decode_scalar(column.kind, value, out)) continue;
+        decode_direct(column, value, {row, static_cast<int64_t>(c)}, out);
+        continue;
+      }
+      const Place place{row, static_cast<int64_t>(c)};
+      if (column.sequence) {
+        add_steps(column, value, place, cells[c]);
+      } else {
+        add_cell(column, value, place, cells[c]);
+      }
+      cells[c].cell_offsets.push_back(static_cast<int64_t>(cells[c].lists.size()));
+    }
+  }
+  return cells;
+}
+
+}  // namespace tfbridge

@@ -1,0 +1,65 @@
+// Parses a batch of Examples or SequenceExamples into columns.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "feature.h"
+
+namespace tfbridge {
+
+struct Column {
+  std::string key;
+  Kind kind;
+  bool sequence;  // a feature list: one cell for each step, not one for each record
+  bool variable;  // a cell holds any multiple of `count` values, not exactly `count`
+  int64_t count;
+  std::optional<std::string> fallback;  // an encoded Feature, for a cell that is missing
+
+  // The size of these is known beforehand, so they are decoded on the first visit.
+  bool direct() const { return kind != Kind::kBytes && !sequence && !variable; }
+};
+
+// A column that is not direct: its cells, checked and counted but still encoded.
+struct Cells {
+  std::vector<List> lists;
+  std::vector<int64_t> value_offsets{0};  // by cell
+  std::vector<int64_t> cell_offsets{0};   // by record
+
+  void decode(int64_t column, uint8_t* out) const;
+  std::vector<Span> strings() const;
+};
+
+class Parser {
+ public:
+  // A `closed` parser refuses a record with any other key.
+  Parser(std::vector<Column> columns, bool closed);
+
+  const std::vector<Column>& columns() const { return columns_; }
+
+  // Fills `outputs[c]` for each direct column and returns the cells of the rest. Throws Fault.
+  std::vector<Cells> parse(const std::vector<Span>& records,
+                           const std::vector<uint8_t*>& outputs) const;
+
+ private:
+  // A key's first and last eight bytes, which with its length identify any key up to 16 bytes.
+  struct Signature {
+    uint64_t head = 0, tail = 0, size_and_sequence = 0;
+  };
+  struct Slot {
+    Signature signature;
+    int column = -1;
+  };
+
+  static Signature sign(Span key, bool sequence);
+  size_t home(const Signature& signature) const;
+  int find(Span key, bool sequence) const;
+
+  std::vector<Column> columns_;
+  std::vector<Slot> slots_;
+  int slot_bits_ = 3;
+  bool closed_, with_sequences_;
+};
+
+}  // namespace tfbridge

@@ -1,0 +1,103 @@
+#include "files.h"
+
+#include <fcntl.h>
+#include <sys/stat.h>
+#include <sys/uio.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <tuple>
+
+namespace tfbridge {
+namespace {
+
+// Copying a gap this long costs about as much as one more system call.
+constexpr int64_t kMaxGap = 4096;
+constexpr size_t kMaxPieces = 1000;  // below IOV_MAX
+
+[[noreturn]] void fail_with_errno(int64_t row) { throw Fault{row, "errno", -1, errno}; }
+
+int64_t modified_ns(const struct stat& status) {
+#if defined(__APPLE__)
+  const timespec& time = status.st_mtimespec;
+#else
+  const timespec& time = status.st_mtim;
+#endif
+  return int64_t{time.tv_sec} * 1000000000 + time.tv_nsec;
+}
+
+struct Opened {
+  int descriptor = -1;
+
+  ~Opened() {
+    if (descriptor >= 0) close(descriptor);
+  }
+
+  int open_unchanged(const File& file, int64_t row) {
+    descriptor = open(file.path.c_str(), O_RDONLY | O_CLOEXEC);
+    struct stat status;
+    if (descriptor < 0 || fstat(descriptor, &status) != 0) fail_with_errno(row);
+    if (status.st_size != file.size || modified_ns(status) != file.modified_ns) {
+      throw Fault{row, "changed"};
+    }
+    return descriptor;
+  }
+};
+
+void read_whole(int descriptor, const Range& range) {
+  for (int64_t done = 0; done < range.size;) {
+    const int64_t step = std::min<int64_t>(range.size - done, 1 << 30);
+    const ssize_t got = pread(descriptor, range.out + done, step, range.start + done);
+    if (got == 0) throw Fault{range.row, "short"};
+    if (got < 0 && errno != EINTR) fail_with_errno(range.row);
+    if (got > 0) done += got;
+  }
+}
+
+// Reads the first range and as many close neighbours as one call can take; returns the next.
+const Range* read_neighbours(int descriptor, const Range* first, const Range* end) {
+  uint8_t discarded[kMaxGap];
+  iovec pieces[kMaxPieces];
+  size_t count = 0;
+  int64_t position = first->start;
+  const Range* next = first;
+  for (; next != end && count + 2 <= kMaxPieces; ++next) {
+    const int64_t gap = next->start - position;
+    if (gap < 0 || gap > kMaxGap) break;
+    if (gap) pieces[count++] = {discarded, static_cast<size_t>(gap)};
+    if (!gap && count && next[-1].out + next[-1].size == next->out) {
+      pieces[count - 1].iov_len += next->size;
+    } else {
+      pieces[count++] = {next->out, static_cast<size_t>(next->size)};
+    }
+    position = next->start + next->size;
+  }
+  if (next - first > 1 && preadv(descriptor, pieces, static_cast<int>(count), first->start) ==
+                              position - first->start) {
+    return next;
+  }
+  // One at a time also finds which range is at fault.
+  for (; first != next; ++first) read_whole(descriptor, *first);
+  return next;
+}
+
+}  // namespace
+
+void read_ranges(const std::vector<File>& files, std::vector<Range> ranges) {
+  std::sort(ranges.begin(), ranges.end(), [](const Range& a, const Range& b) {
+    return std::tie(a.file, a.start) < std::tie(b.file, b.start);
+  });
+  const Range* const end = ranges.data() + ranges.size();
+  for (const Range* next = ranges.data(); next != end;) {
+    const Range* const file_end =
+        std::find_if(next, end, [&](const Range& range) { return range.file != next->file; });
+    const File& file = files[next->file];
+    Opened opened;
+    const int descriptor =
+        file.descriptor >= 0 ? file.descriptor : opened.open_unchanged(file, next->row);
+    while (next != file_end) next = read_neighbours(descriptor, next, file_end);
+  }
+}
+
+}  // namespace tfbridge

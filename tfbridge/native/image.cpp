@@ -1,0 +1,250 @@
+#include "image.h"
+
+#include <algorithm>
+#include <cmath>
+#include <stdexcept>
+
+namespace tfbridge {
+namespace {
+
+void require(bool condition, const char* problem) {
+  if (!condition) throw std::invalid_argument(problem);
+}
+
+template <class From, class To>
+void store_as(const Image image, const Output out) {
+  const int64_t width = image.width, channels = image.channels, stride = image.pixel_stride;
+  To* const first = reinterpret_cast<To*>(out.data);
+  for (int64_t y = 0; y < image.height; ++y) {
+    const uint8_t* __restrict row = image.at(y, 0);
+    if (!out.plane_stride && stride == channels) {
+      To* __restrict to = first + y * width * channels;
+      for (int64_t i = 0; i < width * channels; ++i) to[i] = convert<To>(value_at<From>(row, i));
+      continue;
+    }
+    for (int64_t c = 0; c < channels; ++c) {
+      To* __restrict to = out.plane_stride ? first + c * out.plane_stride + y * width
+                                           : first + y * width * channels + c;
+      const auto copy = [&](auto from_step, auto to_step) {
+        for (int64_t x = 0; x < width; ++x) {
+          to[x * to_step] = convert<To>(value_at<From>(row, x * from_step + c));
+        }
+      };
+      if (out.plane_stride && stride == 3) {  // constant steps let the compiler use vectors
+        copy(std::integral_constant<int64_t, 3>{}, std::integral_constant<int64_t, 1>{});
+      } else {
+        copy(stride, out.plane_stride ? 1 : channels);
+      }
+    }
+  }
+}
+
+// Applies change(value, a, b), where a and b are given for each channel.
+template <class Change>
+void per_channel(float* values, const Image& image, const float* a, const float* b, Change change) {
+  const int64_t length = image.width * image.channels, height = image.height;
+  std::vector<float> tiled(2 * length);
+  for (int64_t i = 0; i < length; i += image.channels) {
+    std::copy_n(a, image.channels, &tiled[i]);
+    std::copy_n(b, image.channels, &tiled[length + i]);
+  }
+  vectorized([&] {
+    const float* __restrict terms = tiled.data();
+    for (int64_t y = 0; y < height; ++y) {
+      float* __restrict row = values + y * length;
+      for (int64_t i = 0; i < length; ++i) row[i] = change(row[i], terms[i], terms[length + i]);
+    }
+  });
+}
+
+// TensorFlow sums by folding the second half of the pixels onto the first.
+std::vector<float> channel_means(const float* values, const Image& image) {
+  const int64_t pixels = image.height * image.width, channels = image.channels;
+  std::vector<float> sums(values, values + (pixels + 1) / 2 * channels);
+  const float* from = values;
+  for (int64_t left = pixels; left > 1; left = (left + 1) / 2, from = sums.data()) {
+    const float* upper = from + (left + 1) / 2 * channels;
+    for (int64_t i = 0; i < left / 2 * channels; ++i) sums[i] += upper[i];
+  }
+  sums.resize(channels);
+  for (float& sum : sums) sum *= 1.f / static_cast<float>(pixels);
+  return sums;
+}
+
+void standardize(float* values, int64_t count) {
+  double sum = 0, squares = 0;
+  for (int64_t i = 0; i < count; ++i) sum += values[i];
+  const float mean = static_cast<float>(sum / count);
+  for (int64_t i = 0; i < count; ++i) {
+    const double difference = values[i] - mean;
+    squares += difference * difference;
+  }
+  const float deviation = std::max(std::sqrt(static_cast<float>(squares / count)),
+                                   1.f / std::sqrt(static_cast<float>(count)));
+  for (int64_t i = 0; i < count; ++i) values[i] = (values[i] - mean) / deviation;
+}
+
+class Run {
+ public:
+  Run(Image image, const std::vector<float>& constants, const Output& out, Canvases& canvases)
+      : image_(image), constants_(constants), out_(out), canvases_(canvases) {}
+
+  void apply(const Step* step, const Step* end) {
+    for (; step != end; ++step) {
+      const auto a = static_cast<int64_t>(step->a), b = static_cast<int64_t>(step->b);
+      switch (op_of(*step)) {
+        case Op::kCrop:
+          crop(a, b, static_cast<int64_t>(step->c), static_cast<int64_t>(step->d));
+          break;
+        case Op::kResize: {
+          // A left-right flip that comes next costs nothing when the resize does it.
+          const auto method = static_cast<Method>(static_cast<int>(step->c));
+          const bool flips = step + 1 != end && op_of(step[1]) == Op::kFlip && step[1].b == 0;
+          if (flips) ++step;
+          resize_to(a, b, method, flips && step->a != 0, step + 1, end);
+          break;
+        }
+        case Op::kFlip:
+          flip(a, b);
+          break;
+        case Op::kRot90:
+          for (int64_t turn = 0; turn < (a & 3); ++turn) quarter_turn();
+          break;
+        case Op::kGrayscale:
+          to_grey(step, end);
+          break;
+        default:
+          adjust(*step, editable(step, end));
+      }
+    }
+    require(fits(image_.height, image_.width, image_.channels), "the output has another shape");
+    if (image_.data != out_.data) store(image_, out_);
+  }
+
+ private:
+  static Op op_of(const Step& step) { return static_cast<Op>(static_cast<int>(step.op)); }
+
+  bool fits(int64_t height, int64_t width, int64_t channels) const {
+    return height == out_.height && width == out_.width && channels == out_.channels;
+  }
+
+  // Where the next dense image goes: the output itself, if the steps left all work in place.
+  Output target(int64_t height, int64_t width, const Step* step, const Step* end) {
+    const bool in_place = std::all_of(step, end, [](const Step& later) {
+      return op_of(later) >= Op::kBrightness && op_of(later) != Op::kGrayscale;
+    });
+    if (in_place && (out_.is_float || step == end) && !out_.plane_stride &&
+        fits(height, width, image_.channels)) {
+      return out_;
+    }
+    std::vector<float>& buffer = canvases_.buffers[turn_ ^= 1];
+    buffer.resize(std::max<size_t>(buffer.size(), height * width * image_.channels));
+    return {reinterpret_cast<uint8_t*>(buffer.data()), true, height, width, image_.channels, 0};
+  }
+
+  void adopt(const Output& made) {
+    image_ = Image::dense(made.data, made.is_float, made.height, made.width, made.channels);
+    own_ = made.data;
+  }
+
+  float* editable(const Step* step, const Step* end) {
+    if (!own_) {
+      const Output made = target(image_.height, image_.width, step, end);
+      store(image_, made);
+      adopt(made);
+    }
+    return reinterpret_cast<float*>(own_);
+  }
+
+  void resize_to(int64_t height, int64_t width, Method method, bool mirrored, const Step* rest,
+                 const Step* end) {
+    require(height > 0 && width > 0, "a size must be positive");
+    const Output made = target(height, width, rest, end);
+    resize(image_, method, mirrored, made);
+    adopt(made);
+  }
+
+  void crop(int64_t top, int64_t left, int64_t height, int64_t width) {
+    require(top >= 0 && left >= 0 && height > 0 && width > 0 && top + height <= image_.height &&
+                left + width <= image_.width,
+            "a crop leaves the image");
+    image_.data = image_.at(top, left);
+    image_.height = height;
+    image_.width = width;
+    own_ = nullptr;
+  }
+
+  void flip(bool left_right, bool up_down) {
+    image_.data = image_.at(up_down ? image_.height - 1 : 0, left_right ? image_.width - 1 : 0);
+    if (left_right) image_.pixel_stride *= -1;
+    if (up_down) image_.row_stride *= -1;
+    if (left_right || up_down) own_ = nullptr;
+  }
+
+  void quarter_turn() {
+    flip(true, false);
+    std::swap(image_.height, image_.width);
+    std::swap(image_.row_stride, image_.pixel_stride);
+  }
+
+  void to_grey(const Step* step, const Step* end) {
+    if (image_.channels == 1) return;
+    require(image_.channels == 3, "greyscale needs three channels");
+    float* values = editable(step, end);
+    for (int64_t i = 0; i < image_.height * image_.width; ++i) {
+      values[i] =
+          (0.2989f * values[3 * i] + 0.587f * values[3 * i + 1]) + 0.114f * values[3 * i + 2];
+    }
+    image_ = Image::dense(values, true, image_.height, image_.width, 1);
+  }
+
+  void adjust(const Step& step, float* values) {
+    const int64_t count = image_.values(), channels = image_.channels;
+    const auto amount = static_cast<float>(step.a);
+    if (op_of(step) == Op::kBrightness) {
+      for (int64_t i = 0; i < count; ++i) values[i] += amount;
+    } else if (op_of(step) == Op::kContrast) {
+      const std::vector<float> means = channel_means(values, image_), factors(channels, amount);
+      per_channel(values, image_, means.data(), factors.data(),
+                  [](float value, float mean, float by) { return (value - mean) * by + mean; });
+    } else if (op_of(step) == Op::kStandardize) {
+      standardize(values, count);
+    } else {
+      // Constants hold (scale, shift) pairs: `b` of them from `a` on, one for all or one each.
+      const auto first = static_cast<size_t>(step.a), pairs = static_cast<size_t>(step.b);
+      require(op_of(step) == Op::kNormalize && first + 2 * pairs <= constants_.size() &&
+                  (pairs == 1 || pairs == static_cast<size_t>(channels)),
+              "the constants do not match the channels");
+      std::vector<float> scales(channels), shifts(channels);
+      for (int64_t c = 0; c < channels; ++c) {
+        scales[c] = constants_[first + 2 * (c % pairs)];
+        shifts[c] = constants_[first + 2 * (c % pairs) + 1];
+      }
+      per_channel(values, image_, scales.data(), shifts.data(),
+                  [](float value, float scale, float shift) { return value * scale - shift; });
+    }
+  }
+
+  Image image_;
+  uint8_t* own_ = nullptr;  // image_.data, while the image is dense and ours to change
+  int turn_ = 0;
+  const std::vector<float>& constants_;
+  const Output& out_;
+  Canvases& canvases_;
+};
+
+}  // namespace
+
+void store(const Image& image, const Output& out) {
+  with_types(image, out, [&](auto from, auto to) {
+    vectorized([&] { store_as<decltype(from), decltype(to)>(image, out); });
+  });
+}
+
+void transform_image(Image image, const Step* steps, size_t count,
+                     const std::vector<float>& constants, const Output& out, Canvases& canvases) {
+  require(image.values() > 0, "the image is empty");
+  Run(image, constants, out, canvases).apply(steps, steps + count);
+}
+
+}  // namespace tfbridge

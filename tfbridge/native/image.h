@@ -1,0 +1,100 @@
+// Runs a list of image ops on one image. Arithmetic is float32 in TensorFlow's order of
+// operations, so results match it bit for bit.
+#pragma once
+
+#include <vector>
+
+#include "base.h"
+
+namespace tfbridge {
+
+// A window on uint8 or float32 pixels. Strides count values and may be negative, so crops, flips
+// and quarter turns move no data.
+struct Image {
+  const uint8_t* data;
+  bool is_float;
+  int64_t height, width, channels;
+  int64_t row_stride, pixel_stride;
+
+  static Image dense(const void* data, bool is_float, int64_t height, int64_t width,
+                     int64_t channels) {
+    const auto* bytes = static_cast<const uint8_t*>(data);
+    return {bytes, is_float, height, width, channels, width * channels, channels};
+  }
+  int64_t values() const { return height * width * channels; }
+  int64_t item_size() const { return is_float ? 4 : 1; }
+  const uint8_t* at(int64_t y, int64_t x) const {
+    return data + (y * row_stride + x * pixel_stride) * item_size();
+  }
+};
+
+// Keep in step with vision/program.py.
+enum class Op {
+  kCrop,
+  kResize,
+  kFlip,
+  kRot90,
+  kBrightness,
+  kContrast,
+  kGrayscale,
+  kStandardize,
+  kNormalize
+};
+enum class Method { kBilinear, kAntialias, kNearest, kTf1, kTf1Nearest };
+
+struct Step {
+  double op, a, b, c, d;
+};
+
+struct Output {
+  uint8_t* data;
+  bool is_float;
+  int64_t height, width, channels;
+  int64_t plane_stride;  // values from one channel to the next; 0 for channels last
+};
+
+// Working memory, reused from image to image.
+struct Canvases {
+  std::vector<float> buffers[2];
+};
+
+// Throws std::invalid_argument if a step does not fit the image, or the result does not fit `out`.
+void transform_image(Image image, const Step* steps, size_t count,
+                     const std::vector<float>& constants, const Output& out, Canvases& canvases);
+
+// Writes a dense result, left to right or `mirrored`. uint8 is rounded as `to_byte` does.
+void resize(const Image& image, Method method, bool mirrored, const Output& out);
+
+// Writes an image of the output's size in the output's type and layout.
+void store(const Image& image, const Output& out);
+
+// Rounds to the nearest level, ties to even: adding 2^23 leaves the integer in the low bits.
+inline uint8_t to_byte(float value) {
+  value = value > 0.f ? value : 0.f;
+  value = (value < 255.f ? value : 255.f) + 8388608.f;
+  return static_cast<uint8_t>(load<uint32_t>(reinterpret_cast<const uint8_t*>(&value)));
+}
+
+template <class To, class From>
+To convert(From value) {
+  if constexpr (sizeof(To) == 1 && sizeof(From) == 4) {
+    return to_byte(value);
+  } else {
+    return static_cast<To>(value);
+  }
+}
+
+// Calls visit(from, to) with zeros of the image's and the output's value types.
+template <class Visit>
+void with_types(const Image& image, const Output& out, Visit&& visit) {
+  if (image.is_float) return out.is_float ? visit(0.f, 0.f) : visit(0.f, uint8_t{});
+  return out.is_float ? visit(uint8_t{}, 0.f) : visit(uint8_t{}, uint8_t{});
+}
+
+// Records put floats at any address, so pixels are read without assuming alignment.
+template <class T>
+T value_at(const uint8_t* row, int64_t index) {
+  return load<T>(row + index * static_cast<int64_t>(sizeof(T)));
+}
+
+}  // namespace tfbridge

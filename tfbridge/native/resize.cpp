@@ -1,0 +1,239 @@
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+
+#include "image.h"
+
+#if defined(__x86_64__)
+#include <immintrin.h>
+#endif
+
+namespace tfbridge {
+namespace {
+
+// An output position's two neighbours in the input, and how far it lies towards the second.
+struct Tap {
+  int64_t lower, upper;
+  float weight;
+};
+
+std::vector<Tap> axis_taps(int64_t from, int64_t to, Method method, bool mirrored) {
+  const float ratio = static_cast<float>(from) / static_cast<float>(to);
+  const bool centred = method == Method::kBilinear || method == Method::kNearest;
+  const auto inside = [&](float at) { return std::clamp<int64_t>(at, 0, from - 1); };
+  std::vector<Tap> taps(to);
+  for (int64_t i = 0; i < to; ++i) {
+    float at = (static_cast<float>(i) + (centred ? 0.5f : 0.f)) * ratio;
+    if (method == Method::kBilinear) at -= 0.5f;
+    const float below = std::floor(at);
+    taps[mirrored ? to - 1 - i : i] = {inside(below), inside(std::ceil(at)), at - below};
+  }
+  return taps;
+}
+
+// Interpolates one input row to the output's width.
+class RowResizer {
+ public:
+  RowResizer(const Image& image, const std::vector<Tap>& taps) {
+    const size_t length = taps.size() * image.channels;
+    lower_.resize(length), upper_.resize(length), weights_.resize(length);
+    size_t i = 0;
+    for (const Tap& tap : taps) {
+      for (int64_t c = 0; c < image.channels; ++c, ++i) {
+        lower_[i] = tap.lower * image.pixel_stride + c;
+        upper_[i] = tap.upper * image.pixel_stride + c;
+        weights_[i] = tap.weight;
+      }
+    }
+    if (has_avx2() && !image.is_float) plan_groups(image);
+  }
+
+  template <class From>
+  void run(const uint8_t* row, float* out) const {
+#if defined(__x86_64__)
+    run_groups(row, out);
+#endif
+    for (size_t i = 8 * groups_.size(); i < weights_.size(); ++i) {
+      const float lower = value_at<From>(row, lower_[i]), upper = value_at<From>(row, upper_[i]);
+      out[i] = lower + (upper - lower) * weights_[i];
+    }
+  }
+
+ private:
+  // Eight outputs. Each four find their inputs within one 16-byte load, and pick them by shuffle.
+  struct Group {
+    uint32_t lower[8], upper[8];
+    int64_t loads[2];
+  };
+
+  void plan_groups(const Image& image) {
+    const int64_t last_pixel = (image.width - 1) * image.pixel_stride;
+    const int64_t last_load = std::max<int64_t>(last_pixel, 0) + image.channels - 16;
+    if (last_load < std::min<int64_t>(last_pixel, 0)) return;
+    groups_.reserve(weights_.size() / 8);
+    for (size_t first = 0; first + 8 <= weights_.size(); first += 8) {
+      Group group;
+      for (size_t half = 0; half < 8; half += 4) {
+        const int64_t *lower = &lower_[first + half], *upper = &upper_[first + half];
+        int64_t start = last_load;
+        for (int k = 0; k < 4; ++k) start = std::min({start, lower[k], upper[k]});
+        for (int k = 0; k < 4; ++k) {
+          if (std::max(lower[k], upper[k]) - start > 15) return;
+          group.lower[half + k] = 0x80808000u | static_cast<uint32_t>(lower[k] - start);
+          group.upper[half + k] = 0x80808000u | static_cast<uint32_t>(upper[k] - start);
+        }
+        group.loads[half / 4] = start;
+      }
+      groups_.push_back(group);
+    }
+  }
+
+#if defined(__x86_64__)
+  TFBRIDGE_AVX2 static __m256 pick(__m256i bytes, const uint32_t* places) {
+    const __m256i shuffle = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(places));
+    return _mm256_cvtepi32_ps(_mm256_shuffle_epi8(bytes, shuffle));
+  }
+
+  TFBRIDGE_AVX2 static void interpolate(const Group* group, const Group* end, const uint8_t* row,
+                                        const float* weights, float* out) {
+    for (; group != end; ++group, weights += 8, out += 8) {
+      const __m128i first =
+          _mm_loadu_si128(reinterpret_cast<const __m128i*>(row + group->loads[0]));
+      const __m128i last = _mm_loadu_si128(reinterpret_cast<const __m128i*>(row + group->loads[1]));
+      const __m256i bytes = _mm256_inserti128_si256(_mm256_castsi128_si256(first), last, 1);
+      const __m256 lower = pick(bytes, group->lower), upper = pick(bytes, group->upper);
+      const __m256 part = _mm256_mul_ps(_mm256_sub_ps(upper, lower), _mm256_loadu_ps(weights));
+      _mm256_storeu_ps(out, _mm256_add_ps(lower, part));
+    }
+  }
+
+  void run_groups(const uint8_t* row, float* out) const {
+    if (groups_.empty()) return;
+    interpolate(groups_.data(), groups_.data() + groups_.size(), row, weights_.data(), out);
+  }
+#endif
+
+  std::vector<int64_t> lower_, upper_;
+  std::vector<float> weights_;
+  std::vector<Group> groups_;
+};
+
+template <class From, class To>
+void bilinear(const Image& image, Method method, bool mirrored, const Output& out) {
+  const RowResizer resizer(image, axis_taps(image.width, out.width, method, mirrored));
+  const int64_t length = out.width * out.channels;
+  // Neighbouring input rows differ in parity, so two cached rows serve any scale.
+  std::vector<float> cache(2 * length);
+  int64_t cached[2] = {-1, -1};
+  const auto resized_row = [&](int64_t y) {
+    float* row = &cache[(y & 1) * length];
+    if (cached[y & 1] != y) resizer.run<From>(image.at(y, 0), row);
+    cached[y & 1] = y;
+    return row;
+  };
+  To* next = reinterpret_cast<To*>(out.data);
+  for (const Tap& tap : axis_taps(image.height, out.height, method, false)) {
+    vectorized([top = resized_row(tap.lower), bottom = resized_row(tap.upper), weight = tap.weight,
+                length, next] {
+      To* __restrict to = next;
+      for (int64_t i = 0; i < length; ++i)
+        to[i] = convert<To>(top[i] + (bottom[i] - top[i]) * weight);
+    });
+    next += length;
+  }
+}
+
+template <class From, class To>
+void nearest(const Image& image, Method method, bool mirrored, const Output& out) {
+  const std::vector<Tap> columns = axis_taps(image.width, out.width, method, mirrored);
+  const int64_t channels = image.channels;
+  To* to = reinterpret_cast<To*>(out.data);
+  for (const Tap& row : axis_taps(image.height, out.height, method, false)) {
+    for (const Tap& column : columns) {
+      const uint8_t* pixel = image.at(row.lower, column.lower);
+      for (int64_t c = 0; c < channels; ++c) *to++ = convert<To>(value_at<From>(pixel, c));
+    }
+  }
+}
+
+// For each output position, a run of inputs under a triangle that widens as the image shrinks.
+struct Triangles {
+  std::vector<int64_t> firsts, offsets{0};
+  std::vector<float> weights;
+
+  Triangles(int64_t from, int64_t to) {
+    const float ratio = 1.f / (static_cast<float>(to) / static_cast<float>(from));
+    const float radius = std::max(ratio, 1.f), per_radius = 1.f / radius;
+    const auto inside = [&](float at) { return std::clamp<int64_t>(at, 0, from - 1); };
+    for (int64_t i = 0; i < to; ++i) {
+      const float centre = (static_cast<float>(i) + 0.5f) * ratio;
+      const int64_t last = inside(std::floor(centre + radius - 0.5f));
+      firsts.push_back(inside(std::ceil(centre - radius - 0.5f)));
+      float total = 0;
+      for (int64_t j = firsts.back(); j <= last; ++j) {
+        const float distance = std::abs((static_cast<float>(j) + 0.5f - centre) * per_radius);
+        weights.push_back(std::max(0.f, 1.f - distance));
+        total += weights.back();
+      }
+      for (size_t j = offsets.back(); j < weights.size(); ++j) weights[j] *= 1.f / total;
+      offsets.push_back(static_cast<int64_t>(weights.size()));
+    }
+  }
+};
+
+template <class From, class To>
+void antialias(Image image, bool mirrored, const Output& out) {
+  const int64_t channels = image.channels, length = image.width * channels;
+  std::vector<From> straightened;
+  if (image.pixel_stride != channels) {
+    straightened.resize(image.values());
+    auto* data = reinterpret_cast<uint8_t*>(straightened.data());
+    store(image, {data, image.is_float, image.height, image.width, channels, 0});
+    image = Image::dense(data, image.is_float, image.height, image.width, channels);
+  }
+  const Triangles rows(image.height, out.height), columns(image.width, out.width);
+  // Channels are summed four at a time, so both rows have room for the last three to spill.
+  using Four = float __attribute__((vector_size(16)));
+  std::vector<float> tall(length + 3), narrow(out.width * channels + 3);
+  for (int64_t y = 0; y < out.height; ++y) {
+    std::fill(tall.begin(), tall.end(), 0.f);
+    for (int64_t j = rows.offsets[y]; j < rows.offsets[y + 1]; ++j) {
+      vectorized([row = image.at(rows.firsts[y] + j - rows.offsets[y], 0), weight = rows.weights[j],
+                  length, sums = tall.data()] {
+        float* __restrict to = sums;
+        for (int64_t i = 0; i < length; ++i) to[i] += weight * value_at<From>(row, i);
+      });
+    }
+    for (int64_t x = 0; x < out.width; ++x) {
+      const int64_t column = mirrored ? out.width - 1 - x : x;
+      for (int64_t c = 0; c < channels; c += 4) {
+        const float* from = tall.data() + columns.firsts[column] * channels + c;
+        Four sum = {};
+        for (int64_t j = columns.offsets[column]; j < columns.offsets[column + 1]; ++j) {
+          sum += columns.weights[j] * load<Four>(reinterpret_cast<const uint8_t*>(from));
+          from += channels;
+        }
+        std::memcpy(&narrow[x * channels + c], &sum, sizeof sum);
+      }
+    }
+    uint8_t* to = out.data + y * out.width * channels * sizeof(To);
+    store(Image::dense(narrow.data(), true, 1, out.width, channels),
+          {to, out.is_float, 1, out.width, channels, 0});
+  }
+}
+
+}  // namespace
+
+void resize(const Image& image, Method method, bool mirrored, const Output& out) {
+  with_types(image, out, [&](auto from, auto to) {
+    using From = decltype(from);
+    using To = decltype(to);
+    if (method == Method::kAntialias) return antialias<From, To>(image, mirrored, out);
+    if (method == Method::kNearest || method == Method::kTf1Nearest) {
+      return nearest<From, To>(image, method, mirrored, out);
+    }
+    bilinear<From, To>(image, method, mirrored, out);
+  });
+}
+
+}  // namespace tfbridge

@@ -1,0 +1,114 @@
+"""Orders of records. Each is a pure function of its epoch, built on the one before it."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Protocol
+
+from tfbridge.order import shuffle
+from tfbridge.order.deal import ENDLESS, Share
+from tfbridge.order.refs import Blocks, Cursor
+
+_EPOCHS_IN_ENDLESS_PASS = 2**32
+_EPOCH_LIMIT = 2**62
+
+
+class Order(Protocol):
+    def length(self) -> int:
+        """The number of records over all readers. This may count every file."""
+
+    def blocks(self, epoch: int, share: Share | None) -> Blocks:
+        """One epoch: the global order, or with a `share`, one reader's own."""
+
+
+def repeat_epochs(count: int | None, epoch: int) -> Iterator[int]:
+    """The epochs that one pass over `repeat(count)` runs."""
+    first = epoch * (_EPOCHS_IN_ENDLESS_PASS if count is None else count)
+    rounds = itertools.count() if count is None else range(count)
+    return ((first + done) % _EPOCH_LIMIT for done in rounds)
+
+
+@dataclass(frozen=True)
+class Buffered:
+    upstream: Order
+    capacity: int
+    seed: int
+    in_bytes: bool = False
+
+    def length(self) -> int:
+        return self.upstream.length()
+
+    def blocks(self, epoch: int, share: Share | None) -> Blocks:
+        blocks = self.upstream.blocks(epoch, share)
+        return shuffle.buffered(blocks, self.capacity, self.seed, epoch, in_bytes=self.in_bytes)
+
+
+@dataclass(frozen=True)
+class Permuted:
+    upstream: Order
+    seed: int
+
+    def length(self) -> int:
+        return self.upstream.length()
+
+    def blocks(self, epoch: int, share: Share | None) -> Blocks:
+        yield shuffle.permuted(self.upstream.blocks(epoch, share), self.seed, epoch)
+
+
+@dataclass(frozen=True)
+class Repeated:
+    upstream: Order
+    count: int | None
+
+    def length(self) -> int:
+        return self.upstream.length() * (ENDLESS if self.count is None else self.count)
+
+    def blocks(self, epoch: int, share: Share | None) -> Blocks:
+        length = self.upstream.length() if share else 0
+        for done, inner in enumerate(repeat_epochs(self.count, epoch)):
+            read = 0
+            for block in self.upstream.blocks(inner, share.after(done * length) if share else None):
+                read += len(block)
+                yield block
+            # A reader's share of one epoch may be empty although the data is not.
+            if not read and not length:
+                return
+
+
+@dataclass(frozen=True)
+class Window:
+    """What `skip` and `take` leave: positions from `start` up to `stop`."""
+
+    start: int = 0
+    stop: int = ENDLESS**2
+
+    def then(self, later: Window) -> Window:
+        start = min(self.start + later.start, self.stop)
+        return Window(start, min(self.start + later.stop, self.stop))
+
+    def clip(self, length: int) -> tuple[int, int]:
+        """The start and size of this window on an order of some length."""
+        start = min(self.start, length)
+        return start, min(self.stop, length) - start
+
+
+@dataclass(frozen=True)
+class Windowed:
+    upstream: Order
+    window: Window
+
+    def length(self) -> int:
+        return self.window.clip(self.upstream.length())[1]
+
+    def blocks(self, epoch: int, share: Share | None) -> Blocks:
+        start, size = self.window.start, self.window.stop - self.window.start
+        if share:
+            start, size = self.window.clip(self.upstream.length())
+            even = Share.even(share.reader)
+            widened = even.then(start, share.then(size, even))
+            start, size, share = even.among(start)[1], share.among(size)[1], widened
+        cursor = Cursor(self.upstream.blocks(epoch, share))
+        cursor.skip(start)
+        yield from cursor.stream(size)

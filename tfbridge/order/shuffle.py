@@ -1,0 +1,89 @@
+"""The two shuffles: tf.data's buffer, and a uniform permutation."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from itertools import groupby
+
+import numpy as np
+
+from tfbridge import native
+from tfbridge.order.random import epoch_pair
+from tfbridge.order.refs import (
+    COLUMNS,
+    Block,
+    Blocks,
+    Computed,
+    Cursor,
+    Integers,
+    Refs,
+    concatenate,
+    gather,
+)
+
+_BLOCK = 4096
+_HELD_BLOCK = 64  # a block keeps its records' bytes until the last of them is read
+_BOOKKEEPING_BYTES = 128  # what a buffered record costs beyond its own bytes
+
+
+class _Slots:
+    """The references in a shuffle buffer. It grows as needed, since sizes are often huge."""
+
+    def __init__(self) -> None:
+        self._kept = Refs(np.empty((0, COLUMNS), np.int64))
+
+    def put(self, slots: Integers, refs: Refs, needed: int) -> None:
+        if needed > len(self._kept):
+            room = Refs(np.empty((needed - len(self._kept) + needed // 2, COLUMNS), np.int64))
+            self._kept = concatenate([self._kept, room])
+        self._kept.table[slots] = refs.table
+        if refs.held is not None:
+            if self._kept.held is None:
+                self._kept.held = np.empty(len(self._kept), object)
+            self._kept.held[slots] = refs.held
+
+    def take(self, slots: Integers) -> Refs:
+        refs = self._kept.gather(slots)
+        if self._kept.held is not None:
+            self._kept.held[slots] = None
+        return refs
+
+    @property
+    def drain_size(self) -> int:
+        return _BLOCK if self._kept.held is None else _HELD_BLOCK
+
+
+def buffered(
+    blocks: Iterable[Block], capacity: int, seed: int, epoch: int, *, in_bytes: bool = False
+) -> Blocks:
+    """tf.data's `shuffle(capacity, seed)`; with `in_bytes`, `capacity` bounds the records' size."""
+    buffer = native.ShuffleBuffer(min(capacity, 2**62), *epoch_pair(seed, epoch))
+    kept = _Slots()
+    cursor = Cursor(blocks)
+    while count := min(cursor.at_hand(), _BLOCK):
+        refs = concatenate(cursor.read(count))
+        slots = buffer.push(
+            refs.size + _BOOKKEEPING_BYTES if in_bytes else np.ones(count, np.int64)
+        )
+        kept.put(slots, refs, buffer.slots)
+        yield kept.take(buffer.draw(buffer.slots, False))
+    while len(slots := buffer.draw(kept.drain_size, True)):
+        yield kept.take(slots)
+
+
+def shuffled_range(count: int, seed: int, epoch: int) -> Integers:
+    """The order in which `tf.data.Dataset.list_files(seed=seed)` gives `count` files."""
+    buffer = native.ShuffleBuffer(count, *epoch_pair(seed, epoch))
+    buffer.push(np.ones(count, np.int64))
+    return buffer.draw(count, True)
+
+
+def permuted(blocks: Iterable[Block], seed: int, epoch: int) -> Computed:
+    """A uniform permutation of all the blocks' references, computed by position."""
+    parts: list[Block] = []
+    for computed, run in groupby(blocks, lambda block: isinstance(block, Computed)):
+        neighbours = list(run)
+        parts += neighbours if computed else [concatenate(neighbours)]
+    total = sum(map(len, parts))
+    key = epoch_pair(seed, epoch)
+    return Computed(lambda positions: gather(parts, native.permute(positions, total, *key)), total)

@@ -1,0 +1,182 @@
+"""Turns references into delivered values: load, transform, map and batch."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import numpy as np
+
+from tfbridge.errors import Error, RowError
+from tfbridge.order.random import record_words
+from tfbridge.order.refs import Refs
+from tfbridge.ragged import collate
+from tfbridge.runtime.columns import Columns, as_batch, as_examples, resolved
+from tfbridge.runtime.memory import Memory
+from tfbridge.runtime.plan import Batch, Map, Plan, Transform
+from tfbridge.runtime.source import Source
+from tfbridge.runtime.transforms import transform_batch, transform_columns, transform_examples
+
+Value = TypeVar("Value")
+
+# Unbatched records are loaded in groups that take about this long, which also bounds their memory.
+_GROUP_SECONDS = 0.004
+_LARGEST_GROUP = 512
+
+
+@dataclass(slots=True)
+class Loaded:
+    """One batch, or several single examples. None stands for an item whose records were skipped.
+
+    `error` belongs after the items, so that it comes at the same place however they were grouped.
+    """
+
+    items: list[Any]
+    skipped: list[Error] = field(default_factory=list)
+    error: BaseException | None = None
+
+
+class Loading:
+    """Runs a plan's stages that need values. Every method may run on several threads."""
+
+    def __init__(self, plan: Plan, source: Source, memory: Memory) -> None:
+        self._plan, self._source = plan, source
+        self._fused: list[tuple[int, Transform]] = []
+        self._per_example: list[tuple[int, Map | Transform]] = []
+        self._per_batch: list[tuple[int, Map | Transform]] = []
+        batched, stream = False, 0
+        for stage in plan.stages:
+            batched |= isinstance(stage, Batch)
+            if isinstance(stage, Transform) and not self._per_example and not self._per_batch:
+                self._fused.append((stream, stage))
+            elif isinstance(stage, Map | Transform):
+                (self._per_batch if batched else self._per_example).append((stream, stage))
+            stream += isinstance(stage, Map | Transform) and stage.seed is not None
+        # Arrays that are split into examples first are not the ones that get delivered.
+        self._memory = memory if plan.batched and not self._per_example else Memory()
+        self.group_size = 1
+
+    def batch(self, refs: Refs) -> Loaded:
+        skipped: list[Error] = []
+        try:
+            columns = self._columns(refs)
+        except Error as error:
+            if not (self._plan.skip_errors and error.skippable):
+                raise
+            refs = refs.gather(self._sound_rows(refs, skipped))
+            if not len(refs):
+                return Loaded([None], skipped)
+            columns = self._columns(refs)
+        if self._per_example:
+            batch = collate(self._mapped(as_examples(columns, len(refs), self._memory), refs))
+        else:
+            batch = self._placed(refs, lambda: as_batch(columns, self._memory))
+        for stream, stage in self._per_batch:
+            batch = self._batch_stage(stream, stage, batch, refs)
+        return Loaded([batch], skipped)
+
+    def examples(self, refs: Refs) -> Loaded:
+        began = time.perf_counter()
+        loaded = Loaded([])
+        try:
+            self._add_examples(refs, loaded)
+        except Exception as error:
+            loaded.error = error
+        fitting = len(refs) * _GROUP_SECONDS / max(time.perf_counter() - began, 1e-6)
+        self.group_size = max(1, min(int(fitting), 2 * len(refs), _LARGEST_GROUP))
+        return loaded
+
+    def _add_examples(self, refs: Refs, loaded: Loaded) -> None:
+        try:
+            examples = as_examples(self._columns(refs), len(refs), self._memory)
+        except Error as error:
+            if len(refs) > 1:
+                for row in range(len(refs)):
+                    self._add_examples(refs.slice(row, row + 1), loaded)
+                return
+            if not (self._plan.skip_errors and error.skippable):
+                raise
+            loaded.items.append(None)
+            loaded.skipped.append(error.with_traceback(None))
+            return
+        if not self._per_example:
+            loaded.items += examples
+            return
+        for row, example in enumerate(examples):
+            loaded.items += self._mapped([example], refs.slice(row, row + 1))
+
+    def _columns(self, refs: Refs) -> Columns:
+        def load() -> Columns:
+            columns = self._source.load(refs, self._memory)
+            for stream, stage in self._fused:
+                columns = transform_columns(stage, stream, columns, refs, self._memory)
+            return {name: resolved(column, self._memory) for name, column in columns.items()}
+
+        columns = self._placed(refs, load)
+        if self._plan.with_key:
+            columns["key"] = self._source.keys(refs)
+        return columns
+
+    def _sound_rows(self, refs: Refs, skipped: list[Error]) -> Any:
+        sound = []
+        for row in range(len(refs)):
+            try:
+                self._columns(refs.slice(row, row + 1))
+                sound.append(row)
+            except Error as error:
+                if not error.skippable:
+                    raise
+                skipped.append(error.with_traceback(None))
+        return np.array(sound, np.int64)
+
+    def _mapped(self, examples: list[Any], refs: Refs) -> list[Any]:
+        for stream, stage in self._per_example:
+            examples = self._example_stage(stream, stage, examples, refs)
+        return examples
+
+    def _example_stage(
+        self, stream: int, stage: Map | Transform, examples: list[Any], refs: Refs
+    ) -> list[Any]:
+        if isinstance(stage, Transform):
+            return self._placed(refs, lambda: transform_examples(stage, stream, examples, refs))
+        return [self._call(stage, stream, item, refs, row) for row, item in enumerate(examples)]
+
+    def _batch_stage(self, stream: int, stage: Map | Transform, batch: Any, refs: Refs) -> Any:
+        if isinstance(stage, Transform):
+            return self._placed(refs, lambda: transform_batch(stage, stream, batch, refs))
+        return self._call(stage, stream, batch, refs, 0)
+
+    def _call(self, stage: Map, stream: int, value: Any, refs: Refs, row: int) -> Any:
+        arguments = [value]
+        if stage.seed is not None:
+            words = record_words(stage.seed, stream << 32, refs.slice(row, row + 1), 4)
+            arguments.append(np.random.default_rng(words[0]))
+        try:
+            result = stage.function(*arguments)
+        except StopIteration as error:  # which would otherwise end the pass in silence
+            raise RuntimeError("a map function raised StopIteration") from error
+        except Exception as error:
+            file = self._source.files[refs.file[row]]
+            error.add_note(f"in a map function, from record {refs.record[row]} of {file!r}")
+            raise
+        if result is None:
+            raise TypeError(f"the map function {stage.function!r} returned None, not its result")
+        return result
+
+    def _placed(self, refs: Refs, action: Callable[[], Value]) -> Value:
+        """Run `action`, and give an error about one of its rows the file and record."""
+        try:
+            return action()
+        except RowError as error:
+            ref = refs.slice(error.row, error.row + 1)
+            offsets = self._source.offsets(ref)
+            placed = error.kind.at(
+                self._source.files[ref.file[0]],
+                error.problem,
+                record=int(ref.record[0]),
+                offset=offsets[0] if offsets else None,
+                field=error.field,
+            )
+        raise placed

@@ -1,0 +1,113 @@
+"""Threads that work ahead of a consumer and deliver in order."""
+
+from __future__ import annotations
+
+import os
+import threading
+import time
+from collections.abc import Callable, Iterator
+from queue import SimpleQueue
+from typing import Any, Generic, TypeVar
+
+Task = TypeVar("Task")
+Result = TypeVar("Result")
+
+THREAD_PREFIX = "tfbridge-load"
+_CLOSE_SECONDS = 30  # a user's function or a network file may never return
+
+
+class OrderedPool(Generic[Task, Result]):
+    """Runs `work` on each task, with at most `read_ahead` results started and not yet taken.
+
+    The threads draw the tasks themselves, so the consumer never waits for ordering while a
+    result is ready. The last thread to leave calls `clean_up`.
+    """
+
+    def __init__(
+        self,
+        tasks: Iterator[Task],
+        work: Callable[[Task], Result],
+        clean_up: Callable[[], None],
+        threads: int,
+        read_ahead: int,
+    ) -> None:
+        self._tasks, self._work, self._clean_up = tasks, work, clean_up
+        self._drawing = threading.Lock()
+        self._room: SimpleQueue[None] = SimpleQueue()
+        # One box for each task, in order; None follows the last.
+        self._boxes: SimpleQueue[SimpleQueue[tuple[Any, BaseException | None]] | None]
+        self._boxes = SimpleQueue()
+        self._stopped = False
+        self._process = os.getpid()
+        self._running = threads
+        self._threads = [
+            threading.Thread(target=self._serve, name=f"{THREAD_PREFIX}-{number}", daemon=True)
+            for number in range(threads)
+        ]
+        for _ in range(read_ahead):
+            self._room.put(None)
+        for thread in self._threads:
+            thread.start()
+
+    def take(self) -> Result | None:
+        """The next result, or None after the last. A task's error is raised in its turn."""
+        box = self._boxes.get()
+        if box is None:
+            self._boxes.put(None)
+            return None
+        result: Result
+        result, error = box.get()
+        if error is not None:
+            try:
+                raise error
+            finally:
+                del error  # or its traceback would keep this frame's batches alive
+        self._room.put(None)
+        return result
+
+    def close(self) -> None:
+        if os.getpid() != self._process:
+            return  # a forked child has this object but not its threads
+        self._stop()
+        # The garbage collector can call this on one of the very threads that it would wait for.
+        if not threading.current_thread().name.startswith(THREAD_PREFIX):
+            deadline = time.monotonic() + _CLOSE_SECONDS
+            for thread in self._threads:
+                thread.join(max(deadline - time.monotonic(), 0))
+
+    def _stop(self) -> None:
+        self._stopped = True
+        for _ in self._threads:
+            self._room.put(None)
+
+    def _serve(self) -> None:
+        while self._serve_one():
+            pass
+        with self._drawing:
+            self._running -= 1
+            if self._running:
+                return
+        self._boxes.put(None)
+        self._tasks = iter(())
+        self._clean_up()
+
+    def _serve_one(self) -> bool:
+        self._room.get()
+        box: SimpleQueue[tuple[Any, BaseException | None]] = SimpleQueue()
+        with self._drawing:
+            if self._stopped:
+                return False
+            try:
+                task = next(self._tasks)
+            except BaseException as error:
+                if not isinstance(error, StopIteration):
+                    box.put((None, error))
+                    self._boxes.put(box)
+                self._stop()
+                return False
+            self._boxes.put(box)
+        try:
+            box.put((self._work(task), None))
+        except BaseException as error:
+            box.put((None, error))
+        return True

@@ -1,0 +1,58 @@
+"""What a format must supply. Order, sharding, threads and errors are the runtime's."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from tfbridge.order.refs import Refs
+from tfbridge.runtime.columns import Columns
+from tfbridge.runtime.memory import Memory
+
+
+class Source(ABC):
+    """Says how to list a format's records and how to load a batch of them.
+
+    A source must be picklable. Each pass works on its own shallow copy, between `open` and
+    `close`, and calls the other methods from several threads at once.
+    """
+
+    files: tuple[str, ...]
+    features: Mapping[str, Any]
+    seekable: bool = True
+    """Whether `load` can fetch any record by number. If not, the source also implements `scan`."""
+
+    def open(self) -> None:  # noqa: B027
+        """Set up what one pass needs, such as open files."""
+
+    def close(self) -> None:  # noqa: B027
+        """Release what `open` set up."""
+
+    @abstractmethod
+    def count(self, file: int) -> int:
+        """The number of records in `files[file]`.
+
+        For a damaged file, raise `CorruptDataError.at(...)` with `record` set to the number of
+        intact records before the damage.
+        """
+
+    def scan(self, file: int, start: int, stop: int | None) -> Iterator[Refs]:
+        """Read records `start` to `stop` in sequence, as references that hold what `load` needs."""
+        raise NotImplementedError(f"{type(self).__name__} cannot seek, so it must implement scan")
+
+    @abstractmethod
+    def load(self, refs: Refs, memory: Memory) -> Columns:
+        """Load a column for each field, allocating arrays with `memory.empty`.
+
+        For a bad record, raise `RowError`.
+        """
+
+    def offsets(self, refs: Refs) -> list[int] | None:
+        """Each record's byte offset, if the format has such a thing."""
+        return None
+
+    def keys(self, refs: Refs) -> list[str]:
+        """The `key` field of each record."""
+        pairs = zip(refs.file.tolist(), refs.record.tolist(), strict=True)
+        return [f"{self.files[file]}:{record}" for file, record in pairs]

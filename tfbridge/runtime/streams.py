@@ -1,0 +1,92 @@
+"""Reads sequential files ahead of need, on threads, within a budget of bytes."""
+
+from __future__ import annotations
+
+import threading
+from collections import deque
+from collections.abc import Generator, Iterable, Iterator
+from itertools import islice
+from queue import SimpleQueue
+
+from tfbridge.order.refs import Refs
+from tfbridge.runtime.pool import THREAD_PREFIX
+
+READ_AHEAD_BYTES = 64 << 20
+_MOST_FILES_AHEAD = 8
+
+Scan = Generator[Refs, None, None]
+
+
+class Streams:
+    """The threads that run one reader's scans."""
+
+    def __init__(self, threads: int) -> None:
+        # One file inflates on one thread, so only starting the next ones early can use more.
+        self._files_ahead = min(threads - 1, _MOST_FILES_AHEAD) or 1
+        self._hungry: SimpleQueue[_Buffer | None] = SimpleQueue()
+        self._threads = [
+            threading.Thread(target=self._serve, name=f"{THREAD_PREFIX}-stream", daemon=True)
+            for _ in range(threads)
+        ]
+        for thread in self._threads:
+            thread.start()
+
+    def start(self, scans: Iterable[Scan], at_a_time: int) -> Iterator[Iterator[Refs]]:
+        """Each scan's blocks, for a caller that reads `at_a_time` of them side by side."""
+        budget = READ_AHEAD_BYTES // (at_a_time + self._files_ahead)
+        buffers = (_Buffer(scan, self._hungry, budget) for scan in scans)
+        waiting = deque(islice(buffers, at_a_time + self._files_ahead))
+        opened = 0
+        while waiting:
+            opened += 1
+            waiting.extend(islice(buffers, int(opened > at_a_time)))
+            yield waiting.popleft().blocks()
+
+    def close(self) -> None:
+        for _ in self._threads:
+            self._hungry.put(None)
+        for thread in self._threads:
+            thread.join()
+        while not self._hungry.empty():
+            self._hungry.get()
+
+    def _serve(self) -> None:
+        while (buffer := self._hungry.get()) is not None:
+            buffer.fill()
+            del buffer
+
+
+class _Buffer:
+    """One scan's blocks. Dropping it drops the scan, which closes its file."""
+
+    def __init__(self, scan: Scan, hungry: SimpleQueue[_Buffer | None], budget: int) -> None:
+        self._scan, self._hungry, self._room = scan, hungry, budget
+        self._ready: SimpleQueue[Refs | BaseException | None] = SimpleQueue()
+        self._lock = threading.Lock()
+        self._paused = False
+        hungry.put(self)
+
+    def fill(self) -> None:
+        try:
+            refs = next(self._scan, None)
+        except BaseException as error:
+            self._ready.put(error)
+            return
+        self._ready.put(refs)
+        if refs is not None:
+            self._account(-int(refs.size.sum()), filled=True)
+
+    def blocks(self) -> Iterator[Refs]:
+        while (refs := self._ready.get()) is not None:
+            if isinstance(refs, BaseException):
+                raise refs
+            self._account(int(refs.size.sum()), filled=False)
+            yield refs
+
+    def _account(self, freed: int, *, filled: bool) -> None:
+        with self._lock:
+            self._room += freed
+            self._paused |= filled
+            if self._paused and self._room > 0:
+                self._paused = False
+                self._hungry.put(self)

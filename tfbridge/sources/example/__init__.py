@@ -1,0 +1,1 @@
+"""Example and SequenceExample payloads: parsing, inference and their errors."""

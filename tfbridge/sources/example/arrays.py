@@ -1,0 +1,142 @@
+"""Arrays stored inside a bytes value: raw, or as `tf.io.serialize_tensor` writes them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from itertools import accumulate, pairwise
+from typing import Any
+
+import numpy as np
+import torch
+
+from tfbridge import native
+from tfbridge.errors import RowError, SchemaError
+from tfbridge.features import TENSOR_CODES, Raw, SerializedTensor, dtype_name
+from tfbridge.runtime.columns import Column, Rows, Scattered, joined
+from tfbridge.runtime.memory import Memory, numpy_dtype
+
+# A typed field may stand for any number of repeats of its last value.
+MAX_EXPANDED_BYTES = 1 << 28
+
+_STRING_FIELD = 8
+# Where a TensorProto keeps each type's values if not as plain bytes: (field, their type there).
+_TYPED_FIELDS: dict[Any, tuple[int, str]] = {
+    torch.float32: (5, "<f4"),
+    torch.float64: (6, "<f8"),
+    torch.complex64: (9, "<c8"),
+    torch.complex128: (12, "<c16"),
+    torch.int64: (10, "varint"),
+    torch.bool: (11, "varint"),
+    torch.uint32: (16, "varint"),
+    torch.uint64: (17, "varint"),
+    **dict.fromkeys((torch.float16, torch.bfloat16), (13, "bits")),
+    **dict.fromkeys(
+        (torch.int8, torch.uint8, torch.int16, torch.uint16, torch.int32), (7, "varint")
+    ),
+}
+
+
+def nested(values: list[Any], shape: Sequence[int]) -> list[Any]:
+    """Group a flat list into items of `shape`."""
+    for size in reversed(shape):
+        values = [values[start : start + size] for start in range(0, len(values), size)]
+    return values
+
+
+def raw_column(feature: Raw | SerializedTensor, spans: native.Spans, memory: Memory) -> Column:
+    dtype, shape, sizes = numpy_dtype(feature.dtype), feature.fixed_shape, spans.sizes()
+    row_bytes = dtype.itemsize * math.prod(shape)
+    wrong = sizes % row_bytes != 0 if feature.variable else sizes != row_bytes
+    if wrong.any():
+        row = int(wrong.argmax())
+        raise RowError(SchemaError, row, _wrong_size(feature, int(sizes[row])))
+    if feature.variable:
+        offsets = np.concatenate([[0], np.cumsum(sizes // row_bytes)])
+        return Rows(joined(spans, (int(offsets[-1]), *shape), dtype, memory), offsets)
+    return Scattered(spans, dtype, shape)
+
+
+def _wrong_size(feature: Raw | SerializedTensor, size: int) -> str:
+    itemsize, count = feature.dtype.itemsize, math.prod(feature.fixed_shape)
+    name = dtype_name(feature.dtype)
+    found = f"{size} bytes" + ("" if size % itemsize else f" ({size // itemsize} {name} values)")
+    some = "a multiple of " if feature.variable else ""
+    return (
+        f"the record holds {found}, but {feature!r} takes {some}{count * itemsize} bytes "
+        f"({count} values); correct the dtype or shape, or read it as tb.Bytes()"
+    )
+
+
+def tensor_column(feature: SerializedTensor, protos: native.Spans, memory: Memory) -> Column:
+    if feature.dtype is bytes:
+        return [_read_tensor(feature, protos[row], row) for row in range(len(protos))]
+    row_bytes = feature.dtype.itemsize * math.prod(feature.fixed_shape)
+    shape = [-1 if size is None else size for size in feature.shape]
+    contents = native.tensor_contents(protos, TENSOR_CODES[feature.dtype], shape, row_bytes)
+    if contents is None:
+        rows = [_read_tensor(feature, protos[row], row) for row in range(len(protos))]
+        contents = native.Spans.of(rows)
+    return raw_column(feature, contents, memory)
+
+
+def _read_tensor(feature: SerializedTensor, proto: bytes, row: int) -> Any:
+    """One tensor in any of its encodings: its bytes, or its strings in nested lists."""
+    header = native.tensor_header(proto)
+    if header is None:
+        problem = "the value is not a serialised tensor; declare it as tb.Raw or tb.Bytes"
+        raise RowError(SchemaError, row, problem)
+    code, shape, content = header
+    declared = (
+        [shape[0], *feature.fixed_shape] if feature.variable and shape else list(feature.shape)
+    )
+    if code != TENSOR_CODES[feature.dtype] or shape != declared:
+        names = {number: dtype_name(dtype) for dtype, number in TENSOR_CODES.items()}
+        found = f"{names.get(code, f'type {code}')} {shape}"
+        raise RowError(SchemaError, row, f"the record holds a tensor of {found}, not {feature!r}")
+    count = math.prod(shape)
+    try:
+        if feature.dtype is bytes:
+            strings = _strings(proto, content, count)
+            return nested(strings, shape[1:]) if shape else strings[0]
+        if not content:
+            return _typed_values(proto, feature.dtype, count)
+        if len(content) != count * feature.dtype.itemsize:
+            raise ValueError(f"{len(content)} bytes do not fill shape {shape}")
+    except ValueError as error:
+        raise RowError(SchemaError, row, f"the serialised tensor is malformed: {error}") from None
+    return content
+
+
+def _check_expansion(missing: int, itemsize: int) -> None:
+    if missing * itemsize > MAX_EXPANDED_BYTES:
+        raise ValueError(f"it would repeat a value over more than {MAX_EXPANDED_BYTES:,} bytes")
+
+
+def _typed_values(proto: bytes, dtype: torch.dtype, count: int) -> bytes:
+    field, form = _TYPED_FIELDS[dtype]
+    run = b"".join(native.field_runs(proto, field))
+    if form in ("varint", "bits"):
+        values = native.decode_varints(run).astype(
+            np.uint16 if form == "bits" else numpy_dtype(dtype)
+        )
+    else:
+        values = np.frombuffer(run, form)
+    missing = max(count - len(values), 0)
+    _check_expansion(missing, dtype.itemsize)
+    return values[:count].tobytes() + (values[-1:].tobytes() or bytes(dtype.itemsize)) * missing
+
+
+def _strings(proto: bytes, content: bytes, count: int) -> list[bytes]:
+    if not content:
+        strings = native.field_runs(proto, _STRING_FIELD)
+        missing = max(count - len(strings), 0)
+        _check_expansion(missing, 8)
+        return strings[:count] + (strings[-1:] or [b""]) * missing
+    # All the lengths as varints, then all the bytes.
+    varint_ends = np.flatnonzero(np.frombuffer(content, np.uint8) < 128) + 1
+    start = int(varint_ends[count - 1]) if 0 < count <= len(varint_ends) else 0
+    lengths = native.decode_varints(content[:start]).tolist()
+    if len(lengths) != count or min(lengths, default=0) < 0 or start + sum(lengths) != len(content):
+        raise ValueError("the strings' lengths do not match their bytes")
+    return [content[first:last] for first, last in pairwise(accumulate(lengths, initial=start))]

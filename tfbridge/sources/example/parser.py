@@ -1,0 +1,146 @@
+"""Parses a batch of payloads into columns."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from tfbridge import native
+from tfbridge.encoding import encode_default
+from tfbridge.errors import RowError, SchemaError
+from tfbridge.features import (
+    BYTES_LIST,
+    INT_LIST,
+    Feature,
+    FeatureList,
+    Float,
+    Int,
+    ListFeature,
+    Raw,
+    SerializedTensor,
+    Text,
+    dtype_name,
+)
+from tfbridge.order.refs import Integers
+from tfbridge.runtime.columns import Column, Columns, Rows, resolved, row_of, split_list
+from tfbridge.runtime.memory import BFLOAT16, Array, Memory, numpy_dtype
+from tfbridge.sources.example import arrays
+from tfbridge.sources.example.mismatch import explain
+
+
+class _Field:
+    """One declaration, as the native parser needs it."""
+
+    def __init__(self, name: str, declared: Feature) -> None:
+        self.name = name
+        self.sequence = isinstance(declared, FeatureList)
+        self.cell = cell = declared.step if isinstance(declared, FeatureList) else declared
+        # A Raw or SerializedTensor is one bytes value, whatever its shape.
+        one_value = isinstance(cell, Raw | SerializedTensor)
+        self.variable = cell.variable and not one_value
+        self.shape = () if one_value else cell.fixed_shape
+        self.direct = cell.kind != BYTES_LIST and not self.sequence and not self.variable
+        self.stored = np.dtype(np.int64 if cell.kind == INT_LIST else np.float32)
+        self.dtype = numpy_dtype(cell.dtype) if isinstance(cell, Int | Float) else self.stored
+        self.converted = self.dtype != self.stored
+        default = cell.default if isinstance(cell, ListFeature) else None
+        if default == () and not self.variable and not self.sequence:
+            raise ValueError(f"the default of {name!r} is empty, so it does not fill {cell.shape}")
+        fallback = None if default is None else encode_default(default)
+        count = math.prod(self.shape)
+        self.spec = (name.encode(), cell.kind, self.sequence, self.variable, count, fallback)
+
+    def allocate(self, rows: int, memory: Memory) -> Array:
+        allocate = memory.scratch if self.converted else memory.empty
+        return allocate((rows, *self.shape), self.stored)
+
+
+class ExampleParser:
+    """`inferred` schemas also refuse new keys, which would otherwise be lost unnoticed."""
+
+    def __init__(self, features: Mapping[str, Feature], *, inferred: bool = False) -> None:
+        self._features, self._inferred = features, inferred
+        self._fields = [_Field(name, declared) for name, declared in features.items()]
+        self._direct = [field for field in self._fields if field.direct]
+        self._native = native.Parser([field.spec for field in self._fields], inferred)
+
+    def parse(self, records: native.Spans, memory: Memory) -> Columns:
+        count = len(records)
+        outputs = {field.name: field.allocate(count, memory) for field in self._direct}
+        columns: Columns = {}
+        try:
+            parsed = self._native.parse(records, list(outputs.values()))
+            for index, field in enumerate(self._fields):
+                if not field.direct:
+                    columns[field.name] = _gathered(field, parsed, index, memory)
+                elif field.converted:
+                    columns[field.name] = _converted(field, outputs[field.name], memory)
+                else:
+                    columns[field.name] = outputs[field.name]
+        except native.Fault as fault:
+            row, problem, column, found, step = fault.args
+            name = self._fields[column].name if column >= 0 else None
+            raise explain(
+                records[row], row, problem, name, found, step, self._features, self._inferred
+            ) from None
+        return columns
+
+
+def _gathered(field: _Field, parsed: native.Parsed, index: int, memory: Memory) -> Column:
+    """A column whose size was not known before parsing."""
+    value_offsets, cell_offsets = parsed.value_offsets(index), parsed.cell_offsets(index)
+    item_offsets = value_offsets // math.prod(field.shape)
+    try:
+        items = _items(field, parsed, index, int(item_offsets[-1]), memory)
+    except RowError as error:
+        error.row, error.field = row_of(item_offsets[cell_offsets], error.row), field.name
+        raise
+    cells = _grouped(items, item_offsets, memory) if field.variable else items
+    return _grouped(cells, cell_offsets, memory) if field.sequence else cells
+
+
+def _items(field: _Field, parsed: native.Parsed, index: int, count: int, memory: Memory) -> Column:
+    """All of a column's values, in rows of the declared fixed shape."""
+    cell = field.cell
+    if cell.kind != BYTES_LIST:
+        numbers = field.allocate(count, memory)
+        parsed.decode(index, numbers)
+        return _converted(field, numbers, memory) if field.converted else numbers
+    strings = parsed.strings(index)
+    if isinstance(cell, Raw):
+        return arrays.raw_column(cell, strings, memory)
+    if isinstance(cell, SerializedTensor):
+        return arrays.tensor_column(cell, strings, memory)
+    try:
+        values: list[Any] = strings.texts() if isinstance(cell, Text) else strings.copies()
+    except native.Fault as fault:
+        row = fault.args[0] // math.prod(field.shape)
+        raise RowError(SchemaError, row, "the value is not UTF-8; declare it as tb.Bytes") from None
+    return arrays.nested(values, field.shape)
+
+
+def _grouped(items: Column, offsets: Integers, memory: Memory) -> Column:
+    values = resolved(items, memory)
+    if isinstance(values, list):
+        return split_list(values, offsets)
+    assert isinstance(values, np.ndarray | Rows)
+    return Rows(values, offsets)
+
+
+def _converted(field: _Field, stored: Array, memory: Memory) -> Array:
+    out = memory.empty(stored.shape, field.dtype)
+    if field.dtype is BFLOAT16:
+        memory.tensor(out).copy_(torch.from_numpy(stored))
+        return out
+    with np.errstate(over="ignore"):
+        out[...] = stored
+    lost = out != stored if field.cell.kind == INT_LIST else np.isinf(out) & np.isfinite(stored)
+    if lost.any():
+        place = tuple(np.argwhere(lost)[0])
+        problem = f"{stored[place]} does not fit {dtype_name(field.dtype)}; declare a wider dtype"
+        raise RowError(SchemaError, int(place[0]), problem, field.name)
+    return out

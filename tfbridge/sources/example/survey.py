@@ -1,0 +1,87 @@
+"""Looks at what records hold, to infer a schema or to question a declared one."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from tfbridge import native
+from tfbridge.features import (
+    BYTES_LIST,
+    FLOAT_LIST,
+    INT_LIST,
+    Bytes,
+    Feature,
+    FeatureList,
+    Float,
+    Int,
+    ListFeature,
+)
+
+INFERENCE_RECORDS = 1000
+NOT_AN_EXAMPLE = (
+    "the payload is not a tf.train.Example or SequenceExample; pass parse=False to get its bytes"
+)
+DECLARATIONS: dict[int, type[ListFeature]] = {BYTES_LIST: Bytes, FLOAT_LIST: Float, INT_LIST: Int}
+
+
+@dataclass
+class Seen:
+    """What one key held, over some records. A count of 0 includes features with no kind."""
+
+    sequence: bool
+    records: int = 0
+    kinds: set[int] = field(default_factory=set)
+    counts: set[int] = field(default_factory=set)
+
+    def declaration(self, records: int) -> Feature:
+        """A constant length is fixed, one is a scalar, and anything else is variable."""
+        declare = DECLARATIONS[min(self.kinds, default=BYTES_LIST)]
+        always = self.records == records
+        count = min(self.counts, default=0)
+        if count == 0 or len(self.counts) > 1 or not (always or self.sequence):
+            feature = declare((None,))
+        else:
+            feature = declare(() if count == 1 else (count,), default=None if always else ())
+        return FeatureList(feature) if self.sequence else feature
+
+
+class Survey:
+    """The keys of some records."""
+
+    def __init__(self) -> None:
+        self.records = 0
+        self.keys: dict[str, Seen] = {}
+
+    def add(self, payload: bytes) -> str | None:
+        """Take in one record; or say why no single schema can cover it."""
+        entries = native.describe_record(payload)
+        if entries is None:
+            return NOT_AN_EXAMPLE
+        self.records += 1
+        for (sequence, key), cells in {entry[:2]: entry[2] for entry in entries}.items():
+            try:
+                name = key.decode()
+            except UnicodeDecodeError:
+                return NOT_AN_EXAMPLE
+            seen = self.keys.setdefault(name, Seen(sequence))
+            seen.records += 1
+            seen.kinds.update(kind for kind, _ in cells if kind)
+            seen.counts.update(count for _, count in cells)
+            if seen.sequence != sequence:
+                return f"{name!r} is both a feature and a feature list; declare the one you want"
+            if len(seen.kinds) > 1:
+                return f"{name!r} holds values of several types; declare the other features"
+        return None
+
+    def schema(self) -> dict[str, Feature]:
+        return {name: self.keys[name].declaration(self.records) for name in sorted(self.keys)}
+
+
+def near_keys(name: str, keys: Iterable[str]) -> list[str]:
+    """The keys that `name` may be a misspelling or a part of."""
+    by_folded = {key.casefold(): key for key in keys if key != name}
+    close = difflib.get_close_matches(name.casefold(), by_folded)
+    partial = [key for key in by_folded if name.casefold() in key.split("/")]
+    return [by_folded[key] for key in dict.fromkeys(close + partial)][:5]

@@ -1,0 +1,289 @@
+"""TFRecord files: plain, gzip or zlib."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Generator, Iterator, Mapping
+from contextlib import closing
+from dataclasses import replace
+from itertools import islice
+
+import numpy as np
+
+from tfbridge import native
+from tfbridge.dataset import Dataset
+from tfbridge.errors import CorruptDataError, Error, RowError, SchemaError, whole_number
+from tfbridge.features import Bytes, Feature, FeatureList, ListFeature
+from tfbridge.order.refs import Refs
+from tfbridge.runtime.columns import Columns
+from tfbridge.runtime.memory import Memory
+from tfbridge.runtime.source import Source
+from tfbridge.sources.example.parser import ExampleParser
+from tfbridge.sources.example.survey import INFERENCE_RECORDS, NOT_AN_EXAMPLE, Survey, near_keys
+from tfbridge.storage import framing, record_index
+from tfbridge.storage.files import DataFile, RangeReader
+from tfbridge.storage.patterns import Files, is_index_file, resolve
+from tfbridge.storage.signatures import HEAD_BYTES
+
+_SPELLING_RECORDS = 32
+_FRAME_PROBLEMS = {
+    "header": "the record's length fails its checksum",
+    "length": "the record is not where the file's index says; if you gave index=, leave it out",
+    "payload": "the record's data fails its checksum",
+}
+
+
+class TFRecordSource(Source):
+    """Gives payloads as they are, until `declare` is called."""
+
+    def __init__(self, files: tuple[str, ...], index: Files | None, skip_errors: bool) -> None:
+        self.files = files
+        self.features: Mapping[str, Feature] = {"record": Bytes()}
+        self._parse = self._inferred = False
+        self._skip_errors = skip_errors
+        self._data = tuple(map(DataFile.named, files))
+        self._compression = tuple(map(self._detect, self._data))
+        self.seekable = not any(self._compression)
+        self._listed: tuple[DataFile, ...] = ()
+        if index is not None:
+            self._listed = tuple(map(DataFile.named, resolve(index, wanted=is_index_file)))
+            if len(self._listed) != len(files):
+                raise ValueError(
+                    f"index= names {len(self._listed)} files for {len(files)} data files; give "
+                    "one for each, in the same order"
+                )
+
+    def declare(self, features: Mapping[str, Feature], *, inferred: bool = False) -> None:
+        """Parse payloads as Examples with these features."""
+        ExampleParser(features)  # refuse bad declarations now, not in a worker
+        self.features, self._parse, self._inferred = features, True, inferred
+
+    def open(self) -> None:
+        self._parser = (
+            ExampleParser(self.features, inferred=self._inferred) if self._parse else None
+        )
+        self._ranges = RangeReader(self._data)
+        self._offsets = native.OffsetTable(len(self.files))
+
+    def close(self) -> None:
+        self._ranges.close()
+
+    def count(self, file: int) -> int:
+        index = self._index(file)
+        if self.seekable:
+            self._offsets.set(file, index.offsets)
+            self._ranges.attach(file, index.stamp)
+        if index.damage:
+            raise index.damage
+        return len(index.offsets) - 1
+
+    def scan(self, file: int, start: int, stop: int | None) -> Iterator[Refs]:
+        data, compression = self._data[file], self._compression[file]
+        stamp = data.stamp()
+        listed = self._index(file).offsets if self._listed else None
+        if listed is not None and stop == len(listed) - 1:
+            stop = None  # read on, to see that the index left nothing out
+        reached = 0
+        with data.open() as stream:
+            for frames in framing.walk(data.name, stream, stamp.size, compression):
+                first, offsets = frames.first_record, frames.bounds + frames.block_offset
+                reached = first + len(offsets) - 1
+                if listed is not None and not np.array_equal(offsets, listed[first : reached + 1]):
+                    raise self._wrong_index(file, "the records start at other offsets")
+                low, high = max(start, first), reached if stop is None else min(stop, reached)
+                if low < high:
+                    kept = slice(low - first, high - first + 1)
+                    yield Refs.of(
+                        file,
+                        np.arange(low, high),
+                        offset=offsets[kept][:-1],
+                        size=np.diff(offsets[kept]),
+                        # Copies, so that a record waiting in a buffer does not keep its block.
+                        held=native.Spans.cut(frames.block, frames.bounds[kept]).copies(),
+                    )
+                if high == stop:
+                    return
+        if listed is not None and reached != len(listed) - 1:
+            raise self._wrong_index(file, f"the file has only {reached} records")
+
+    def load(self, refs: Refs, memory: Memory) -> Columns:
+        if refs.held is not None:
+            frames = native.Spans.of(refs.held.tolist())
+        else:
+            starts, offsets = self._offsets.locate(refs.file, refs.record)
+            block = memory.scratch([int(offsets[-1])], np.uint8)
+            self._ranges.read(refs.file, starts, offsets, block)
+            frames = native.Spans.cut(block, offsets)
+        payloads = _checked(frames)
+        return (
+            self._parser.parse(payloads, memory) if self._parser else {"record": payloads.copies()}
+        )
+
+    def offsets(self, refs: Refs) -> list[int]:
+        found = self._offsets.locate(refs.file, refs.record)[0] if self.seekable else refs.offset
+        return [*found.tolist()]
+
+    def keys(self, refs: Refs) -> list[str]:
+        pairs = zip(refs.file.tolist(), self.offsets(refs), strict=True)
+        return [f"{self.files[file]}:{offset}" for file, offset in pairs]
+
+    def first_payloads(self) -> Generator[tuple[str, int, bytes], None, None]:
+        """(file, record, payload) of the intact records from the start, with no indexing.
+
+        Damage is left for reading to report in its place, unless nothing can be read before it.
+        """
+        found = False
+        for data, compression in zip(self._data, self._compression, strict=True):
+            try:
+                for record, payload in _payloads(data, compression):
+                    if isinstance(payload, bytes):
+                        found = True
+                        yield data.name, record, payload
+                    elif not self._skip_errors:
+                        raise payload
+            except CorruptDataError:
+                if not self._skip_errors and not found:
+                    raise
+
+    def _detect(self, file: DataFile) -> str | None:
+        head = file.head(HEAD_BYTES)
+        compression = framing.detect_compression(head)
+        foreign = framing.foreign_file(file.name, head)
+        if foreign and not self._skip_errors:
+            raise foreign
+        return None if foreign else compression
+
+    def _index(self, file: int) -> record_index.Index:
+        data, compression = self._data[file], self._compression[file]
+        if self._listed:
+            return record_index.listed(data, compression, self._listed[file])
+        return record_index.scanned(data, compression)
+
+    def _wrong_index(self, file: int, reason: str) -> Error:
+        return record_index.wrong_index(self._listed[file], self._data[file], reason)
+
+
+def _checked(frames: native.Spans) -> native.Spans:
+    try:
+        return native.checked_payloads(frames)
+    except native.Fault as fault:
+        row, problem = fault.args[:2]
+        raise RowError(
+            CorruptDataError, row, f"{_FRAME_PROBLEMS[problem]}; {framing.REMEDY}"
+        ) from None
+
+
+def _payloads(file: DataFile, compression: str | None) -> Iterator[tuple[int, bytes | Error]]:
+    with file.open() as stream:
+        for frames in framing.walk(file.name, stream, file.stamp().size, compression):
+            for row in range(len(frames.bounds) - 1):
+                record, bounds = frames.first_record + row, frames.bounds[row : row + 2]
+                try:
+                    yield record, _checked(native.Spans.cut(frames.block, bounds))[0]
+                except RowError as error:
+                    offset = frames.block_offset + int(bounds[0])
+                    yield (
+                        record,
+                        error.kind.at(file.name, error.problem, record=record, offset=offset),
+                    )
+
+
+def _infer(source: TFRecordSource, skip_errors: bool) -> dict[str, Feature]:
+    survey, name = Survey(), None
+    with closing(source.first_payloads()) as payloads:
+        for name, record, payload in islice(payloads, INFERENCE_RECORDS):
+            problem = survey.add(payload)
+            # One stray payload among Examples is a record that on_error="skip" will pass over.
+            if problem and not (skip_errors and problem == NOT_AN_EXAMPLE):
+                raise SchemaError.at(name, f"no schema can be inferred: {problem}", record=record)
+    if name is not None and not survey.keys:
+        raise SchemaError.at(name, f"no schema can be inferred: {NOT_AN_EXAMPLE}")
+    return survey.schema()
+
+
+def _warn_of_misspellings(source: TFRecordSource) -> None:
+    """An optional feature under a wrong key would read as empty, or as its default, for ever."""
+    optional = []
+    for name, feature in source.features.items():
+        cell = feature.step if isinstance(feature, FeatureList) else feature
+        if isinstance(cell, ListFeature) and (cell.variable or cell.default is not None):
+            optional.append(name)
+    survey = Survey()
+    with closing(source.first_payloads()) as payloads:
+        try:
+            for _, _, payload in islice(payloads, _SPELLING_RECORDS if optional else 0):
+                survey.add(payload)
+        except CorruptDataError:
+            return  # reading reports it
+    undeclared = survey.keys.keys() - source.features.keys()
+    for name in optional:
+        if name not in survey.keys and (near := near_keys(name, undeclared)):
+            message = f"the first records have no feature {name!r}; did you mean {near[0]!r}?"
+            warnings.warn(message, stacklevel=3)
+
+
+def _declared(
+    features: Mapping[str, Feature] | None, sequence_features: Mapping[str, Feature] | None
+) -> dict[str, Feature]:
+    declared: dict[str, Feature] = {}
+    for given, sequence in ((features, False), (sequence_features, True)):
+        if given is not None and not isinstance(given, Mapping):
+            raise TypeError(f'features are a dict such as {{"label": tb.Int()}}, not {given!r}')
+        for name, feature in (given or {}).items():
+            if not isinstance(name, str) or not isinstance(feature, Feature):
+                raise TypeError(
+                    f"a feature is a name and a declaration such as tb.Int(), tb.Float((3,)) or "
+                    f"tb.Bytes(), not {name!r}: {feature!r}"
+                )
+            if name in declared:
+                raise ValueError(f"{name!r} is in both features and sequence_features")
+            wrap = sequence and not isinstance(feature, FeatureList)
+            declared[name] = FeatureList(feature) if wrap else feature
+    return declared
+
+
+class TFRecordDataset(Dataset):
+    """Examples or SequenceExamples from TFRecord files, with both checksums checked.
+
+    Args:
+        files: a path, glob, directory, `name@N`, or a list of these. Compression is told from
+            content.
+        features: what to read, such as `{"label": tb.Int()}`. If neither this nor
+            `sequence_features` is given, both are inferred from the first 1,000 records.
+        sequence_features: what one step of each feature list holds.
+        parse: False gives `{"record": bytes}`, for any payload.
+        index: index files of the `tfrecord` package or DALI, one for each file. Never needed.
+        cycle_length: how many files to interleave, as in tf.data.
+        block_length: how many records to take from each in turn.
+        on_error: `"skip"` logs a damaged or mismatched record and reads on.
+        max_errors: how many different faults one reader may skip in a pass.
+        with_key: add `key`, spelled `path:offset` as by TensorFlow's `TFRecordReader`.
+    """
+
+    def __init__(
+        self,
+        files: Files,
+        features: Mapping[str, Feature] | None = None,
+        *,
+        sequence_features: Mapping[str, Feature] | None = None,
+        parse: bool = True,
+        index: Files | None = None,
+        cycle_length: int = 1,
+        block_length: int = 1,
+        on_error: str = "raise",
+        max_errors: int = 100,
+        with_key: bool = False,
+    ) -> None:
+        cycle_length = whole_number("cycle_length", cycle_length, 1)
+        block_length = whole_number("block_length", block_length, 1)
+        declared = _declared(features, sequence_features)
+        if declared and not parse:
+            raise ValueError("parse=False gives each record's bytes, so it takes no features")
+        source = TFRecordSource(resolve(files), index, on_error == "skip")
+        if parse and features is None and sequence_features is None:
+            source.declare(_infer(source, on_error == "skip"), inferred=True)
+        elif parse:
+            source.declare(declared)
+            _warn_of_misspellings(source)
+        super().__init__(source, on_error=on_error, max_errors=max_errors, with_key=with_key)
+        self._plan = replace(self._plan, cycle_length=cycle_length, block_length=block_length)

@@ -1,0 +1,116 @@
+"""Finds the records in a TFRecord file. Their payloads are checked later, when they are loaded."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import BinaryIO, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tfbridge import native
+from tfbridge.errors import CorruptDataError
+from tfbridge.storage.compression import BLOCK_BYTES, BrokenStreamError, compression_of, read_blocks
+from tfbridge.storage.signatures import seems_to_be
+
+MAX_RECORD_BYTES = 2**31 - 1  # also protobuf's limit
+HEADER_BYTES = 12
+OVERHEAD_BYTES = 16
+REMEDY = 'restore the file, or pass on_error="skip" to read what is intact'
+_BEST_DEFLATE_RATIO = 1032
+
+
+class Frames(NamedTuple):
+    """Consecutive whole records: the i-th is `block[bounds[i]:bounds[i + 1]]`."""
+
+    first_record: int
+    block_offset: int
+    block: bytes
+    bounds: NDArray[np.int64]
+
+
+def declared_length(head: bytes) -> int | None:
+    """The payload length in a record's header; None if these bytes are not one."""
+    bounds, problem = native.find_frames(head[:HEADER_BYTES], 0, MAX_RECORD_BYTES)
+    intact = len(bounds) > 1 or problem == "oversize"
+    return int.from_bytes(head[:8], "little") if intact else None
+
+
+def detect_compression(head: bytes) -> str | None:
+    """A plain file may start like gzip or zlib, so an intact header outranks any magic."""
+    return compression_of(head) if declared_length(head) is None else None
+
+
+def foreign_file(name: str, head: bytes) -> CorruptDataError | None:
+    """The error for a file that is plainly something else."""
+    kind = seems_to_be(head) if declared_length(head) is None else None
+    if kind is None:
+        return None
+    problem = f"this is not a TFRecord file: it seems to be {kind}"
+    return CorruptDataError.at(name, problem, record=0, offset=0)
+
+
+def _broken(name: str, record: int, offset: int, rest: bytes) -> CorruptDataError:
+    """The error for where the framing stops making sense; `rest` is the data from there."""
+    if record == 0 and (foreign := foreign_file(name, rest)):
+        return foreign
+    length = declared_length(rest)
+    if len(rest) < HEADER_BYTES:
+        problem = "the file is cut short inside a record's header"
+    elif length is None and not any(rest[:HEADER_BYTES]):
+        problem = "there are zero bytes where a record should start"
+    elif length is None:
+        problem = "the record's length fails its checksum"
+        problem += ", so this is damaged or not a TFRecord file" if record == 0 else ""
+    elif length > MAX_RECORD_BYTES:
+        problem = f"the record claims {length:,} bytes, above the limit of {MAX_RECORD_BYTES:,}"
+    else:
+        problem = f"the file is cut short: it ends inside this record of {length:,} bytes"
+    return CorruptDataError.at(name, f"{problem}; {REMEDY}", record=record, offset=offset)
+
+
+def hop(name: str, stream: BinaryIO, size: int) -> Iterator[NDArray[np.int64]]:
+    """Where each record of a plain file ends. Large payloads are passed over unread."""
+    record = offset = 0
+    wanted = 1 << 16
+    while offset < size:
+        stream.seek(offset)
+        block = stream.read(wanted)
+        bounds, _ = native.find_frames(block, 0, MAX_RECORD_BYTES)
+        ends = bounds[1:][bounds[1:] <= size - offset] + offset
+        if not len(ends):
+            raise _broken(name, record, offset, block)
+        yield ends
+        wanted = HEADER_BYTES if ends[-1] - offset > len(ends) * BLOCK_BYTES // 4 else BLOCK_BYTES
+        record, offset = record + len(ends), int(ends[-1])
+
+
+def walk(name: str, stream: BinaryIO, size: int, compression: str | None) -> Iterator[Frames]:
+    """Every record of a file, reading it from start to end."""
+    most = size * (_BEST_DEFLATE_RATIO if compression else 1)
+    record = offset = held = 0
+    needed = HEADER_BYTES
+    pieces: list[bytes] = []
+    try:
+        for piece in read_blocks(stream, compression):
+            pieces.append(piece)
+            held += len(piece)
+            if held < needed:
+                continue
+            block = b"".join(pieces)
+            bounds, problem = native.find_frames(block, 0, MAX_RECORD_BYTES)
+            whole = bounds if bounds[-1] <= len(block) else bounds[:-1]
+            used = int(whole[-1])
+            needed = max(int(bounds[-1]) - used, HEADER_BYTES)
+            if used:
+                yield Frames(record, offset, block, whole)
+            record, offset = record + len(whole) - 1, offset + used
+            pieces, held = [block[used:]], len(block) - used
+            if problem or (held and offset + needed > most):
+                break
+    except BrokenStreamError as error:
+        raise CorruptDataError.at(
+            name, f"{error}; {REMEDY}", record=record, offset=offset
+        ) from None
+    if held:
+        raise _broken(name, record, offset, b"".join(piece[:1024] for piece in pieces))
