@@ -33,15 +33,19 @@ def find_frames(block: _Buffer, start: int, max_payload: int, /) -> tuple[_Integ
     """`start` and the end of each frame whose header is in the block; and any problem met."""
 
 def checked_payloads(frames: Spans, /) -> Spans: ...
+def payloads(frames: Spans, /) -> Spans: ...
 def map_file(descriptor: int, size: int, /) -> NDArray[np.uint8]: ...
 
 class FileTable:
     def __init__(self, count: int, /) -> None: ...
     def set(self, file: int, path: bytes, descriptor: int, size: int, mtime_ns: int, /) -> None: ...
     def read(
-        self, files: _Integers, starts: _Integers, offsets: _Integers, out: _Buffer, /
+        self, files: _Integers, starts: _Integers, offsets: _Integers, out: _Buffer, frames: bool, /
     ) -> None:
-        """Fill bytes `offsets[i]` to `offsets[i + 1]` of `out` from `starts[i]` of `files[i]`."""
+        """Fill bytes `offsets[i]` to `offsets[i + 1]` of `out` from `starts[i]` of `files[i]`.
+
+        With `frames`, each range is also checked as `checked_payloads` checks it.
+        """
 
 class OffsetTable:
     def __init__(self, count: int, /) -> None: ...

@@ -22,6 +22,18 @@ using namespace nb::literals;
 using Integers = nb::ndarray<const int64_t, nb::ndim<1>, nb::device::cpu>;
 using WithoutGil = nb::gil_scoped_release;
 
+// Taking the GIL back can mean a wait, so short work keeps it.
+class GilRelease {
+ public:
+  explicit GilRelease(bool worthwhile) {
+    if (worthwhile) released_.emplace();
+  }
+  void end() { released_.reset(); }
+
+ private:
+  std::optional<WithoutGil> released_;
+};
+
 inline void expect(bool condition, const char* problem) {
   if (!condition) throw std::invalid_argument(problem);
 }

@@ -18,7 +18,7 @@ auto record_words(uint64_t seed, uint64_t stream, const Integers& epochs, const 
   expect(epochs.size() == files.size() && files.size() == records.size(), "the lengths differ");
   std::vector<uint32_t> drawn;
   drawn.reserve(files.size() * each);
-  for (size_t i = 0; i < files.size(); ++i) {
+  for (size_t i = 0; each && i < files.size(); ++i) {
     const auto outer = philox(seed, stream, epochs(i));
     const auto inner = philox(join(outer[0], outer[1]), files(i), records(i));
     WordStream own(join(inner[0], inner[1]), join(inner[2] ^ outer[2], inner[3] ^ outer[3]));
@@ -30,13 +30,12 @@ auto record_words(uint64_t seed, uint64_t stream, const Integers& epochs, const 
 auto permute(const Integers& positions, uint64_t size, uint64_t a, uint64_t b) {
   const Permutation permutation(size, a, b);
   std::vector<int64_t> moved(positions.size());
-  std::optional<WithoutGil> released;
-  if (moved.size() > 512) released.emplace();
+  GilRelease released(moved.size() > 512);
   for (size_t i = 0; i < moved.size(); ++i) {
     expect(static_cast<uint64_t>(positions(i)) < size, "a position is out of range");
     moved[i] = static_cast<int64_t>(permutation(positions(i)));
   }
-  released.reset();
+  released.end();
   return to_array(std::move(moved));
 }
 
@@ -57,9 +56,11 @@ void bind_random(nb::module_& module) {
            })
       .def("draw", [](ShuffleBuffer& buffer, size_t most, bool ended) {
         std::vector<int64_t> slots;
+        GilRelease released(most > 2048);
         for (int64_t slot; slots.size() < most && (slot = buffer.draw(ended)) >= 0;) {
           slots.push_back(slot);
         }
+        released.end();
         return to_array(std::move(slots));
       });
 }

@@ -35,12 +35,11 @@ nb::list copies(const Spans& spans) {
     list.append(made);
     total += item.size;
   }
-  std::optional<WithoutGil> released;
-  if (total > 1 << 16) released.emplace();
+  GilRelease released(total > 1 << 16);
   for (size_t i = 0; i < targets.size(); ++i) {
     if (spans.items[i].size) std::memcpy(targets[i], spans.items[i].data, spans.items[i].size);
   }
-  released.reset();
+  released.end();
   return list;
 }
 

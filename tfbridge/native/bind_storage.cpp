@@ -8,6 +8,10 @@
 namespace tfbridge {
 namespace {
 
+void check_frame(const Range& range) {
+  checked_payload({range.out, static_cast<size_t>(range.size)}, range.row);
+}
+
 // Entries are set once, under the GIL, before any call reads them.
 struct FileTable {
   std::vector<File> files;
@@ -17,7 +21,7 @@ struct FileTable {
   }
 
   void read(const Integers& indexes, const Integers& starts, const Integers& offsets,
-            nb::handle object) const {
+            nb::handle object, bool frames) const {
     const Buffer out(object, true);
     const size_t count = indexes.size();
     expect(starts.size() == count && offsets.size() == count + 1, "the lengths differ");
@@ -31,7 +35,7 @@ struct FileTable {
       ranges[i] = {indexes(i), starts(i), last - first, out.data() + first,
                    static_cast<int64_t>(i)};
     }
-    read_ranges(files, std::move(ranges));
+    read_ranges(files, std::move(ranges), frames ? check_frame : nullptr);
   }
 };
 
@@ -41,6 +45,7 @@ struct OffsetTable {
   auto locate(const Integers& files, const Integers& records) const {
     expect(files.size() == records.size(), "the lengths differ");
     std::vector<int64_t> starts(files.size()), packed(files.size() + 1);
+    GilRelease released(files.size() > 256);
     for (size_t i = 0; i < files.size(); ++i) {
       const Buffer* index = offsets.at(files(i)).get();
       expect(index && records(i) >= 0 && static_cast<size_t>(records(i)) + 1 < index->size() / 8,
@@ -49,6 +54,7 @@ struct OffsetTable {
       starts[i] = load<int64_t>(entry);
       packed[i + 1] = packed[i] + load<int64_t>(entry + 8) - starts[i];
     }
+    released.end();
     return std::pair(to_array(std::move(starts)), to_array(std::move(packed)));
   }
 };
@@ -73,26 +79,23 @@ auto map_file(int descriptor, size_t size) {
 void bind_storage(nb::module_& module) {
   module.def("crc32c", [](nb::handle object) {
     const Buffer data(object);
-    std::optional<WithoutGil> released;
-    if (data.size() > 1 << 16) released.emplace();
+    GilRelease released(data.size() > 1 << 16);
     return crc32c(data.span());
   });
   module.def("frame_record", [](nb::handle object) {
     const Buffer payload(object);
     nb::bytes frame = blank_bytes(payload.size() + kFrameOverhead);
-    std::optional<WithoutGil> released;
-    if (payload.size() > 1 << 16) released.emplace();
+    GilRelease released(payload.size() > 1 << 16);
     write_frame(payload.span(), contents(frame));
-    released.reset();
+    released.end();
     return frame;
   });
   module.def("find_frames", [](nb::handle object, uint32_t start, uint32_t max_payload) {
     const Buffer block(object);
     std::vector<int64_t> bounds{start};
-    std::optional<WithoutGil> released;
-    if (block.size() > 1 << 12) released.emplace();
+    GilRelease released(block.size() > 1 << 12);
     const char* problem = find_frames(block.span(), start, max_payload, bounds);
-    released.reset();
+    released.end();
     return std::pair(to_array(std::move(bounds)), std::string(problem ? problem : ""));
   });
   module.def("checked_payloads", [](const Spans& frames) {
@@ -102,6 +105,13 @@ void bind_storage(nb::module_& module) {
       payloads.items[i] = checked_payload(frames.items[i], static_cast<int64_t>(i));
     }
     return payloads;
+  });
+  module.def("payloads", [](Spans frames) {
+    for (Span& item : frames.items) {
+      expect(item.size >= kFrameOverhead, "a frame is too short");
+      item = {item.data + kHeaderBytes, item.size - kFrameOverhead};
+    }
+    return frames;
   });
   module.def("map_file", map_file);
 

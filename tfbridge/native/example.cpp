@@ -34,7 +34,7 @@ int64_t checked_count(const Column& column, const List& list, const Place& place
   return count;
 }
 
-void add_cell(const Column& column, Span feature, const Place& place, Cells& cells) {
+void add_cell(const Column& column, Span feature, Place place, Cells& cells) {
   const List list = open_cell(column, feature, place);
   cells.value_offsets.push_back(cells.value_offsets.back() + checked_count(column, list, place));
   cells.lists.push_back(list);
@@ -50,25 +50,26 @@ void add_steps(const Column& column, Span steps, Place place, Cells& cells) {
   if (!intact) place.fail("malformed");
 }
 
-// Tables are mostly single numbers in this one layout.
-inline bool decode_scalar(Kind kind, Span feature, uint8_t* out) {
-  if (feature.size < 5 || feature.size > 14) return false;
-  const uint32_t size = static_cast<uint32_t>(feature.size);
-  const uint32_t layout = delimited_tag(static_cast<int>(kind)) | (size - 2) << 8 |
-                          delimited_tag(1) << 16 | (size - 4) << 24;
-  if (load<uint32_t>(feature.data) != layout) return false;
-  if (kind == Kind::kFloat) return size == 8 && std::memcpy(out, feature.data + 4, 4);
-  if (size > 8) {
-    Wire wire({feature.data + 4, size - 4});
-    return wire.varint(*reinterpret_cast<uint64_t*>(out)) && wire.done();
-  }
-  // Up to four bytes, without a branch on the length.
-  const int spare = 8 * (8 - size);
-  const uint32_t word = load<uint32_t>(feature.end() - 4) >> spare;
-  const uint64_t value =
-      (word & 0x7f) | (word >> 1 & 0x3f80) | (word >> 2 & 0x1fc000) | (word >> 3 & 0xfe00000);
+// Tables are mostly single packed numbers. These read that one layout, and decline any other.
+inline bool decode_one_float(Span feature, uint8_t* out) {
+  if (feature.size != 8 || load<uint32_t>(feature.data) != 0x040a0612) return false;
+  std::memcpy(out, feature.data + 4, 4);
+  return true;
+}
+
+// Up to 56 bits, without a branch on the length.
+inline bool decode_one_int(Span feature, uint8_t* out) {
+  const uint64_t length = feature.size - 4;
+  if (length - 1 >= 8) return false;
+  // The eight bytes may reach back into the entry around the feature, which is always that long.
+  const int spare = 64 - 8 * static_cast<int>(length);
+  const uint64_t word = load<uint64_t>(feature.end() - 8) >> spare;
+  uint64_t value = (word & 0x007f007f007f007f) | (word >> 1 & 0x3f803f803f803f80);
+  value = (value & 0x00003fff00003fff) | (value >> 2 & 0x0fffc0000fffc000);
+  value = (value & 0x000000000fffffff) | (value >> 4 & 0x00fffffff0000000);
   std::memcpy(out, &value, 8);
-  return (word & 0x80808080u) == 0x00808080u >> spare;
+  return (load<uint32_t>(feature.data) == 0x000a021a + length * 0x01000100) &
+         ((word & 0x8080808080808080) == uint64_t{0x0080808080808080} >> spare);
 }
 
 void decode_direct(const Column& column, Span feature, const Place& place, uint8_t* out) {
@@ -141,35 +142,46 @@ inline int Parser::find(Span key, bool sequence) const {
   }
 }
 
+// Inlining all of it keeps the wire readers in registers.
+__attribute__((flatten)) void Parser::locate(Span record, int64_t row, Span* found) const {
+  const auto note = [&](bool sequence, Span key, Span value) {
+    const int c = find(key, sequence);
+    if (c < 0 && closed_) throw Fault{row, "unknown"};
+    if (c >= 0 && (value.size || sequence || columns_[c].variable)) found[c] = value;
+    return true;
+  };
+  if (!each_entry(record, with_sequences_, note)) throw Fault{row, "malformed"};
+}
+
 std::vector<Cells> Parser::parse(const std::vector<Span>& records,
                                  const std::vector<uint8_t*>& outputs) const {
   std::vector<Cells> cells(columns_.size());
   std::vector<Span> found(columns_.size());
+  std::vector<int64_t> floats, integers, others;
+  for (size_t c = 0; c < columns_.size(); ++c) {
+    const bool scalar = columns_[c].direct() && columns_[c].count == 1;
+    (!scalar ? others : columns_[c].kind == Kind::kFloat ? floats : integers).push_back(c);
+  }
   for (int64_t row = 0; row < static_cast<int64_t>(records.size()); ++row) {
     // Locate first and decode after: the last entry of a key wins, and earlier ones go unchecked.
-    const auto note = [&](bool sequence, Span key, Span value) {
-      const int c = find(key, sequence);
-      if (c < 0 && closed_) throw Fault{row, "unknown"};
-      if (c >= 0 && (value.size || sequence || columns_[c].variable)) found[c] = value;
-      return true;
-    };
-    if (!each_entry(records[row], with_sequences_, note)) throw Fault{row, "malformed"};
-    for (size_t c = 0; c < columns_.size(); ++c) {
+    std::fill(found.begin(), found.end(), Span{});
+    locate(records[row], row, found.data());
+    for (const int64_t c : floats) {
+      uint8_t* out = outputs[c] + 4 * row;
+      if (!decode_one_float(found[c], out)) decode_direct(columns_[c], found[c], {row, c}, out);
+    }
+    for (const int64_t c : integers) {
+      uint8_t* out = outputs[c] + 8 * row;
+      if (!decode_one_int(found[c], out)) decode_direct(columns_[c], found[c], {row, c}, out);
+    }
+    for (const int64_t c : others) {
       const Column& column = columns_[c];
-      const Span value = found[c];
-      found[c] = {};
       if (column.direct()) {
         uint8_t* out = outputs[c] + row * column.count * item_size(column.kind);
-        if (column.count == 1 && decode_scalar(column.kind, value, out)) continue;
-        decode_direct(column, value, {row, static_cast<int64_t>(c)}, out);
+        decode_direct(column, found[c], {row, c}, out);
         continue;
       }
-      const Place place{row, static_cast<int64_t>(c)};
-      if (column.sequence) {
-        add_steps(column, value, place, cells[c]);
-      } else {
-        add_cell(column, value, place, cells[c]);
-      }
+      (column.sequence ? add_steps : add_cell)(column, found[c], {row, c}, cells[c]);
       cells[c].cell_offsets.push_back(static_cast<int64_t>(cells[c].lists.size()));
     }
   }

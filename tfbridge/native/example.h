@@ -55,6 +55,7 @@ class Parser {
   static Signature sign(Span key, bool sequence);
   size_t home(const Signature& signature) const;
   int find(Span key, bool sequence) const;
+  void locate(Span record, int64_t row, Span* found) const;
 
   std::vector<Column> columns_;
   std::vector<Slot> slots_;

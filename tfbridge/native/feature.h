@@ -38,6 +38,34 @@ bool each_item(Span message, Visit&& visit) {
   return true;
 }
 
+inline bool split_entry(Wire& wire, Span& key, Span& value) {
+  Span entry;
+  if (!wire.accept(delimited_tag(1)) || !wire.delimited(entry)) return false;
+  Wire parts(entry);
+  const auto part = [&](int field, Span& span) {
+    return parts.accept(delimited_tag(field)) && parts.delimited(span);
+  };
+  const bool key_first = entry.size && entry.data[0] == delimited_tag(1);
+  return (key_first ? part(1, key) && part(2, value) : part(2, value) && part(1, key)) &&
+         parts.done();
+}
+
+// The same for the usual small entry, key first and every length one byte, with fewer branches.
+inline bool split_small_entry(Wire& wire, Span& key, Span& value) {
+  const Span rest = wire.rest();
+  if (rest.size < 6) return false;
+  const size_t size = rest.data[1], key_size = rest.data[3];
+  if (((load<uint32_t>(rest.data) & 0x00ff80ff) != 0x000a000a) | (size + 2 > rest.size) |
+      (key_size + 4 > size)) {
+    return false;
+  }
+  key = {rest.data + 4, key_size};
+  value = {key.end() + 2, size - key_size - 4};
+  if (load<uint16_t>(key.end()) != (delimited_tag(2) | value.size << 8)) return false;
+  wire = Wire({value.end(), rest.size - size - 2});
+  return true;
+}
+
 // Calls visit(is_sequence, key, value) for each feature, and each feature list if asked.
 template <class Visit>
 bool each_entry(Span record, bool with_sequences, Visit&& visit) {
@@ -47,17 +75,11 @@ bool each_entry(Span record, bool with_sequences, Visit&& visit) {
     if (!wire.field(tag, number, entries)) return false;
     const bool sequence = with_sequences && tag == delimited_tag(2);
     if (tag != delimited_tag(1) && !sequence) continue;
-    const bool intact = each_item(entries, [&](Span entry) {
-      Wire parts(entry);
+    for (Wire map(entries); !map.done();) {
       Span key, value;
-      const bool whole =
-          parts.accept(delimited_tag(1))
-              ? parts.delimited(key) && parts.accept(delimited_tag(2)) && parts.delimited(value)
-              : parts.accept(delimited_tag(2)) && parts.delimited(value) &&
-                    parts.accept(delimited_tag(1)) && parts.delimited(key);
-      return whole && parts.done() && visit(sequence, key, value);
-    });
-    if (!intact) return false;
+      if (!split_small_entry(map, key, value) && !split_entry(map, key, value)) return false;
+      if (!visit(sequence, key, value)) return false;
+    }
   }
   return true;
 }

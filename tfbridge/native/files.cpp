@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 #include <sys/stat.h>
+#include <sys/syscall.h>
 #include <sys/uio.h>
 #include <unistd.h>
 
@@ -14,6 +15,7 @@ namespace {
 
 // Copying a gap this long costs about as much as one more system call.
 constexpr int64_t kMaxGap = 4096;
+constexpr int64_t kMaxCallBytes = 1 << 18;  // so that what was read is still cached when checked
 constexpr size_t kMaxPieces = 1000;  // below IOV_MAX
 
 [[noreturn]] void fail_with_errno(int64_t row) { throw Fault{row, "errno", -1, errno}; }
@@ -45,10 +47,19 @@ struct Opened {
   }
 };
 
+ssize_t read_at(int descriptor, uint8_t* out, size_t size, int64_t start) {
+#if defined(__linux__) && defined(__LP64__)
+  // glibc's pread spends two atomic operations a call on being a cancellation point.
+  return syscall(SYS_pread64, descriptor, out, size, start);
+#else
+  return pread(descriptor, out, size, start);
+#endif
+}
+
 void read_whole(int descriptor, const Range& range) {
   for (int64_t done = 0; done < range.size;) {
     const int64_t step = std::min<int64_t>(range.size - done, 1 << 30);
-    const ssize_t got = pread(descriptor, range.out + done, step, range.start + done);
+    const ssize_t got = read_at(descriptor, range.out + done, step, range.start + done);
     if (got == 0) throw Fault{range.row, "short"};
     if (got < 0 && errno != EINTR) fail_with_errno(range.row);
     if (got > 0) done += got;
@@ -64,7 +75,7 @@ const Range* read_neighbours(int descriptor, const Range* first, const Range* en
   const Range* next = first;
   for (; next != end && count + 2 <= kMaxPieces; ++next) {
     const int64_t gap = next->start - position;
-    if (gap < 0 || gap > kMaxGap) break;
+    if (gap < 0 || gap > kMaxGap || position - first->start > kMaxCallBytes) break;
     if (gap) pieces[count++] = {discarded, static_cast<size_t>(gap)};
     if (!gap && count && next[-1].out + next[-1].size == next->out) {
       pieces[count - 1].iov_len += next->size;
@@ -84,7 +95,7 @@ const Range* read_neighbours(int descriptor, const Range* first, const Range* en
 
 }  // namespace
 
-void read_ranges(const std::vector<File>& files, std::vector<Range> ranges) {
+void read_ranges(const std::vector<File>& files, std::vector<Range> ranges, void (*check)(const Range&)) {
   std::sort(ranges.begin(), ranges.end(), [](const Range& a, const Range& b) {
     return std::tie(a.file, a.start) < std::tie(b.file, b.start);
   });
@@ -96,7 +107,11 @@ void read_ranges(const std::vector<File>& files, std::vector<Range> ranges) {
     Opened opened;
     const int descriptor =
         file.descriptor >= 0 ? file.descriptor : opened.open_unchanged(file, next->row);
-    while (next != file_end) next = read_neighbours(descriptor, next, file_end);
+    while (next != file_end) {
+      const Range* read = next;
+      next = read_neighbours(descriptor, next, file_end);
+      for (; check && read != next; ++read) check(*read);
+    }
   }
 }
 

@@ -21,7 +21,9 @@ struct Range {
   int64_t row;
 };
 
-// Throws Fault: "short", "changed", or "errno" with the number in `found`.
-void read_ranges(const std::vector<File>& files, std::vector<Range> ranges);
+// Throws Fault: "short", "changed", or "errno" with the number in `found`. `check`, if given,
+// sees each range while it is still in the processor's cache.
+void read_ranges(const std::vector<File>& files, std::vector<Range> ranges,
+                 void (*check)(const Range&));
 
 }  // namespace tfbridge

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <stdexcept>
+#include <utility>
 
 namespace tfbridge {
 namespace {
@@ -39,20 +40,15 @@ void store_as(const Image image, const Output out) {
   }
 }
 
-// Applies change(value, a, b), where a and b are given for each channel.
+// Replaces each value with change(value, scale, shift).
 template <class Change>
-void per_channel(float* values, const Image& image, const float* a, const float* b, Change change) {
-  const int64_t length = image.width * image.channels, height = image.height;
-  std::vector<float> tiled(2 * length);
-  for (int64_t i = 0; i < length; i += image.channels) {
-    std::copy_n(a, image.channels, &tiled[i]);
-    std::copy_n(b, image.channels, &tiled[length + i]);
-  }
-  vectorized([&] {
-    const float* __restrict terms = tiled.data();
+void per_channel(float* values, const Image& image, Scaling scaling, Change change) {
+  vectorized([=, length = image.width * image.channels, height = image.height] {
     for (int64_t y = 0; y < height; ++y) {
       float* __restrict row = values + y * length;
-      for (int64_t i = 0; i < length; ++i) row[i] = change(row[i], terms[i], terms[length + i]);
+      for (int64_t i = 0; i < length; ++i) {
+        row[i] = change(row[i], scaling.scales[i], scaling.shifts[i]);
+      }
     }
   });
 }
@@ -96,14 +92,9 @@ class Run {
         case Op::kCrop:
           crop(a, b, static_cast<int64_t>(step->c), static_cast<int64_t>(step->d));
           break;
-        case Op::kResize: {
-          // A left-right flip that comes next costs nothing when the resize does it.
-          const auto method = static_cast<Method>(static_cast<int>(step->c));
-          const bool flips = step + 1 != end && op_of(step[1]) == Op::kFlip && step[1].b == 0;
-          if (flips) ++step;
-          resize_to(a, b, method, flips && step->a != 0, step + 1, end);
+        case Op::kResize:
+          step = resize_to(a, b, step, end);
           break;
-        }
         case Op::kFlip:
           flip(a, b);
           break;
@@ -156,12 +147,46 @@ class Run {
     return reinterpret_cast<float*>(own_);
   }
 
-  void resize_to(int64_t height, int64_t width, Method method, bool mirrored, const Step* rest,
-                 const Step* end) {
+  // A left-right flip and a Normalize that come next cost nothing when the resize does them too.
+  // Returns the last step that it did.
+  const Step* resize_to(int64_t height, int64_t width, const Step* step, const Step* end) {
     require(height > 0 && width > 0, "a size must be positive");
-    const Output made = target(height, width, rest, end);
-    resize(image_, method, mirrored, made);
+    const auto method = static_cast<Method>(static_cast<int>(step->c));
+    const auto next_is = [&](Op op) { return step + 1 != end && op_of(step[1]) == op; };
+    const bool mirrored = next_is(Op::kFlip) && step[1].b == 0 && (++step)->a != 0;
+    Scaling scaling;
+    if (next_is(Op::kNormalize) && (method == Method::kBilinear || method == Method::kTf1)) {
+      scaling = scaling_of(*++step, width);
+    }
+    const Output made = target(height, width, step + 1, end);
+    resize(image_, method, mirrored, scaling, made);
     adopt(made);
+    return step;
+  }
+
+  // Constants hold (scale, shift) pairs: `b` of them from `a` on, one for all channels or one each.
+  Scaling scaling_of(const Step& step, int64_t width) {
+    const auto first = static_cast<size_t>(step.a), pairs = static_cast<size_t>(step.b);
+    const size_t channels = image_.channels;
+    require(first + 2 * pairs <= constants_.size() && (pairs == 1 || pairs == channels),
+            "the constants do not match the channels");
+    return tiled(width, [&](size_t c) {
+      const float* pair = &constants_[first + (pairs == 1 ? 0 : 2 * c)];
+      return std::pair(pair[0], pair[1]);
+    });
+  }
+
+  // Repeats two numbers for each channel along a row, so that loops over values need no modulo.
+  template <class Terms>
+  Scaling tiled(int64_t width, Terms terms_of) {
+    const int64_t channels = image_.channels, length = width * channels;
+    canvases_.terms.resize(2 * length);
+    float* terms = canvases_.terms.data();
+    for (int64_t c = 0; c < channels; ++c) {
+      const auto [scale, shift] = terms_of(c);
+      for (int64_t i = c; i < length; i += channels) terms[i] = scale, terms[length + i] = shift;
+    }
+    return {terms, terms + length};
   }
 
   void crop(int64_t top, int64_t left, int64_t height, int64_t width) {
@@ -199,28 +224,20 @@ class Run {
   }
 
   void adjust(const Step& step, float* values) {
-    const int64_t count = image_.values(), channels = image_.channels;
+    const int64_t count = image_.values();
     const auto amount = static_cast<float>(step.a);
     if (op_of(step) == Op::kBrightness) {
       for (int64_t i = 0; i < count; ++i) values[i] += amount;
     } else if (op_of(step) == Op::kContrast) {
-      const std::vector<float> means = channel_means(values, image_), factors(channels, amount);
-      per_channel(values, image_, means.data(), factors.data(),
-                  [](float value, float mean, float by) { return (value - mean) * by + mean; });
+      const std::vector<float> means = channel_means(values, image_);
+      const Scaling terms = tiled(image_.width, [&](size_t c) { return std::pair(amount, means[c]); });
+      per_channel(values, image_, terms,
+                  [](float value, float by, float mean) { return (value - mean) * by + mean; });
     } else if (op_of(step) == Op::kStandardize) {
       standardize(values, count);
     } else {
-      // Constants hold (scale, shift) pairs: `b` of them from `a` on, one for all or one each.
-      const auto first = static_cast<size_t>(step.a), pairs = static_cast<size_t>(step.b);
-      require(op_of(step) == Op::kNormalize && first + 2 * pairs <= constants_.size() &&
-                  (pairs == 1 || pairs == static_cast<size_t>(channels)),
-              "the constants do not match the channels");
-      std::vector<float> scales(channels), shifts(channels);
-      for (int64_t c = 0; c < channels; ++c) {
-        scales[c] = constants_[first + 2 * (c % pairs)];
-        shifts[c] = constants_[first + 2 * (c % pairs) + 1];
-      }
-      per_channel(values, image_, scales.data(), shifts.data(),
+      require(op_of(step) == Op::kNormalize, "there is no such op");
+      per_channel(values, image_, scaling_of(step, image_.width),
                   [](float value, float scale, float shift) { return value * scale - shift; });
     }
   }

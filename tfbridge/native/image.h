@@ -56,14 +56,22 @@ struct Output {
 // Working memory, reused from image to image.
 struct Canvases {
   std::vector<float> buffers[2];
+  std::vector<float> terms;
+};
+
+// A Normalize that directly follows a resize, applied to each row before it is stored.
+struct Scaling {
+  const float* scales = nullptr;  // one for each value of a row
+  const float* shifts = nullptr;
 };
 
 // Throws std::invalid_argument if a step does not fit the image, or the result does not fit `out`.
 void transform_image(Image image, const Step* steps, size_t count,
                      const std::vector<float>& constants, const Output& out, Canvases& canvases);
 
-// Writes a dense result, left to right or `mirrored`. uint8 is rounded as `to_byte` does.
-void resize(const Image& image, Method method, bool mirrored, const Output& out);
+// Writes a dense result, left to right or `mirrored`. uint8 is rounded as `to_byte` does. Only the
+// two bilinear methods take a `scaling`.
+void resize(const Image& image, Method method, bool mirrored, Scaling scaling, const Output& out);
 
 // Writes an image of the output's size in the output's type and layout.
 void store(const Image& image, const Output& out);

@@ -1,5 +1,6 @@
 #include "random.h"
 
+#include <algorithm>
 #include <utility>
 
 namespace tfbridge {
@@ -48,7 +49,8 @@ int64_t ShuffleBuffer::push(int64_t weight) {
 int64_t ShuffleBuffer::draw(bool ended) {
   while (weight_ < capacity_ && admitted_ < queue_.size()) weight_ += queue_[admitted_++].weight;
   if ((weight_ < capacity_ && !ended) || head_ == admitted_) return -1;
-  std::swap(queue_[head_], queue_[head_ + words_.next() % (admitted_ - head_)]);
+  const auto size = static_cast<uint32_t>(std::min<size_t>(admitted_ - head_, UINT32_MAX));
+  std::swap(queue_[head_], queue_[head_ + words_.next() % size]);
   const Item drawn = queue_[head_++];
   weight_ -= drawn.weight;
   free_.push_back(drawn.slot);

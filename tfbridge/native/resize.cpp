@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <cmath>
-#include <numeric>
+#include <array>
+#include <optional>
 
 #include "image.h"
 
@@ -118,28 +119,63 @@ class RowResizer {
   std::vector<Group> groups_;
 };
 
+// What bilinear resizing works out beforehand, kept while the images stay alike.
+struct BilinearPlan {
+  using Key = std::array<int64_t, 9>;
+  Key key;
+  RowResizer resizer;
+  std::vector<Tap> rows;
+  std::vector<float> cache;
+
+  static BilinearPlan& get(const Image& image, Method method, bool mirrored, const Output& out) {
+    thread_local std::optional<BilinearPlan> last;
+    const Key key{image.height, image.width, image.channels, image.pixel_stride, image.is_float,
+                  out.height, out.width, static_cast<int>(method), mirrored};
+    if (!last || last->key != key) {
+      last = BilinearPlan{key, RowResizer(image, axis_taps(image.width, out.width, method, mirrored)),
+                          axis_taps(image.height, out.height, method, false),
+                          std::vector<float>(2 * out.width * out.channels)};
+    }
+    return *last;
+  }
+};
+
+template <class To>
+void blend_rows(const float* top, const float* bottom, float weight, Scaling scaling,
+                int64_t length, To* __restrict to) {
+  const auto at = [=](int64_t i) { return top[i] + (bottom[i] - top[i]) * weight; };
+  if (!scaling.scales) {
+    for (int64_t i = 0; i < length; ++i) to[i] = convert<To>(at(i));
+    return;
+  }
+  for (int64_t i = 0; i < length; ++i) {
+    to[i] = convert<To>(at(i) * scaling.scales[i] - scaling.shifts[i]);
+  }
+}
+
 template <class From, class To>
-void bilinear(const Image& image, Method method, bool mirrored, const Output& out) {
-  const RowResizer resizer(image, axis_taps(image.width, out.width, method, mirrored));
+void bilinear(const Image& image, Method method, bool mirrored, Scaling scaling, const Output& out) {
+  BilinearPlan& plan = BilinearPlan::get(image, method, mirrored, out);
   const int64_t length = out.width * out.channels;
   // Neighbouring input rows differ in parity, so two cached rows serve any scale.
-  std::vector<float> cache(2 * length);
   int64_t cached[2] = {-1, -1};
   const auto resized_row = [&](int64_t y) {
-    float* row = &cache[(y & 1) * length];
-    if (cached[y & 1] != y) resizer.run<From>(image.at(y, 0), row);
+    float* row = &plan.cache[(y & 1) * length];
+    if (cached[y & 1] != y) plan.resizer.run<From>(image.at(y, 0), row);
     cached[y & 1] = y;
     return row;
   };
-  To* next = reinterpret_cast<To*>(out.data);
-  for (const Tap& tap : axis_taps(image.height, out.height, method, false)) {
-    vectorized([top = resized_row(tap.lower), bottom = resized_row(tap.upper), weight = tap.weight,
-                length, next] {
-      To* __restrict to = next;
-      for (int64_t i = 0; i < length; ++i)
-        to[i] = convert<To>(top[i] + (bottom[i] - top[i]) * weight);
-    });
-    next += length;
+  To* to = reinterpret_cast<To*>(out.data);
+  for (size_t y = 0; y < plan.rows.size(); ++y, to += length) {
+    // Shrinking skips rows, which the hardware prefetcher does not follow.
+    if (y + 2 < plan.rows.size() && image.pixel_stride == image.channels) {
+      const uint8_t* soon = image.at(plan.rows[y + 2].lower, 0);
+      const int64_t bytes = image.width * image.channels * image.item_size();
+      for (int64_t at = 0; at < bytes; at += 64) __builtin_prefetch(soon + at);
+    }
+    const Tap& tap = plan.rows[y];
+    const float *top = resized_row(tap.lower), *bottom = resized_row(tap.upper);
+    vectorized([&] { blend_rows(top, bottom, tap.weight, scaling, length, to); });
   }
 }
 
@@ -224,7 +260,7 @@ void antialias(Image image, bool mirrored, const Output& out) {
 
 }  // namespace
 
-void resize(const Image& image, Method method, bool mirrored, const Output& out) {
+void resize(const Image& image, Method method, bool mirrored, Scaling scaling, const Output& out) {
   with_types(image, out, [&](auto from, auto to) {
     using From = decltype(from);
     using To = decltype(to);
@@ -232,7 +268,7 @@ void resize(const Image& image, Method method, bool mirrored, const Output& out)
     if (method == Method::kNearest || method == Method::kTf1Nearest) {
       return nearest<From, To>(image, method, mirrored, out);
     }
-    bilinear<From, To>(image, method, mirrored, out);
+    bilinear<From, To>(image, method, mirrored, scaling, out);
   });
 }
 

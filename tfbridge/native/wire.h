@@ -16,6 +16,8 @@ class Wire {
 
   bool done() const { return at_ == end_; }
 
+  Span rest() const { return {at_, static_cast<size_t>(end_ - at_)}; }
+
   // Consumes a one-byte tag if it comes next.
   bool accept(uint8_t tag) {
     if (done() || *at_ != tag) return false;

@@ -22,6 +22,7 @@ from tfbridge.order.refs import (
 )
 
 _BLOCK = 4096
+_ROW = np.dtype((np.void, 8 * COLUMNS))  # NumPy moves whole rows faster as single items
 _HELD_BLOCK = 64  # a block keeps its records' bytes until the last of them is read
 _BOOKKEEPING_BYTES = 128  # what a buffered record costs beyond its own bytes
 
@@ -36,7 +37,7 @@ class _Slots:
         if needed > len(self._kept):
             room = Refs(np.empty((needed - len(self._kept) + needed // 2, COLUMNS), np.int64))
             self._kept = concatenate([self._kept, room])
-        self._kept.table[slots] = refs.table
+        self._kept.table.view(_ROW).put(slots, refs.table.view(_ROW))
         if refs.held is not None:
             if self._kept.held is None:
                 self._kept.held = np.empty(len(self._kept), object)
@@ -66,7 +67,8 @@ def buffered(
             refs.size + _BOOKKEEPING_BYTES if in_bytes else np.ones(count, np.int64)
         )
         kept.put(slots, refs, buffer.slots)
-        yield kept.take(buffer.draw(buffer.slots, False))
+        # One large record can push out many small ones.
+        yield kept.take(buffer.draw(buffer.slots if in_bytes else count, False))
     while len(slots := buffer.draw(kept.drain_size, True)):
         yield kept.take(slots)
 

@@ -82,7 +82,11 @@ def split_list(items: list[Any], offsets: Integers) -> list[list[Any]]:
 
 
 def as_batch(columns: Columns, memory: Memory) -> dict[str, Any]:
-    return {name: _whole(name, column, memory) for name, column in columns.items()}
+    tensor = memory.tensor
+    return {
+        name: tensor(column) if type(column) is np.ndarray else _whole(name, column, memory)
+        for name, column in columns.items()
+    }
 
 
 def _whole(name: str, column: Column, memory: Memory) -> Any:

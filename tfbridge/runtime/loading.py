@@ -112,7 +112,10 @@ class Loading:
             columns = self._source.load(refs, self._memory)
             for stream, stage in self._fused:
                 columns = transform_columns(stage, stream, columns, refs, self._memory)
-            return {name: resolved(column, self._memory) for name, column in columns.items()}
+            for name, column in columns.items():
+                if type(column) is not np.ndarray:
+                    columns[name] = resolved(column, self._memory)
+            return columns
 
         columns = self._placed(refs, load)
         if self._plan.with_key:

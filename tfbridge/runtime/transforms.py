@@ -28,6 +28,8 @@ from tfbridge.runtime.memory import Array, Memory
 from tfbridge.runtime.plan import Transform
 from tfbridge.vision.program import Clips, compile_ops, run
 
+_NO_DRAWS = np.empty((0, 0))
+
 
 def transform_columns(
     stage: Transform, stream: int, columns: Columns, refs: Refs, memory: Memory
@@ -36,7 +38,7 @@ def transform_columns(
     for group, (names, ops) in enumerate(stage.groups):
         streams = range(stream << 32 | group << 16, 2**64)
         draws = [
-            record_words(stage.seed, own, refs, op.draws) / 2**32
+            record_words(stage.seed, own, refs, op.draws) / 2**32 if op.draws else _NO_DRAWS
             for own, op in zip(streams, ops, strict=False)
         ]
         leader = None

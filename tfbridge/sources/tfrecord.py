@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Generator, Iterator, Mapping
-from contextlib import closing
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from itertools import islice
 
@@ -107,14 +107,14 @@ class TFRecordSource(Source):
             raise self._wrong_index(file, f"the file has only {reached} records")
 
     def load(self, refs: Refs, memory: Memory) -> Columns:
-        if refs.held is not None:
-            frames = native.Spans.of(refs.held.tolist())
-        else:
-            starts, offsets = self._offsets.locate(refs.file, refs.record)
-            block = memory.scratch([int(offsets[-1])], np.uint8)
-            self._ranges.read(refs.file, starts, offsets, block)
-            frames = native.Spans.cut(block, offsets)
-        payloads = _checked(frames)
+        with _checksum_errors():
+            if refs.held is not None:
+                payloads = native.checked_payloads(native.Spans.of(refs.held.tolist()))
+            else:
+                starts, offsets = self._offsets.locate(refs.file, refs.record)
+                block = memory.scratch([int(offsets[-1])], np.uint8)
+                self._ranges.read(refs.file, starts, offsets, block, frames=True)
+                payloads = native.payloads(native.Spans.cut(block, offsets))
         return (
             self._parser.parse(payloads, memory) if self._parser else {"record": payloads.copies()}
         )
@@ -163,9 +163,10 @@ class TFRecordSource(Source):
         return record_index.wrong_index(self._listed[file], self._data[file], reason)
 
 
-def _checked(frames: native.Spans) -> native.Spans:
+@contextmanager
+def _checksum_errors() -> Iterator[None]:
     try:
-        return native.checked_payloads(frames)
+        yield
     except native.Fault as fault:
         row, problem = fault.args[:2]
         raise RowError(
@@ -179,7 +180,9 @@ def _payloads(file: DataFile, compression: str | None) -> Iterator[tuple[int, by
             for row in range(len(frames.bounds) - 1):
                 record, bounds = frames.first_record + row, frames.bounds[row : row + 2]
                 try:
-                    yield record, _checked(native.Spans.cut(frames.block, bounds))[0]
+                    with _checksum_errors():
+                        payload = native.checked_payloads(native.Spans.cut(frames.block, bounds))[0]
+                    yield record, payload
                 except RowError as error:
                     offset = frames.block_offset + int(bounds[0])
                     yield (

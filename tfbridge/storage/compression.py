@@ -8,7 +8,7 @@ from typing import BinaryIO
 from isal import igzip_lib
 
 BLOCK_BYTES = 1 << 20
-_READ_BYTES = 1 << 18
+_READ_BYTES = 1 << 19
 _MEMBER_HEADER_BYTES = 1 << 17  # isal needs a member's whole header in one piece
 _FLAGS = {"gzip": igzip_lib.DECOMP_GZIP, "zlib": igzip_lib.DECOMP_ZLIB}
 

@@ -88,16 +88,23 @@ class RangeReader:
         starts: NDArray[np.int64],
         offsets: NDArray[np.int64],
         out: NDArray[Any],
+        *,
+        frames: bool = False,
     ) -> None:
-        """Fill bytes `offsets[i]` to `offsets[i + 1]` of `out` from `starts[i]` of `files[i]`."""
+        """Fill bytes `offsets[i]` to `offsets[i + 1]` of `out` from `starts[i]` of `files[i]`.
+
+        With `frames`, each range is checked as a TFRecord frame; a bad one raises `native.Fault`.
+        """
         try:
-            self._table.read(files, starts, offsets, out)
+            self._table.read(files, starts, offsets, out, frames)
         except native.Fault as fault:
             row, problem, _, number, _ = fault.args
             file = self._files[files[row]]
             if problem == "errno":
                 raise OSError(number, os.strerror(number), file.name) from None
-            raise file.changed() from None
+            if problem in ("short", "changed"):
+                raise file.changed() from None
+            raise
 
     def close(self) -> None:
         while self._descriptors:

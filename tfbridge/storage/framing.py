@@ -25,7 +25,7 @@ class Frames(NamedTuple):
 
     first_record: int
     block_offset: int
-    block: bytes
+    block: NDArray[np.uint8]
     bounds: NDArray[np.int64]
 
 
@@ -97,7 +97,8 @@ def walk(name: str, stream: BinaryIO, size: int, compression: str | None) -> Ite
             held += len(piece)
             if held < needed:
                 continue
-            block = b"".join(pieces)
+            block = np.empty(held, np.uint8)
+            native.Spans.of(pieces).join_into(block)  # unlike bytes.join, without the GIL
             bounds, problem = native.find_frames(block, 0, MAX_RECORD_BYTES)
             whole = bounds if bounds[-1] <= len(block) else bounds[:-1]
             used = int(whole[-1])
@@ -105,7 +106,7 @@ def walk(name: str, stream: BinaryIO, size: int, compression: str | None) -> Ite
             if used:
                 yield Frames(record, offset, block, whole)
             record, offset = record + len(whole) - 1, offset + used
-            pieces, held = [block[used:]], len(block) - used
+            pieces, held = [block[used:].tobytes()], len(block) - used
             if problem or (held and offset + needed > most):
                 break
     except BrokenStreamError as error:

@@ -82,15 +82,15 @@ class Program:
     sizes: Integers
     is_float: bool
     rank: int
+    steps: NDArray[np.float64]  # [record, step, (code and four arguments)], with room for all
+    length: int = 0
     channels_first: bool = False
-    steps: list[NDArray[np.float64]] = field(default_factory=list)
     constants: list[float] = field(default_factory=list)
 
     def add(self, code: Code, *arguments: ArrayLike) -> None:
-        step = np.zeros((len(self.sizes), 5))
         for place, values in enumerate((int(code), *arguments)):
-            step[:, place] = values
-        self.steps.append(step)
+            self.steps[:, self.length, place] = values
+        self.length += 1
 
     def require(self, sound: NDArray[np.bool_], problem: str) -> None:
         """Refuse the first record that an op does not fit."""
@@ -109,6 +109,7 @@ class Program:
 class Op(ABC):
     """One image operation."""
 
+    steps: ClassVar[int] = 1  # how many it adds to a program
     draws: ClassVar[int] = 0  # random numbers needed for each record
 
     @abstractmethod
@@ -119,7 +120,8 @@ class Op(ABC):
 def compile_ops(
     ops: Sequence[Op], clips: Clips, draws: Sequence[Draws], leader: Program | None
 ) -> Program:
-    program = Program(clips.sizes.copy(), clips.is_float, clips.rank)
+    steps = np.zeros((len(clips.sizes), sum(op.steps for op in ops), 5))
+    program = Program(clips.sizes.copy(), clips.is_float, clips.rank, steps)
     for op, own_draws in zip(ops, draws, strict=True):
         op.compile(program, own_draws, leader)
     return program
@@ -131,12 +133,11 @@ def run(
     """All results, end to end in one flat array."""
     total = int(program.sizes.prod(axis=1).sum())
     out = empty([total], np.float32 if program.is_float else np.uint8)
-    steps = np.stack(program.steps, axis=1) if program.steps else np.empty((len(clips.sizes), 0, 5))
     native.transform_clips(
         clips.spans,
         clips.sizes,
         clips.is_float,
-        steps,
+        program.steps,
         program.constants,
         out,
         program.sizes,

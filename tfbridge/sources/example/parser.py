@@ -27,7 +27,7 @@ from tfbridge.features import (
 )
 from tfbridge.order.refs import Integers
 from tfbridge.runtime.columns import Column, Columns, Rows, resolved, row_of, split_list
-from tfbridge.runtime.memory import BFLOAT16, Array, Memory, numpy_dtype
+from tfbridge.runtime.memory import BFLOAT16, LARGE_BYTES, Array, Memory, numpy_dtype
 from tfbridge.sources.example import arrays
 from tfbridge.sources.example.mismatch import explain
 
@@ -58,6 +58,15 @@ class _Field:
         allocate = memory.scratch if self.converted else memory.empty
         return allocate((rows, *self.shape), self.stored)
 
+    def allocate_many(self, count: int, rows: int, memory: Memory) -> list[Array]:
+        """Arrays for `count` fields like this one. Small ones share an allocation."""
+        if rows * math.prod(self.shape) * self.stored.itemsize >= LARGE_BYTES:
+            return [self.allocate(rows, memory) for _ in range(count)]
+        # Columns a power of two apart would all compete for the same cache sets.
+        padded = rows + 64 // (math.prod(self.shape) * self.stored.itemsize)
+        block = self.allocate(count * padded, memory).reshape(count, padded, *self.shape)
+        return list(block[:, :rows])
+
 
 class ExampleParser:
     """`inferred` schemas also refuse new keys, which would otherwise be lost unnoticed."""
@@ -66,21 +75,28 @@ class ExampleParser:
         self._features, self._inferred = features, inferred
         self._fields = [_Field(name, declared) for name, declared in features.items()]
         self._direct = [field for field in self._fields if field.direct]
+        self._alike: dict[tuple[Any, ...], list[_Field]] = {}
+        for field in self._direct:
+            self._alike.setdefault((field.shape, field.stored, field.converted), []).append(field)
+        self._unfinished = [
+            (index, field)
+            for index, field in enumerate(self._fields)
+            if field.converted or not field.direct
+        ]
         self._native = native.Parser([field.spec for field in self._fields], inferred)
 
     def parse(self, records: native.Spans, memory: Memory) -> Columns:
-        count = len(records)
-        outputs = {field.name: field.allocate(count, memory) for field in self._direct}
-        columns: Columns = {}
+        columns: dict[str, Any] = dict.fromkeys(self._features)
+        for fields in self._alike.values():
+            outputs = fields[0].allocate_many(len(fields), len(records), memory)
+            columns.update(zip([field.name for field in fields], outputs, strict=True))
         try:
-            parsed = self._native.parse(records, list(outputs.values()))
-            for index, field in enumerate(self._fields):
-                if not field.direct:
-                    columns[field.name] = _gathered(field, parsed, index, memory)
-                elif field.converted:
-                    columns[field.name] = _converted(field, outputs[field.name], memory)
+            parsed = self._native.parse(records, [columns[field.name] for field in self._direct])
+            for index, field in self._unfinished:
+                if field.direct:
+                    columns[field.name] = _converted(field, columns[field.name], memory)
                 else:
-                    columns[field.name] = outputs[field.name]
+                    columns[field.name] = _gathered(field, parsed, index, memory)
         except native.Fault as fault:
             row, problem, column, found, step = fault.args
             name = self._fields[column].name if column >= 0 else None

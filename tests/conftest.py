@@ -1,0 +1,44 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+os.environ.update(TF_CPP_MIN_LOG_LEVEL="3", NO_GCE_CHECK="true", AWS_EC2_METADATA_DISABLED="true")
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_cache(tmp_path_factory):
+    os.environ["TFBRIDGE_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture
+def cache(tmp_path_factory, monkeypatch):
+    """An empty index cache."""
+    folder = tmp_path_factory.mktemp("cache")
+    monkeypatch.setenv("TFBRIDGE_CACHE", str(folder))
+    return folder
+
+
+@pytest.fixture(scope="session")
+def tf():
+    import tensorflow
+
+    tensorflow.config.set_visible_devices([], "GPU")
+    return tensorflow
+
+
+@pytest.fixture(scope="session")
+def corpus():
+    if not os.environ.get("TFBRIDGE_CORPUS"):
+        pytest.skip("TFBRIDGE_CORPUS does not name a folder of real files")
+    return Path(os.environ["TFBRIDGE_CORPUS"])

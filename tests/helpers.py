@@ -1,0 +1,140 @@
+"""Small data sets, and protobuf and framing written by hand so that they can be wrong."""
+
+import struct
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import numpy as np
+from torch.utils.data import DataLoader
+
+import tfbridge as tb
+from tfbridge import native
+from tfbridge.order.deal import Reader
+from tfbridge.runtime.passes import Pass
+from tfbridge.runtime.source import Source
+
+ID = {"id": tb.Int()}
+
+
+def write_ids(folder, sizes, compression=None):
+    """Files of the given sizes, whose records count up from 0."""
+    files, first = [], 0
+    for number, size in enumerate(sizes):
+        files.append(str(Path(folder, f"part-{number:03}.tfrecord")))
+        with tb.TFRecordWriter(files[-1], compression=compression) as writer:
+            for value in range(first, first + size):
+                writer.write({"id": value})
+        first += size
+    return files
+
+
+def numbered(folder, sizes, compression=None, **options):
+    return tb.TFRecordDataset(write_ids(folder, sizes, compression), ID, **options)
+
+
+def items(iterable, field="id"):
+    return [item[field].tolist() for item in iterable]
+
+
+def flat(iterable, field="id"):
+    return [value for item in iterable for value in item[field].reshape(-1).tolist()]
+
+
+def loader(data, workers=0, **options):
+    return DataLoader(data, batch_size=None, num_workers=workers, **options)
+
+
+def read_as(data, rank=0, world_size=1, workers=1, epoch=0):
+    """What one rank's DataLoader would deliver, without starting its processes."""
+    readers = [Reader(rank, world_size, worker, workers) for worker in range(workers)]
+    passes = [list(Pass(data._plan, lambda reader=reader: (reader, epoch))) for reader in readers]
+    rounds = range(max(map(len, passes)))
+    return [own[turn] for turn in rounds for own in passes if turn < len(own)]
+
+
+def read_two_passes(data, results):
+    """A rank's work; here because a spawned process must be able to import it."""
+    results.put([flat(loader(data, 2, multiprocessing_context="fork")), flat(data)])
+
+
+def plain(value):
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def same_bits(ours, theirs):
+    ours, theirs = np.asarray(ours), np.asarray(theirs)
+    return (ours.dtype, ours.shape, ours.tobytes()) == (theirs.dtype, theirs.shape, theirs.tobytes())
+
+
+def run_python(code, *arguments, **options):
+    command = [sys.executable, "-c", textwrap.dedent(code), *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=200, **options)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def varint(value):
+    value %= 2**64
+    return bytes([value]) if value < 128 else bytes([value & 127 | 128]) + varint(value >> 7)
+
+
+def field(number, content):
+    return varint(number << 3 | 2) + varint(len(content)) + content
+
+
+def ints(*values):
+    return field(3, field(1, b"".join(map(varint, values))) if values else b"")
+
+
+def floats(*values):
+    return field(2, field(1, struct.pack(f"<{len(values)}f", *values)) if values else b"")
+
+
+def strings(*values):
+    return field(1, b"".join(field(1, value) for value in values))
+
+
+def entry(key, value):
+    return field(1, field(1, key.encode()) + field(2, value))
+
+
+def example(**features):
+    return field(1, b"".join(entry(key, value) for key, value in features.items()))
+
+
+def framed(payloads):
+    return b"".join(map(native.frame_record, payloads))
+
+
+def header(length):
+    crc = native.crc32c(struct.pack("<Q", length))
+    return struct.pack("<QI", length, ((crc >> 15 | crc << 17) + 0xA282EAD8) % 2**32)
+
+
+def write_payloads(path, payloads):
+    Path(path).write_bytes(framed(payloads))
+    return str(path)
+
+
+def payloads_of(files, **options):
+    return [item["record"] for item in tb.TFRecordDataset(files, parse=False, **options)]
+
+
+class Arrays(Source):
+    """A source over arrays in memory, one row for each record."""
+
+    def __init__(self, **arrays):
+        self.files, self.features = ("arrays",), arrays
+
+    def count(self, file):
+        return len(next(iter(self.features.values())))
+
+    def load(self, refs, memory):
+        return {name: array[refs.record] for name, array in self.features.items()}
+
+
+def transformed(images, ops, seed=0):
+    data = tb.Dataset(Arrays(image=images)).transform({"image": ops}, seed=seed)
+    return next(iter(data.batch(len(images))))["image"].numpy()
