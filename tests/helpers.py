@@ -46,6 +46,19 @@ def loader(data, workers=0, **options):
     return DataLoader(data, batch_size=None, num_workers=workers, **options)
 
 
+def drain(batches):
+    """Read to the end. After an error torch leaves its workers to the collector, which is slow."""
+    iterator = iter(batches)
+    try:
+        return [*(item for item in iterator)]  # a generator, so that len() is not asked for
+    finally:
+        getattr(iterator, "_shutdown_workers", int)()
+
+
+def chained(lists):
+    return [item for inner in lists for item in inner]
+
+
 def read_as(data, rank=0, world_size=1, workers=1, epoch=0):
     """What one rank's DataLoader would deliver, without starting its processes."""
     readers = [Reader(rank, world_size, worker, workers) for worker in range(workers)]
@@ -65,7 +78,11 @@ def plain(value):
 
 def same_bits(ours, theirs):
     ours, theirs = np.asarray(ours), np.asarray(theirs)
-    return (ours.dtype, ours.shape, ours.tobytes()) == (theirs.dtype, theirs.shape, theirs.tobytes())
+    return (ours.dtype, ours.shape, ours.tobytes()) == (
+        theirs.dtype,
+        theirs.shape,
+        theirs.tobytes(),
+    )
 
 
 def run_python(code, *arguments, **options):

@@ -20,7 +20,11 @@ def test_map_sees_examples_before_batch_and_batches_after(data):
     mapped = data.map(lambda one: {"id": one["id"] * 2, "rank": one["id"].ndim, "name": "x"})
     batches = list(mapped.batch(4).map(lambda batch: {**batch, "size": len(batch["id"])}))
     assert items(batches) == [[0, 2, 4, 6], [8, 10, 12, 14], [16, 18]]
-    assert (flat(batches, "rank"), batches[2]["size"], batches[2]["name"]) == ([0] * 10, 2, ["x"] * 2)
+    assert (flat(batches, "rank"), batches[2]["size"], batches[2]["name"]) == (
+        [0] * 10,
+        2,
+        ["x"] * 2,
+    )
 
 
 def test_map_may_return_tuples(data):
@@ -48,7 +52,9 @@ def draw(name):
 
 def test_random_draws_follow_seed_stage_epoch_and_record_but_not_the_reader(data):
     def draws(chain, name="a", ranks=1, **reader):
-        batches = [batch for rank in range(ranks) for batch in read_as(chain, rank, ranks, **reader)]
+        batches = [
+            batch for rank in range(ranks) for batch in read_as(chain, rank, ranks, **reader)
+        ]
         return dict(zip(flat(batches), flat(batches, name), strict=True))
 
     drawn = data.random_map(draw("a")).random_map(draw("b"))
@@ -115,7 +121,7 @@ def test_a_training_run_loads_no_tensorflow(data):
     script = """
         import sys, tfbridge as tb
         list(tb.Loader(tb.TFRecordDataset(sys.argv[1]).batch(2)))
-        print([name for name in ("tensorflow", "tfrecord", "google.protobuf") if name in sys.modules])
+        print([*{"tensorflow", "tfrecord", "google.protobuf"} & sys.modules.keys()])
     """
     assert run_python(script, data.files[0]) == "[]\n"
 

@@ -14,7 +14,11 @@ def ragged():
 
 
 def test_rows_are_indexed_sliced_and_iterated(ragged):
-    assert (len(ragged), ragged.lengths.tolist(), ragged.offsets.tolist()) == (3, [2, 0, 3], [0, 2, 2, 5])
+    assert (len(ragged), ragged.lengths.tolist(), ragged.offsets.tolist()) == (
+        3,
+        [2, 0, 3],
+        [0, 2, 2, 5],
+    )
     assert [ragged[row].tolist() for row in (0, 1, -1)] == ragged.tolist() == ROWS
     assert ragged[1:].tolist() == ROWS[1:]
     assert pickle.loads(pickle.dumps(ragged)).tolist() == ROWS

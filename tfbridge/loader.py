@@ -33,6 +33,22 @@ def _unchanged(item: Any) -> Any:
     return item
 
 
+class _Workers(Iterator[Any]):
+    """A DataLoader's iterator that can be closed; left to the collector, it takes seconds."""
+
+    def __init__(self, one_pass: _OnePass, count: int, prefetch: int) -> None:
+        loader = DataLoader(
+            one_pass, None, collate_fn=_unchanged, num_workers=count, prefetch_factor=prefetch
+        )
+        self._items: Any = iter(loader)
+
+    def __next__(self) -> Any:
+        return next(self._items)
+
+    def close(self) -> None:
+        self._items._shutdown_workers()
+
+
 class Loader:
     """Iterates a dataset, and prefetches its batches to a device.
 
@@ -120,12 +136,4 @@ class Loader:
             pinned = PinnedMemory(device) if device and device.type == "cuda" else None
             reader = this_reader(rank)
             return passes.Pass(plan, lambda: (reader, epoch), pinned)
-        return iter(
-            DataLoader(
-                _OnePass(plan, rank, epoch),
-                batch_size=None,
-                collate_fn=_unchanged,
-                num_workers=self._workers,
-                prefetch_factor=self._prefetch,
-            )
-        )
+        return _Workers(_OnePass(plan, rank, epoch), self._workers, self._prefetch)

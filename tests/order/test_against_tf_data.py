@@ -35,7 +35,10 @@ def test_interleave_and_shuffle_agree_epoch_after_epoch(
     ours = numbered(tmp_path, sizes, compression, cycle_length=cycle, block_length=block)
     theirs = reference(tf, ours.files, compression, cycle, block)
     assert items(ours) == values(theirs)
-    ours, theirs = ours.shuffle(buffer, seed=seed, shuffle_files=False), theirs.shuffle(buffer, seed)
+    ours, theirs = (
+        ours.shuffle(buffer, seed=seed, shuffle_files=False),
+        theirs.shuffle(buffer, seed),
+    )
     assert [items(ours) for _ in range(3)] == [values(theirs) for _ in range(3)]
 
 

@@ -4,14 +4,14 @@ from collections import Counter
 
 import numpy as np
 import pytest
-from helpers import flat, items, loader, numbered, read_as
+from helpers import chained, flat, items, loader, numbered, read_as
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from torch.utils.data import DataLoader
 
 import tfbridge as tb
-from tfbridge.order.shuffle import permuted
 from tfbridge.order.refs import Computed, Refs
+from tfbridge.order.shuffle import permuted
 
 BOTH = pytest.mark.parametrize("compression", [None, "gzip"])
 
@@ -61,11 +61,15 @@ def test_one_file_over_four_workers_gives_each_record_once(tmp_path, cache, comp
 
 
 @BOTH
-@pytest.mark.parametrize(("records", "workers", "size", "steps"), [(1000, 10, 128, 7), (46, 3, 8, 5)])
+@pytest.mark.parametrize(
+    ("records", "workers", "size", "steps"), [(1000, 10, 128, 7), (46, 3, 8, 5)]
+)
 def test_drop_last_drops_one_tail_not_one_per_worker(
     tmp_path, compression, records, workers, size, steps
 ):
-    batches = loader(numbered(tmp_path, [records], compression).batch(size, drop_last=True), workers)
+    batches = loader(
+        numbered(tmp_path, [records], compression).batch(size, drop_last=True), workers
+    )
     assert [len(batch) for batch in items(batches)] == [size] * steps
     assert len(batches) == steps
 
@@ -107,7 +111,7 @@ def test_shuffling_keeps_what_take_and_skip_chose(tmp_path, compression, buffer,
         for epoch in range(3):
             shuffled = chosen.shuffle(buffer).batch(4)
             seen = [flat(read_as(shuffled, r, ranks, workers, epoch)) for r in range(ranks)]
-            assert sorted(sum(seen, [])) == sorted(expected)
+            assert sorted(chained(seen)) == sorted(expected)
 
 
 @BOTH
@@ -117,11 +121,11 @@ def test_take_and_skip_count_records_then_steps(tmp_path, compression):
     def over_readers(chain):
         return [items(read_as(chain, rank, 2, workers=3)) for rank in (0, 1)]
 
-    assert len(set(sum(over_readers(data.skip(10).take(22)), []))) == 22
-    assert len(sum(over_readers(data.repeat().take(130)), [])) == 130
+    assert len(set(chained(over_readers(data.skip(10).take(22))))) == 22
+    assert len(chained(over_readers(data.repeat().take(130)))) == 130
     for share in over_readers(data.batch(4).skip(2).repeat().take(20)):
         assert len(share) == 20
-    whole = sum(sum(over_readers(data.batch(4).repeat(2)), []), [])
+    whole = chained(chained(over_readers(data.batch(4).repeat(2))))
     assert Counter(whole) == Counter(list(range(60)) * 2)
 
 
@@ -133,7 +137,9 @@ def test_the_default_shuffle_mixes_data_stored_class_by_class(tmp_path, compress
 
 def test_neighbouring_seeds_do_not_share_epochs(tmp_path):
     data = numbered(tmp_path, [50])
-    orders = {tuple(flat(read_as(data.shuffle(seed=s), epoch=e))) for s in range(4) for e in range(4)}
+    orders = {
+        tuple(flat(read_as(data.shuffle(seed=s), epoch=e))) for s in range(4) for e in range(4)
+    }
     assert len(orders) == 16
 
 

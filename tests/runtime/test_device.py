@@ -20,7 +20,7 @@ from fake_cuda import FakeCuda, Race, Stream
 from torch.nn.utils.rnn import pack_sequence
 from torch.utils.data import DataLoader
 
-from tfbridge.ragged import Example, Ragged
+from tfbridge.ragged import Ragged
 from tfbridge.runtime import device as device_module
 from tfbridge.runtime.device import Cuda, DeviceIterator, prefetch_to_device, resolve_device
 
@@ -147,11 +147,6 @@ class TestNestedBatches:
         batch = moved(original)
         assert type(batch) is type(original)
         assert batch["x"].is_meta and original["x"].is_cpu
-
-    def test_an_example_remembers_its_variable_fields(self):
-        example = Example(x=torch.ones(2))
-        example.variable = frozenset({"x"})
-        assert moved(example).variable == {"x"}
 
     @pytest.mark.parametrize(
         "plain", [b"a", "a", [b"a"] * 1000, [["a"], ["b"]], {"at": (1, 2)}, torch.Size([2]), Sample]

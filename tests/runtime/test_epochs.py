@@ -70,7 +70,11 @@ def test_copies_loaders_and_derived_datasets_count_alone(data, orders):
 def test_set_epoch_reaches_loaders_and_later_derived_datasets(data, orders):
     batches = tb.Loader(data)
     data.set_epoch(3)
-    assert [flat(batches), flat(batches), flat(data.options(1))] == [orders[3], orders[4], orders[3]]
+    assert [flat(batches), flat(batches), flat(data.options(1))] == [
+        orders[3],
+        orders[4],
+        orders[3],
+    ]
     batches.set_epoch(1)
     assert flat(batches) == orders[1]
 

@@ -87,7 +87,13 @@ def test_ctrl_c_ends_the_program_and_its_workers(tmp_path, workers):
             if step == 5:
                 print("running", flush=True)
     """
-    command = [sys.executable, "-c", script, numbered(tmp_path, [99], "gzip").files[0], str(workers)]
+    command = [
+        sys.executable,
+        "-c",
+        script,
+        numbered(tmp_path, [99], "gzip").files[0],
+        str(workers),
+    ]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     with subprocess.Popen(command, text=True, start_new_session=True, **pipes) as program:
         assert program.stdout.readline() == "running\n"

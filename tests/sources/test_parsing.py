@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from helpers import (
+    drain,
     entry,
     example,
     field,
@@ -26,7 +27,9 @@ import tfbridge as tb
 from tfbridge.features import TENSOR_CODES, dtype_name
 
 VALUES = {
-    "int64": st.one_of(st.integers(0, 300), st.integers(0, 2**30), st.integers(-(2**63), 2**63 - 1)),
+    "int64": st.one_of(
+        st.integers(0, 300), st.integers(0, 2**30), st.integers(-(2**63), 2**63 - 1)
+    ),
     "float32": st.floats(width=32, allow_nan=False),
     "string": st.binary(max_size=6),
 }
@@ -83,9 +86,13 @@ def test_examples_equal_parse_example(tf, tmp_path, schema, count, data):
         entries = [entry("unread", ints(1))]
         for key, (kind, shape) in schema.items():
             optional = shape == (None,) or ours[key].default is not None
-            form = data.draw(st.sampled_from(["whole", "absent", "no kind"] if optional else ["whole"]))
+            form = data.draw(
+                st.sampled_from(["whole", "absent", "no kind"] if optional else ["whole"])
+            )
             if form != "absent":
-                entries.append(entry(key, draw_feature(data, kind, shape) if form == "whole" else b""))
+                entries.append(
+                    entry(key, draw_feature(data, kind, shape) if form == "whole" else b"")
+                )
         payloads.append(field(1, b"".join(data.draw(st.permutations(entries)))))
 
     batch, expected = read(tmp_path, payloads, ours), tf.io.parse_example(payloads, theirs)
@@ -189,7 +196,9 @@ def test_text_is_decoded_or_refused(tmp_path):
 
 def test_other_dtypes_convert_or_refuse(tmp_path):
     payloads = [example(i=ints(1, 0), f=floats(0.5)), example(i=ints(0, 300), f=floats(1e9))]
-    batch = read(tmp_path, payloads, {"i": tb.Int((2,), dtype="int16"), "f": tb.Float(dtype="bfloat16")})
+    batch = read(
+        tmp_path, payloads, {"i": tb.Int((2,), dtype="int16"), "f": tb.Float(dtype="bfloat16")}
+    )
     assert torch.equal(batch["i"], torch.tensor([[1, 0], [0, 300]], dtype=torch.int16))
     assert torch.equal(batch["f"], torch.tensor([0.5, 1e9], dtype=torch.bfloat16))
     for feature in (tb.Int((2,), dtype="uint8"), tb.Int((None,), dtype=torch.bool)):
@@ -205,7 +214,9 @@ def tensor_bytes(tensor):
 
 @pytest.mark.parametrize("dtype", [dtype for dtype in TENSOR_CODES if dtype is not bytes], ids=str)
 def test_arrays_equal_tensorflows(tf, tmp_path, dtype):
-    arrays = [tf.cast(np.arange(rows * 3).reshape(rows, 3), dtype_name(dtype)) for rows in (2, 0, 1)]
+    arrays = [
+        tf.cast(np.arange(rows * 3).reshape(rows, 3), dtype_name(dtype)) for rows in (2, 0, 1)
+    ]
     payloads = [
         example(
             raw=strings(array.numpy().tobytes()),
@@ -218,7 +229,9 @@ def test_arrays_equal_tensorflows(tf, tmp_path, dtype):
         for column in read(tmp_path, payloads[:count], features).values():
             assert column.dtype == dtype
             assert [tuple(row.shape) for row in column] == [a.shape for a in arrays[:count]]
-            assert [tensor_bytes(row) for row in column] == [a.numpy().tobytes() for a in arrays[:count]]
+            assert [tensor_bytes(row) for row in column] == [
+                a.numpy().tobytes() for a in arrays[:count]
+            ]
 
 
 def proto(code, shape, body):
@@ -259,7 +272,9 @@ def test_other_tensor_encodings_equal_parse_tensor(tf, tmp_path, dtype, body):
 )
 def test_a_wrong_tensor_is_explained(tmp_path, serialized, message):
     with pytest.raises(tb.SchemaError, match=message):
-        read(tmp_path, [example(x=strings(serialized))], {"x": tb.SerializedTensor("float32", None)})
+        read(
+            tmp_path, [example(x=strings(serialized))], {"x": tb.SerializedTensor("float32", None)}
+        )
 
 
 @pytest.mark.parametrize(
@@ -278,7 +293,7 @@ def test_a_wrong_declaration_names_the_file_the_field_and_both_sides(
     payload = example(target=strings(bytes(2 * 131_072)), label=ints(1))
     data = tb.TFRecordDataset(write_payloads(tmp_path / "genome.tfr", [payload]), features)
     with pytest.raises(tb.SchemaError) as caught:
-        list(loader(data, workers))
+        drain(loader(data, workers))
     assert all(word in str(caught.value) for word in ["genome.tfr", "record 0", *words])
 
 

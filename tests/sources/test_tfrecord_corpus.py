@@ -18,7 +18,9 @@ DTYPES = {"int64": "int64", "float": "float32", "bytes": "string"}
 
 def flattened(value):
     value = plain(value)
-    return [leaf for item in value for leaf in flattened(item)] if isinstance(value, list) else [value]
+    return (
+        [leaf for item in value for leaf in flattened(item)] if isinstance(value, list) else [value]
+    )
 
 
 @pytest.mark.parametrize("name", EXPECTED)
@@ -48,7 +50,7 @@ def test_inferred_values_equal_tensorflows(corpus, tf, name):
             specs[key in lists][key] = tf.io.RaggedFeature(tf.as_dtype(DTYPES[kind]))
         context, steps, _ = tf.io.parse_sequence_example(serialized, *specs)
         for key, values in {**context, **steps}.items():
-            assert list(map(flattened, batch[key])) == list(map(flattened, values.to_list()))
+            assert list(map(flattened, batch[key])) == list(map(flattened, values.numpy()))
 
 
 def test_shards_complete_each_others_schema(corpus):

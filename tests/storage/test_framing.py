@@ -9,7 +9,17 @@ import zlib
 
 import numpy as np
 import pytest
-from helpers import flat, framed, header, loader, numbered, payloads_of, write_ids, write_payloads
+from helpers import (
+    drain,
+    flat,
+    framed,
+    header,
+    loader,
+    numbered,
+    payloads_of,
+    write_ids,
+    write_payloads,
+)
 
 import tfbridge as tb
 
@@ -122,8 +132,7 @@ def test_a_file_cut_anywhere_is_an_error(tmp_path, pack):
 def test_zero_padding_is_an_error_of_the_same_class_from_a_worker(tmp_path, pack, workers, padding):
     (tmp_path / "data").write_bytes(pack(WHOLE + bytes(padding)))
     with pytest.raises(tb.CorruptDataError, match=f"data, record 4, offset {len(WHOLE)}"):
-        for _ in loader(tb.TFRecordDataset(tmp_path / "data", parse=False), workers):
-            pass
+        drain(loader(tb.TFRecordDataset(tmp_path / "data", parse=False), workers))
 
 
 @pytest.mark.parametrize("pack", PACKERS.values(), ids=PACKERS)

@@ -5,7 +5,17 @@ import os
 from pathlib import Path
 
 import pytest
-from helpers import ID, flat, framed, loader, numbered, payloads_of, run_python, write_ids, write_payloads
+from helpers import (
+    ID,
+    flat,
+    framed,
+    loader,
+    numbered,
+    payloads_of,
+    run_python,
+    write_ids,
+    write_payloads,
+)
 
 import tfbridge as tb
 from tfbridge.storage import framing
@@ -16,7 +26,9 @@ def entries(cache):
 
 
 @pytest.mark.parametrize("compression", [None, "gzip"])
-def test_an_index_is_built_once_and_never_beside_the_data(tmp_path, cache, monkeypatch, compression):
+def test_an_index_is_built_once_and_never_beside_the_data(
+    tmp_path, cache, monkeypatch, compression
+):
     data = numbered(tmp_path, [40_000, 7], compression)
     assert len(data) == 40_007
     assert (len(entries(cache)), len(os.listdir(tmp_path))) == (2, 2)
@@ -73,7 +85,8 @@ def test_the_tfrecord_packages_files_and_index_are_read(tmp_path):
         from tfrecord.tools.tfrecord2idx import create_index
         writer = tfrecord.TFRecordWriter(sys.argv[1] + "/data.tfrecord")
         for number in range(300):
-            context = {"id": (number, "int"), "xy": ([0.5, number], "float"), "name": (b"n", "byte")}
+            context = {"id": (number, "int"), "xy": ([0.5, number], "float")}
+            context["name"] = (b"n", "byte")
             writer.write(context, {"steps": ([[1, 2], [3, number]], "int")})
         writer.close()
         create_index(sys.argv[1] + "/data.tfrecord", sys.argv[1] + "/data.tfindex")

@@ -4,6 +4,8 @@
 namespace tfbridge {
 namespace {
 
+constexpr size_t kStreamedBytes = 1 << 21;
+
 // One row for each clip: frames, height, width, channels.
 using Shapes = nb::ndarray<const int64_t, nb::shape<-1, 4>, nb::c_contig, nb::device::cpu>;
 using Steps = nb::ndarray<const double, nb::shape<-1, -1, 5>, nb::c_contig, nb::device::cpu>;
@@ -44,7 +46,8 @@ void transform_clips(const Spans& clips, const Shapes& shapes, bool is_float, co
                       height,
                       width,
                       out_shapes(row, 3),
-                      channels_first ? height * width : 0};
+                      channels_first ? height * width : 0,
+                      out.size() >= kStreamedBytes};
       const auto* own = reinterpret_cast<const Step*>(steps.data()) + row * length;
       transform_image(image, own, length, constants, to, canvases);
     }

@@ -16,7 +16,7 @@ namespace {
 // Copying a gap this long costs about as much as one more system call.
 constexpr int64_t kMaxGap = 4096;
 constexpr int64_t kMaxCallBytes = 1 << 18;  // so that what was read is still cached when checked
-constexpr size_t kMaxPieces = 1000;  // below IOV_MAX
+constexpr size_t kMaxPieces = 1000;         // below IOV_MAX
 
 [[noreturn]] void fail_with_errno(int64_t row) { throw Fault{row, "errno", -1, errno}; }
 
@@ -95,7 +95,8 @@ const Range* read_neighbours(int descriptor, const Range* first, const Range* en
 
 }  // namespace
 
-void read_ranges(const std::vector<File>& files, std::vector<Range> ranges, void (*check)(const Range&)) {
+void read_ranges(const std::vector<File>& files, std::vector<Range> ranges,
+                 void (*check)(const Range&)) {
   std::sort(ranges.begin(), ranges.end(), [](const Range& a, const Range& b) {
     return std::tie(a.file, a.start) < std::tie(b.file, b.start);
   });

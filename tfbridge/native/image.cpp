@@ -126,7 +126,9 @@ class Run {
     });
     if (in_place && (out_.is_float || step == end) && !out_.plane_stride &&
         fits(height, width, image_.channels)) {
-      return out_;
+      Output direct = out_;
+      direct.streamed &= step == end;
+      return direct;
     }
     std::vector<float>& buffer = canvases_.buffers[turn_ ^= 1];
     buffer.resize(std::max<size_t>(buffer.size(), height * width * image_.channels));
@@ -230,7 +232,8 @@ class Run {
       for (int64_t i = 0; i < count; ++i) values[i] += amount;
     } else if (op_of(step) == Op::kContrast) {
       const std::vector<float> means = channel_means(values, image_);
-      const Scaling terms = tiled(image_.width, [&](size_t c) { return std::pair(amount, means[c]); });
+      const Scaling terms =
+          tiled(image_.width, [&](size_t c) { return std::pair(amount, means[c]); });
       per_channel(values, image_, terms,
                   [](float value, float by, float mean) { return (value - mean) * by + mean; });
     } else if (op_of(step) == Op::kStandardize) {

@@ -50,7 +50,8 @@ struct Output {
   uint8_t* data;
   bool is_float;
   int64_t height, width, channels;
-  int64_t plane_stride;  // values from one channel to the next; 0 for channels last
+  int64_t plane_stride;   // values from one channel to the next; 0 for channels last
+  bool streamed = false;  // too large for the cache, and not read again soon
 };
 
 // Working memory, reused from image to image.

@@ -1,6 +1,6 @@
 #include <algorithm>
-#include <cmath>
 #include <array>
+#include <cmath>
 #include <optional>
 
 #include "image.h"
@@ -119,6 +119,26 @@ class RowResizer {
   std::vector<Group> groups_;
 };
 
+// Streaming stores write memory without reading it first, and leave the input in the cache.
+#if defined(__x86_64__)
+bool can_stream(const void* to, size_t size) {
+  return (reinterpret_cast<size_t>(to) | size) % 16 == 0;
+}
+
+void stream(const void* from, void* to, size_t size) {
+  for (size_t i = 0; i < size / 16; ++i) {
+    _mm_stream_si128(static_cast<__m128i*>(to) + i,
+                     _mm_loadu_si128(static_cast<const __m128i*>(from) + i));
+  }
+}
+
+void finish_streaming() { _mm_sfence(); }
+#else
+bool can_stream(const void*, size_t) { return false; }
+void stream(const void*, void*, size_t) {}
+void finish_streaming() {}
+#endif
+
 // What bilinear resizing works out beforehand, kept while the images stay alike.
 struct BilinearPlan {
   using Key = std::array<int64_t, 9>;
@@ -129,12 +149,14 @@ struct BilinearPlan {
 
   static BilinearPlan& get(const Image& image, Method method, bool mirrored, const Output& out) {
     thread_local std::optional<BilinearPlan> last;
-    const Key key{image.height, image.width, image.channels, image.pixel_stride, image.is_float,
-                  out.height, out.width, static_cast<int>(method), mirrored};
+    const Key key{image.height,   image.width, image.channels, image.pixel_stride,
+                  image.is_float, out.height,  out.width,      static_cast<int>(method),
+                  mirrored};
     if (!last || last->key != key) {
-      last = BilinearPlan{key, RowResizer(image, axis_taps(image.width, out.width, method, mirrored)),
-                          axis_taps(image.height, out.height, method, false),
-                          std::vector<float>(2 * out.width * out.channels)};
+      last =
+          BilinearPlan{key, RowResizer(image, axis_taps(image.width, out.width, method, mirrored)),
+                       axis_taps(image.height, out.height, method, false),
+                       std::vector<float>(3 * out.width * out.channels)};
     }
     return *last;
   }
@@ -154,7 +176,8 @@ void blend_rows(const float* top, const float* bottom, float weight, Scaling sca
 }
 
 template <class From, class To>
-void bilinear(const Image& image, Method method, bool mirrored, Scaling scaling, const Output& out) {
+void bilinear(const Image& image, Method method, bool mirrored, Scaling scaling,
+              const Output& out) {
   BilinearPlan& plan = BilinearPlan::get(image, method, mirrored, out);
   const int64_t length = out.width * out.channels;
   // Neighbouring input rows differ in parity, so two cached rows serve any scale.
@@ -166,6 +189,7 @@ void bilinear(const Image& image, Method method, bool mirrored, Scaling scaling,
     return row;
   };
   To* to = reinterpret_cast<To*>(out.data);
+  const bool streamed = out.streamed && can_stream(to, length * sizeof(To));
   for (size_t y = 0; y < plan.rows.size(); ++y, to += length) {
     // Shrinking skips rows, which the hardware prefetcher does not follow.
     if (y + 2 < plan.rows.size() && image.pixel_stride == image.channels) {
@@ -175,8 +199,11 @@ void bilinear(const Image& image, Method method, bool mirrored, Scaling scaling,
     }
     const Tap& tap = plan.rows[y];
     const float *top = resized_row(tap.lower), *bottom = resized_row(tap.upper);
-    vectorized([&] { blend_rows(top, bottom, tap.weight, scaling, length, to); });
+    To* row = streamed ? reinterpret_cast<To*>(&plan.cache[2 * length]) : to;
+    vectorized([&] { blend_rows(top, bottom, tap.weight, scaling, length, row); });
+    if (streamed) stream(row, to, length * sizeof(To));
   }
+  if (streamed) finish_streaming();
 }
 
 template <class From, class To>
