@@ -196,3 +196,15 @@ def test_a_relative_path_survives_a_change_of_directory(tmp_path, monkeypatch):
     data = numbered(".", [3])
     monkeypatch.chdir("/")
     assert flat(data) == [0, 1, 2]
+
+
+@pytest.mark.parametrize("buffer", [None, 3000])
+def test_scattered_small_records_come_back_whole(tmp_path, buffer):
+    rng = np.random.default_rng(0)
+    sizes = rng.choice(
+        [0, 30, 700, 8176, 8177, 20_000], 30_000, p=[0.1, 0.4, 0.46, 0.02, 0.01, 0.01]
+    )
+    payloads = [rng.bytes(size) for size in sizes]
+    files = [write_payloads(tmp_path / str(part), payloads[part::3]) for part in range(3)]
+    data = tb.TFRecordDataset(files, parse=False, cycle_length=2).shuffle(buffer).batch(256)
+    assert sorted(record for batch in data for record in batch["record"]) == sorted(payloads)

@@ -15,6 +15,7 @@ void check_frame(const Range& range) {
 // Entries are set once, under the GIL, before any call reads them.
 struct FileTable {
   std::vector<File> files;
+  std::shared_ptr<BlockCache> cache = std::make_shared<BlockCache>();
 
   void set(size_t index, const nb::bytes& path, int descriptor, int64_t size, int64_t modified_ns) {
     files.at(index) = {{path.c_str(), path.size()}, descriptor, size, modified_ns};
@@ -35,7 +36,7 @@ struct FileTable {
       ranges[i] = {indexes(i), starts(i), last - first, out.data() + first,
                    static_cast<int64_t>(i)};
     }
-    read_ranges(files, std::move(ranges), frames ? check_frame : nullptr);
+    read_ranges(files, *cache, std::move(ranges), frames ? check_frame : nullptr);
   }
 };
 

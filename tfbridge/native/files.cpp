@@ -18,6 +18,10 @@ constexpr int64_t kMaxGap = 4096;
 constexpr int64_t kMaxCallBytes = 1 << 18;  // so that what was read is still cached when checked
 constexpr size_t kMaxPieces = 1000;         // below IOV_MAX
 
+constexpr int64_t kBlockBytes = 1 << 18;
+constexpr int64_t kSmallRecord = 1 << 13;  // blocks overlap by this much, so none is split
+constexpr int64_t kCallsInBlock = 32, kMostCredit = 8192;
+
 [[noreturn]] void fail_with_errno(int64_t row) { throw Fault{row, "errno", -1, errno}; }
 
 int64_t modified_ns(const struct stat& status) {
@@ -95,11 +99,55 @@ const Range* read_neighbours(int descriptor, const Range* first, const Range* en
 
 }  // namespace
 
-void read_ranges(const std::vector<File>& files, std::vector<Range> ranges,
+void BlockCache::earn(int64_t calls_saved) {
+  if (credit_.load(std::memory_order_relaxed) < kMostCredit) credit_ += calls_saved;
+}
+
+const Range* BlockCache::serve(int descriptor, const Range* first, const Range* end) {
+  const int64_t block = first->start / kBlockBytes, start = block * kBlockBytes;
+  int64_t wanted = 0;
+  const Range* last = first;
+  for (; last != end && last->start < start + kBlockBytes && last->size <= kSmallRecord; ++last) {
+    wanted += last->size;
+  }
+  if (last == first) return first;
+  const uint64_t key = static_cast<uint64_t>(first->file + 1) << 32 | block;
+  size_t place = 0;
+  while (place < kSlots && keys_[place].load(std::memory_order_relaxed) != key) ++place;
+  const bool absent = place == kSlots;
+  if (absent) {
+    // Ranges that lie side by side are read best straight into their place.
+    const bool scattered = last - first >= 3 && 2 * wanted < last[-1].start - first->start;
+    if (!scattered || credit_ < kCallsInBlock) return first;
+    credit_ -= kCallsInBlock;
+    place = oldest_++ % kSlots;
+  }
+  Slot& slot = slots_[place];
+  const std::lock_guard lock(slot.mutex);
+  if (absent) {
+    if (!slot.bytes) slot.bytes.reset(new uint8_t[kBlockBytes + kSmallRecord]);
+    keys_[place] = key;
+    slot.size = read_at(descriptor, slot.bytes.get(), kBlockBytes + kSmallRecord, start);
+  }
+  if (keys_[place] != key) return first;  // another thread replaced it meanwhile
+  const Range* next = first;
+  for (; next != last && next->start + next->size <= start + slot.size; ++next) {
+    if (next + 1 != last) {
+      const uint8_t* soon = &slot.bytes[next[1].start - start];
+      for (int64_t at = 0; at < next[1].size; at += 64) __builtin_prefetch(soon + at);
+    }
+    std::memcpy(next->out, &slot.bytes[next->start - start], next->size);
+  }
+  earn(next - first);
+  return next;
+}
+
+void read_ranges(const std::vector<File>& files, BlockCache& cache, std::vector<Range> ranges,
                  void (*check)(const Range&)) {
   std::sort(ranges.begin(), ranges.end(), [](const Range& a, const Range& b) {
     return std::tie(a.file, a.start) < std::tie(b.file, b.start);
   });
+  cache.note_batch(ranges.size());
   const Range* const end = ranges.data() + ranges.size();
   for (const Range* next = ranges.data(); next != end;) {
     const Range* const file_end =
@@ -110,7 +158,8 @@ void read_ranges(const std::vector<File>& files, std::vector<Range> ranges,
         file.descriptor >= 0 ? file.descriptor : opened.open_unchanged(file, next->row);
     while (next != file_end) {
       const Range* read = next;
-      next = read_neighbours(descriptor, next, file_end);
+      next = cache.serve(descriptor, read, file_end);
+      if (next == read) next = read_neighbours(descriptor, read, file_end);
       for (; check && read != next; ++read) check(*read);
     }
   }

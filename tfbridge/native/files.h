@@ -2,6 +2,10 @@
 // short is an error and not a signal.
 #pragma once
 
+#include <array>
+#include <atomic>
+#include <memory>
+#include <mutex>
 #include <string>
 #include <vector>
 
@@ -21,9 +25,37 @@ struct Range {
   int64_t row;
 };
 
+// Recently read blocks of files. A shuffle buffer takes small records from the same stretch of a
+// file over many batches, and copying one from here costs a tenth of a system call.
+class BlockCache {
+ public:
+  // Serves `first` and the ranges after it in the same block, if that block is here or is worth
+  // reading. Returns the first range that it did not serve.
+  const Range* serve(int descriptor, const Range* first, const Range* end);
+  // Lets an order that rarely hits try again now and then.
+  void note_batch(size_t ranges) { earn(static_cast<int64_t>(ranges / 32)); }
+
+ private:
+  struct Slot {
+    std::mutex mutex;
+    int64_t size = 0;
+    std::unique_ptr<uint8_t[]> bytes;
+  };
+
+  void earn(int64_t calls_saved);
+
+  static constexpr size_t kSlots = 128;
+  std::array<Slot, kSlots> slots_;
+  std::array<std::atomic<uint64_t>, kSlots> keys_{};  // each changes only under its slot's mutex
+  std::atomic<size_t> oldest_{0};
+  // In system calls. Reading a block spends it and hits earn it, so a uniform shuffle, which gains
+  // nothing here, soon stops trying.
+  std::atomic<int64_t> credit_{1024};
+};
+
 // Throws Fault: "short", "changed", or "errno" with the number in `found`. `check`, if given,
 // sees each range while it is still in the processor's cache.
-void read_ranges(const std::vector<File>& files, std::vector<Range> ranges,
+void read_ranges(const std::vector<File>& files, BlockCache& cache, std::vector<Range> ranges,
                  void (*check)(const Range&));
 
 }  // namespace tfbridge
