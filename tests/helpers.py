@@ -1,5 +1,7 @@
 """Small data sets, and protobuf and framing written by hand so that they can be wrong."""
 
+import contextlib
+import io
 import struct
 import subprocess
 import sys
@@ -7,6 +9,7 @@ import textwrap
 from pathlib import Path
 
 import numpy as np
+import PIL.Image
 from torch.utils.data import DataLoader
 
 import tfbridge as tb
@@ -155,3 +158,42 @@ class Arrays(Source):
 def transformed(images, ops, seed=0):
     data = tb.Dataset(Arrays(image=images)).transform({"image": ops}, seed=seed)
     return next(iter(data.batch(len(images))))["image"].numpy()
+
+
+def photo(height, width, channels=3, seed=0):
+    """Smooth colour with some noise, so that lossy formats have something to lose."""
+    rng = np.random.default_rng(seed)
+    y, x = np.mgrid[:height, :width]
+    waves = [np.sin(y * rng.uniform(0, 0.3) + x * rng.uniform(0, 0.3)) for _ in range(channels)]
+    noisy = 128 + 100 * np.dstack(waves) + rng.normal(0, 12, (height, width, channels))
+    return noisy.clip(0, 255).astype(np.uint8)
+
+
+def encoded(image, format, mode=None, **options):
+    if isinstance(image, np.ndarray):
+        image = PIL.Image.fromarray(image[..., 0] if image.shape[2:] == (1,) else image)
+    stream = io.BytesIO()
+    (image.convert(mode) if mode else image).save(stream, format, **options)
+    return stream.getvalue()
+
+
+def image_records(folder, images, feature=None, **options):
+    path = write_payloads(
+        Path(folder, "images.tfrecord"), [example(image=strings(i)) for i in images]
+    )
+    return tb.TFRecordDataset(path, {"image": feature or tb.Image()}, **options)
+
+
+def run_queues(tf, fetches):
+    """Run the default graph's queue runners, and fetch until their input ends."""
+    v1, results = tf.compat.v1, []
+    coordinator = v1.train.Coordinator()
+    with v1.Session() as session:
+        session.run(v1.local_variables_initializer())
+        runners = v1.train.start_queue_runners(session, coordinator)
+        with contextlib.suppress(tf.errors.OutOfRangeError):
+            while True:
+                results.append(session.run(fetches))
+        coordinator.request_stop()
+        coordinator.join(runners)
+    return results

@@ -4,10 +4,12 @@ from tfbridge import native as _native  # noqa: F401  (first, so an unbuilt chec
 from tfbridge import vision
 from tfbridge.dataset import Dataset
 from tfbridge.errors import CorruptDataError, Error, SchemaError
-from tfbridge.features import Bytes, Float, Int, Raw, SerializedTensor, Text
+from tfbridge.features import Bytes, Float, Image, Int, Raw, SerializedTensor, Text
 from tfbridge.loader import Loader
 from tfbridge.ragged import Ragged, collate
 from tfbridge.runtime.device import prefetch_to_device
+from tfbridge.sources.fixed_length import FixedLengthDataset
+from tfbridge.sources.images import ImageDataset
 from tfbridge.sources.tfrecord import TFRecordDataset
 from tfbridge.writer import TFRecordWriter
 
@@ -16,7 +18,10 @@ __all__ = [
     "CorruptDataError",
     "Dataset",
     "Error",
+    "FixedLengthDataset",
     "Float",
+    "Image",
+    "ImageDataset",
     "Int",
     "Loader",
     "Ragged",

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import io
 import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from typing import Any, TypeAlias
 
 import numpy as np
+import PIL.Image
 import torch
 from numpy.typing import NDArray
 
@@ -20,6 +22,7 @@ from tfbridge.features import (
     TENSOR_CODES,
     Bytes,
     Float,
+    Image,
     Int,
     Raw,
     SerializedTensor,
@@ -29,7 +32,7 @@ from tfbridge.features import (
 )
 from tfbridge.ragged import Ragged
 
-Declaration: TypeAlias = Int | Float | Bytes | Text | Raw | SerializedTensor
+Declaration: TypeAlias = Int | Float | Bytes | Text | Raw | SerializedTensor | Image
 # Strings are held as objects, because NumPy's own string types drop trailing zero bytes.
 _Array: TypeAlias = NDArray[Any]
 
@@ -68,7 +71,7 @@ def encode_default(values: Sequence[Any]) -> bytes:
 def _is_required(declaration: Declaration) -> bool:
     if isinstance(declaration, Raw | SerializedTensor):
         return True
-    return declaration.default is None and not declaration.variable
+    return getattr(declaration, "default", None) is None and not declaration.variable
 
 
 def _entries(
@@ -115,6 +118,9 @@ def _feature(value: Any, declaration: Declaration | None) -> bytes:
         return _inferred_feature(value)
     if isinstance(declaration, Raw) and isinstance(value, bytes | bytearray | memoryview):
         return _bytes_list([_checked_raw_bytes(bytes(value), declaration)])
+    if isinstance(declaration, Image):
+        images = _from_items([*map(_encoded_image, value if declaration.shape else [value])])
+        return _bytes_list(_strings(_shaped(images, declaration.shape or (1,))))
     values = _shaped(_as_array(value), declaration.shape)
     if isinstance(declaration, Raw):
         return _bytes_list([_little_endian(values, declaration.dtype)])
@@ -128,6 +134,19 @@ def _feature(value: Any, declaration: Declaration | None) -> bytes:
     if isinstance(declaration, Text):
         _require_utf8(strings)
     return _bytes_list(strings)
+
+
+def _encoded_image(image: Any) -> bytes:
+    """Bytes are stored as they are, and pixels as PNG."""
+    if isinstance(image, bytes | bytearray | memoryview):
+        return bytes(image)
+    pixels = _as_array(image)
+    if pixels.dtype != np.uint8 or pixels.ndim not in (2, 3) or pixels.shape[2:] > (4,):
+        found = f"{pixels.dtype} {list(pixels.shape)}"
+        raise SchemaError(f"an image is encoded bytes or uint8 [H, W, C], not {found}")
+    stream = io.BytesIO()
+    PIL.Image.fromarray(pixels[..., 0] if pixels.shape[2:] == (1,) else pixels).save(stream, "PNG")
+    return stream.getvalue()
 
 
 def _inferred_feature(value: Any) -> bytes:

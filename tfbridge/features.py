@@ -10,7 +10,7 @@ from typing import Any, ClassVar, TypeAlias
 import numpy as np
 import torch
 
-from tfbridge.errors import whole_number
+from tfbridge.errors import one_of, whole_number
 
 Shape: TypeAlias = tuple[int | None, ...]
 ShapeLike: TypeAlias = Sequence[int | None] | int | None
@@ -199,6 +199,27 @@ class SerializedTensor(_Array):
 
     def __init__(self, dtype: Any, shape: ShapeLike) -> None:
         self._set(dtype=_dtype(dtype, "SerializedTensor", list(TENSOR_CODES)), shape=_shape(shape))
+
+
+@dataclass(frozen=True, init=False, repr=False)
+class Image(Feature):
+    """A JPEG, PNG, GIF, BMP or WebP image, told from content; given as uint8 [H, W, C].
+
+    Args:
+        channels: 1, 3 or 4; None keeps each image's own.
+        shape: `(n,)` or `(None,)` for a list of images, given as [n, H, W, C].
+        dct: `"fast"` decodes JPEG as TensorFlow does by default, and `"accurate"` as Pillow does.
+    """
+
+    channels: int | None = None
+    dct: str = "fast"
+
+    def __init__(self, channels: int | None = None, *, shape: ShapeLike = (), dct: str = "fast"):
+        one_of("channels", channels, (None, 1, 3, 4))
+        one_of("dct", dct, ("fast", "accurate"))
+        self._set(channels=channels, shape=_shape(shape), dct=dct)
+        if len(self.shape) > 1:
+            raise ValueError(f"shape counts images: it is (), (n,) or (None,), not {shape!r}")
 
 
 @dataclass(frozen=True, init=False, repr=False)

@@ -171,7 +171,10 @@ def _stack(rows: Sequence[Any], name: str, ragged: bool) -> torch.Tensor | Ragge
     if len(shapes) == 1 and not (ragged and shapes[0]):
         stacked: torch.Tensor = default_collate(list(rows))
         return stacked
-    if not all(shape and shape[1:] == shapes[0][1:] for shape in shapes):
+    images = not ragged and len(shapes[0]) == 3 and shapes[0][2] in (1, 3, 4)
+    if (images and len(shapes) > 1) or not all(
+        shape and shape[1:] == shapes[0][1:] for shape in shapes
+    ):
         raise SchemaError(unequal_shapes(name, shapes[0], shapes[1]))
     return Ragged(torch.cat(list(rows)), _offsets(rows))
 

@@ -89,7 +89,7 @@ def test_the_portable_kernels_pass_the_same_tests():
         assert not native.has_avx2()
         assert not native.has_hardware_crc()
         return
-    tests = [__file__, str(Path(__file__).parents[1] / "vision" / "test_resize.py")]
+    tests = [__file__, *map(str, Path(__file__).parents[1].glob("vision/test_[or]*.py"))]
     done = subprocess.run(
         [sys.executable, "-m", "pytest", "-q", *tests],
         env={**os.environ, "TFBRIDGE_PORTABLE": "1"},

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from helpers import loader, same_bits
+from helpers import loader, run_queues, same_bits
 
 import tfbridge as tb
 from examples.raw_images import images
@@ -40,16 +40,7 @@ def from_queues(tf, files, batcher, threads):
             batch = getattr(v1.train, batcher)([read() for _ in range(threads)], BATCH, **options)
         else:
             batch = getattr(v1.train, batcher)(read(), BATCH, num_threads=threads, **options)
-        batches, coordinator = [], v1.train.Coordinator()
-        with v1.Session() as session:
-            session.run(v1.local_variables_initializer())
-            runners = v1.train.start_queue_runners(session, coordinator)
-            with pytest.raises(tf.errors.OutOfRangeError):
-                while True:
-                    batches.append(session.run(batch))
-            coordinator.request_stop()
-            coordinator.join(runners)
-    return batches
+        return run_queues(tf, batch)
 
 
 @pytest.mark.parametrize("workers", [0, 2])

@@ -86,6 +86,14 @@ void bind_spans(nb::module_& module) {
              for (const Span& item : spans.items) sizes.push_back(static_cast<int64_t>(item.size));
              return to_array(std::move(sizes));
            })
+      .def("trimmed",
+           [](Spans spans, uint32_t front, uint32_t back) {
+             for (Span& item : spans.items) {
+               expect(item.size >= size_t{front} + back, "a string is too short");
+               item = {item.data + front, item.size - front - back};
+             }
+             return spans;
+           })
       .def("copies", copies)
       .def("texts", texts)
       .def("join_into", join_into, "out"_a);

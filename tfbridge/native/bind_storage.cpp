@@ -107,13 +107,6 @@ void bind_storage(nb::module_& module) {
     }
     return payloads;
   });
-  module.def("payloads", [](Spans frames) {
-    for (Span& item : frames.items) {
-      expect(item.size >= kFrameOverhead, "a frame is too short");
-      item = {item.data + kHeaderBytes, item.size - kFrameOverhead};
-    }
-    return frames;
-  });
   module.def("map_file", map_file);
 
   nb::class_<FileTable>(module, "FileTable")

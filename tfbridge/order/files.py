@@ -25,6 +25,10 @@ class Catalog(Protocol):
     @property
     def file_count(self) -> int: ...
 
+    @property
+    def free_to_list(self) -> bool:
+        """Whether all references are known without touching a file."""
+
     def count(self, file: int) -> int: ...
 
     def counts(self, files: Integers) -> Integers: ...
@@ -65,12 +69,17 @@ class Files:
             runs = runs[shuffled_range(len(runs), self.shuffle_seed, epoch)]
         if share:
             runs = _cut(self._counted(runs), *share.among(self.length()))
-        if self.at_once:
+        if self.at_once or self._in_one_piece:
             yield _as_one_block(self._counted(runs), epoch)
             return
         cycle_length = max(1, min(max(self.cycle_length, self.mixing), len(runs)))
         inputs = self.catalog.read(runs, epoch, cycle_length)
         yield from interleave(inputs, cycle_length, self.block_length)
+
+    @property
+    def _in_one_piece(self) -> bool:
+        # A million one-image files must not each cost a turn of a Python loop.
+        return self.catalog.free_to_list and self.cycle_length == 1
 
     @cached_property
     def _runs(self) -> Integers:
@@ -83,6 +92,9 @@ class Files:
     def _taken(self, count: int) -> Integers:
         """How many of the first `count` records each file supplies."""
         files = self.catalog.file_count
+        if self._in_one_piece:
+            counts = self.catalog.counts(np.arange(files))
+            return np.clip(count - (np.cumsum(counts) - counts), 0, counts)
         inputs = (numbered(self.catalog, file, 0, TO_END, 0) for file in range(files))
         cursor = Cursor(interleave(inputs, min(self.cycle_length, files), self.block_length))
         taken = np.zeros(files, np.int64)

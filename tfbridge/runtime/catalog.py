@@ -35,7 +35,9 @@ class OpenCatalog:
         self.damage: deque[Error] = deque()  # broken files that were passed over, to be reported
         self.cancelled = threading.Event()
         self._reader, self._threads, self._skip_errors = reader, threads, skip_errors
-        self._counts = np.full(self.file_count, _UNCOUNTED)
+        known = self.source.known_counts()
+        self.free_to_list = known is not None and source.seekable
+        self._counts = np.full(self.file_count, _UNCOUNTED) if known is None else known
         self._streams: Streams | None = None
 
     def count(self, file: int) -> int:

@@ -7,9 +7,10 @@ A column has one row for each record. It is a NumPy array, a list of Python valu
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import count, pairwise
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -64,12 +65,56 @@ def joined(
     return out
 
 
+@dataclass(slots=True)
+class Grouped(Deferred):
+    """Several deferred items in each row. If `fixed`, every row has equally many."""
+
+    items: Deferred
+    offsets: Integers
+    fixed: bool = False
+
+    def resolve(self, memory: Memory) -> Column:
+        try:
+            items = self.items.resolve(memory)
+        except RowError as error:
+            error.row = row_of(self.offsets, error.row)
+            raise
+        return self.around(items)
+
+    def around(self, items: Column) -> Column:
+        """These rows, of items that are no longer deferred."""
+        if isinstance(items, Unequal):
+            return Unequal(map(_stacked, count(), split_list(items, self.offsets)))
+        assert isinstance(items, np.ndarray | Rows)
+        if self.fixed and isinstance(items, np.ndarray):
+            size = int(self.offsets[1]) if len(self.offsets) > 1 else 0
+            return items.reshape(len(self.offsets) - 1, size, *items.shape[1:])
+        return Rows(items, self.offsets)
+
+
+def _stacked(row: int, arrays: list[Array]) -> Array:
+    for array in arrays:
+        if array.shape != arrays[0].shape:
+            raise RowError(SchemaError, row, unequal_shapes("field", arrays[0].shape, array.shape))
+    return np.stack(arrays) if arrays else np.empty((0, 0, 0, 0), np.uint8)
+
+
 Column: TypeAlias = Array | list[Any] | Rows | Deferred
 Columns: TypeAlias = dict[str, Column]
 
 
 def resolved(column: Column, memory: Memory) -> Column:
     return column.resolve(memory) if isinstance(column, Deferred) else column
+
+
+@contextmanager
+def blaming(field: str) -> Iterator[None]:
+    """Name the field in an error about one of its rows."""
+    try:
+        yield
+    except RowError as error:
+        error.field = field
+        raise
 
 
 def row_of(offsets: Integers, item: int) -> int:
@@ -103,9 +148,9 @@ def _whole(name: str, column: Column, memory: Memory) -> Any:
     return column
 
 
-def as_examples(columns: Columns, count: int, memory: Memory) -> list[dict[str, Any]]:
+def as_examples(columns: Columns, rows: int, memory: Memory) -> list[dict[str, Any]]:
     if not columns:
-        return [{} for _ in range(count)]
+        return [{} for _ in range(rows)]
     values = [_each_row(resolved(column, memory), memory) for column in columns.values()]
     return [dict(zip(columns, row, strict=True)) for row in zip(*values, strict=True)]
 

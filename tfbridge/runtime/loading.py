@@ -13,7 +13,7 @@ from tfbridge.errors import Error, RowError
 from tfbridge.order.random import record_words
 from tfbridge.order.refs import Refs
 from tfbridge.ragged import collate
-from tfbridge.runtime.columns import Columns, as_batch, as_examples, resolved
+from tfbridge.runtime.columns import Columns, as_batch, as_examples, blaming, resolved
 from tfbridge.runtime.memory import Memory
 from tfbridge.runtime.plan import Batch, Map, Plan, Transform
 from tfbridge.runtime.source import Source
@@ -114,7 +114,8 @@ class Loading:
                 columns = transform_columns(stage, stream, columns, refs, self._memory)
             for name, column in columns.items():
                 if type(column) is not np.ndarray:
-                    columns[name] = resolved(column, self._memory)
+                    with blaming(name):
+                        columns[name] = resolved(column, self._memory)
             return columns
 
         columns = self._placed(refs, load)

@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from tfbridge.order.refs import Refs
+from tfbridge.order.refs import Integers, Refs
 from tfbridge.runtime.columns import Columns
 from tfbridge.runtime.memory import Memory
 
@@ -36,6 +36,10 @@ class Source(ABC):
         For a damaged file, raise `CorruptDataError.at(...)` with `record` set to the number of
         intact records before the damage.
         """
+
+    def known_counts(self) -> Integers | None:
+        """Every file's count, if that takes no reading. `count` is then never called."""
+        return None
 
     def scan(self, file: int, start: int, stop: int | None) -> Iterator[Refs]:
         """Read records `start` to `stop` in sequence, as references that hold what `load` needs."""

@@ -2,33 +2,63 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from itertools import pairwise
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import torch
 
-from tfbridge import native
-from tfbridge.errors import RowError, SchemaError
+from tfbridge.errors import RowError
 from tfbridge.order.random import record_words
 from tfbridge.order.refs import Refs
 from tfbridge.ragged import Ragged, is_variable, mark_variable
 from tfbridge.runtime.columns import (
     Column,
     Columns,
+    Grouped,
     Rows,
-    Scattered,
     Unequal,
     as_batch,
     as_examples,
-    resolved,
+    blaming,
 )
+from tfbridge.runtime.images import as_clips, computed
 from tfbridge.runtime.memory import Array, Memory
 from tfbridge.runtime.plan import Transform
-from tfbridge.vision.program import Clips, compile_ops, run
+from tfbridge.vision.program import Program, compile_ops
 
-_NO_DRAWS = np.empty((0, 0))
+
+class _Field:
+    """A column as a flat run of images or clips. Rows that hold lists of images are unpacked."""
+
+    def __init__(self, name: str, column: Column, rows: int, memory: Memory) -> None:
+        self._name, self._memory = name, memory
+        self._levels: list[Grouped] = []
+        self.rows = np.arange(rows)  # the row of each item
+        while isinstance(column, Grouped):
+            self._levels.append(column)
+            self.rows = self.rows.repeat(np.diff(column.offsets))
+            column = column.items
+        self._items = column
+        with self.blamed():
+            self.clips = as_clips(column, memory)
+
+    def result(self, program: Program) -> Column:
+        with self.blamed():
+            column = computed(program, self.clips, self._items, self._memory)
+        with blaming(self._name):
+            for level in reversed(self._levels):
+                column = level.around(column)
+        return column
+
+    @contextmanager
+    def blamed(self) -> Iterator[None]:
+        try:
+            yield
+        except RowError as error:
+            error.row, error.field = int(self.rows[error.row]) if len(self.rows) else 0, self._name
+            raise
 
 
 def transform_columns(
@@ -36,22 +66,22 @@ def transform_columns(
 ) -> Columns:
     columns = dict(columns)
     for group, (names, ops) in enumerate(stage.groups):
-        streams = range(stream << 32 | group << 16, 2**64)
         draws = [
-            record_words(stage.seed, own, refs, op.draws) / 2**32 if op.draws else _NO_DRAWS
-            for own, op in zip(streams, ops, strict=False)
+            record_words(stage.seed, stream << 32 | group << 16 | place, refs, op.draws) / 2**32
+            for place, op in enumerate(ops)
         ]
-        leader = None
+        # Fields whose items pair up are cropped in step; any others only share the draws.
+        paired: dict[bytes, dict[str, _Field]] = {}
         for name in names:
-            try:
-                clips = _as_clips(_field(columns, name), memory)
-                program = compile_ops(ops, clips, draws, leader)
-                values = run(program, clips, memory.empty)
-            except RowError as error:
-                error.field = name
-                raise
-            columns[name] = _as_column(values, program.shapes(), isinstance(columns[name], Rows))
-            leader = leader or program
+            field = _Field(name, _field(columns, name), len(refs), memory)
+            paired.setdefault(field.rows.tobytes(), {})[name] = field
+        for fields in paired.values():
+            first = next(iter(fields.values()))
+            with first.blamed():
+                clips = [field.clips for field in fields.values()]
+                programs = compile_ops(ops, clips, [own[first.rows] for own in draws])
+            for (name, field), program in zip(fields.items(), programs, strict=True):
+                columns[name] = field.result(program)
     return columns
 
 
@@ -102,30 +132,3 @@ def _field(item: Any, name: str) -> Any:
 
 def _array(value: Any) -> Array:
     return value.detach().numpy() if isinstance(value, torch.Tensor) else np.asarray(value)
-
-
-def _as_clips(column: Column, memory: Memory) -> Clips:
-    if isinstance(column, Scattered):
-        return Clips.alike(column.spans, column.shape, column.dtype)
-    column = resolved(column, memory)
-    if isinstance(column, np.ndarray):
-        offsets = np.arange(len(column) + 1) * column[0].nbytes
-        spans = native.Spans.cut(np.ascontiguousarray(column), offsets)
-        return Clips.alike(spans, column.shape[1:], column.dtype)
-    if isinstance(column, Rows) and isinstance(column.values, np.ndarray):
-        bounds = pairwise(column.offsets.tolist())
-        column = Unequal(column.values[start:stop] for start, stop in bounds)
-    if not isinstance(column, Unequal):
-        raise RowError(SchemaError, 0, "transform needs an image, and this field is not an array")
-    return Clips.of(column)
-
-
-def _as_column(values: Array, shapes: Array, ragged: bool) -> Column:
-    """Give shapes to results that lie end to end."""
-    if ragged and shapes.shape[1] == 4 and (shapes[:, 1:] == shapes[0, 1:]).all():
-        offsets = np.concatenate([[0], np.cumsum(shapes[:, 0])])
-        return Rows(values.reshape(offsets[-1], *shapes[0, 1:]), offsets)
-    if (shapes == shapes[0]).all():
-        return values.reshape(len(shapes), *shapes[0])
-    parts = np.split(values, np.cumsum(shapes.prod(axis=1))[:-1])
-    return Unequal(part.reshape(shape) for part, shape in zip(parts, shapes, strict=True))

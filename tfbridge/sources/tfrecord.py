@@ -114,7 +114,9 @@ class TFRecordSource(Source):
                 starts, offsets = self._offsets.locate(refs.file, refs.record)
                 block = memory.scratch([int(offsets[-1])], np.uint8)
                 self._ranges.read(refs.file, starts, offsets, block, frames=True)
-                payloads = native.payloads(native.Spans.cut(block, offsets))
+                payloads = native.Spans.cut(block, offsets).trimmed(
+                    framing.HEADER_BYTES, framing.FOOTER_BYTES
+                )
         return (
             self._parser.parse(payloads, memory) if self._parser else {"record": payloads.copies()}
         )

@@ -37,8 +37,11 @@ class DataFile:
     location: str
 
     @staticmethod
-    def named(name: str) -> DataFile:
-        return DataFile(name, os.path.realpath(name))
+    def named(name: str, directory: str | None = None) -> DataFile:
+        """`directory` is what a relative name is relative to, if not the current one."""
+        return DataFile(
+            name, os.path.join(directory, name) if directory else os.path.realpath(name)
+        )
 
     def open(self) -> BinaryIO:
         return open(self.location, "rb", buffering=0)

@@ -15,7 +15,8 @@ from tfbridge.storage.signatures import seems_to_be
 
 MAX_RECORD_BYTES = 2**31 - 1  # also protobuf's limit
 HEADER_BYTES = 12
-OVERHEAD_BYTES = 16
+FOOTER_BYTES = 4
+OVERHEAD_BYTES = HEADER_BYTES + FOOTER_BYTES
 REMEDY = 'restore the file, or pass on_error="skip" to read what is intact'
 _BEST_DEFLATE_RATIO = 1032
 

@@ -6,12 +6,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from tfbridge.vision.program import CHANNELS, Code, Draws, Op, Program
+from tfbridge.vision.program import CHANNELS, Code, Draws, FieldOp, Program, real
 
 
 @dataclass
-class Normalize(Op):
+class Normalize(FieldOp):
     """(x - mean) / std, as float32. Each is one number or one for each channel.
 
     Both are on the stored scale, which is 0 to 255 for uint8. It is computed as
@@ -30,7 +31,7 @@ class Normalize(Op):
             raise ValueError(f"mean and std must be finite and std not 0: {self.mean}, {self.std}")
         self._pairs = np.stack(np.broadcast_arrays(1 / std, mean / std), axis=1)
 
-    def compile(self, program: Program, draws: Draws, leader: Program | None) -> None:
+    def compile_field(self, program: Program, draws: Draws) -> None:
         count = len(self._pairs)
         if count > 1:
             problem = f"Normalize has values for {count} channels, which this image does not have"
@@ -38,3 +39,91 @@ class Normalize(Op):
         program.add(Code.NORMALIZE, len(program.constants), count)
         program.constants += self._pairs.ravel().tolist()
         program.is_float = True
+
+
+@dataclass
+class Standardize(FieldOp):
+    """Give each image or frame mean 0 and variance 1, as `per_image_standardization` does."""
+
+    def compile_field(self, program: Program, draws: Draws) -> None:
+        program.add(Code.STANDARDIZE)
+        program.is_float = True
+
+
+@dataclass
+class Grayscale(FieldOp):
+    """Turn RGB into one channel, as `rgb_to_grayscale` does. Grey stays as it is."""
+
+    def compile_field(self, program: Program, draws: Draws) -> None:
+        channels = program.sizes[:, CHANNELS]
+        program.require((channels == 1) | (channels == 3), "Grayscale needs an RGB image")
+        program.add(Code.GRAYSCALE)
+        channels[:] = 1
+
+
+def _brighten(program: Program, delta: ArrayLike, largest: float) -> None:
+    if not program.is_float and largest > 1:
+        raise ValueError(
+            f"on uint8 pixels brightness is a share of the full range, as in TensorFlow; for "
+            f"{largest:g} levels give {largest:g} / 255"
+        )
+    program.add(Code.BRIGHTNESS, np.multiply(delta, 1 if program.is_float else 255))
+
+
+@dataclass
+class Brightness(FieldOp):
+    """Add `delta`. As in TensorFlow, on uint8 pixels it is a share of the full range."""
+
+    delta: float
+
+    def __post_init__(self) -> None:
+        self.delta = real("delta", self.delta)
+
+    def compile_field(self, program: Program, draws: Draws) -> None:
+        _brighten(program, self.delta, abs(self.delta))
+
+
+@dataclass
+class RandomBrightness(FieldOp):
+    """`Brightness` with a delta drawn uniformly from -`max_delta` to `max_delta`."""
+
+    max_delta: float
+
+    draws = 1
+
+    def __post_init__(self) -> None:
+        if real("max_delta", self.max_delta) < 0:
+            raise ValueError(f"max_delta must be at least 0, not {self.max_delta}")
+
+    def compile_field(self, program: Program, draws: Draws) -> None:
+        _brighten(program, (2 * draws[:, 0] - 1) * self.max_delta, self.max_delta)
+
+
+@dataclass
+class Contrast(FieldOp):
+    """Scale each value's distance from its frame's channel mean, as `adjust_contrast` does."""
+
+    factor: float
+
+    def __post_init__(self) -> None:
+        self.factor = real("factor", self.factor)
+
+    def compile_field(self, program: Program, draws: Draws) -> None:
+        program.add(Code.CONTRAST, self.factor)
+
+
+@dataclass
+class RandomContrast(FieldOp):
+    """`Contrast` with a factor drawn uniformly from `lower` to `upper`."""
+
+    lower: float
+    upper: float
+
+    draws = 1
+
+    def __post_init__(self) -> None:
+        if not 0 <= real("lower", self.lower) <= real("upper", self.upper):
+            raise ValueError(f"0 <= lower <= upper must hold, not {self.lower} and {self.upper}")
+
+    def compile_field(self, program: Program, draws: Draws) -> None:
+        program.add(Code.CONTRAST, self.lower + draws[:, 0] * (self.upper - self.lower))

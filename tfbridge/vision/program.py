@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
+from numbers import Real
 from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
@@ -17,7 +19,12 @@ from tfbridge.errors import RowError, SchemaError
 Integers: TypeAlias = NDArray[np.int64]
 Draws: TypeAlias = NDArray[np.float64]  # uniform in [0, 1), one row for each record
 
+Allocate: TypeAlias = Callable[[Sequence[int], DTypeLike], NDArray[Any]]
+# decode(row, out, rows) fills at least the first `rows` rows of each frame of `out`.
+Decode: TypeAlias = Callable[[int, NDArray[np.uint8], int], None]
+
 FRAMES, HEIGHT, WIDTH, CHANNELS = range(4)
+AREA = slice(HEIGHT, WIDTH + 1)
 
 
 class Code(IntEnum):
@@ -41,7 +48,7 @@ METHODS = ("bilinear", "antialias", "nearest", "tf1", "tf1_nearest")  # `Method`
 class Clips:
     """One image or clip for each record. `sizes` has (frames, height, width, channels) of each."""
 
-    spans: native.Spans
+    pixels: native.Spans | Decode
     sizes: Integers
     is_float: bool
     rank: int
@@ -98,6 +105,15 @@ class Program:
             row = int(np.argmin(sound))
             raise RowError(SchemaError, row, f"{problem}: it is {self.sizes[row, 1:].tolist()}")
 
+    def rows_needed(self, clips: Clips) -> list[int]:
+        """How far down each input is read."""
+        for step in self.steps.transpose(1, 2, 0):
+            if (step[0] == Code.CROP).all():
+                return [int(bottom) for bottom in step[1] + step[3]]
+            if not ((step[0] == Code.FLIP) & (step[2] == 0)).all():  # left to right keeps the rows
+                break
+        return [*clips.sizes[:, HEIGHT].tolist()]
+
     def shapes(self) -> Integers:
         """Each record's result shape."""
         axes = [CHANNELS, HEIGHT, WIDTH] if self.channels_first else [HEIGHT, WIDTH, CHANNELS]
@@ -113,35 +129,71 @@ class Op(ABC):
     draws: ClassVar[int] = 0  # random numbers needed for each record
 
     @abstractmethod
-    def compile(self, program: Program, draws: Draws, leader: Program | None) -> None:
-        """Add this op's step. `leader` is the finished program of a tuple's first field."""
+    def compile(self, programs: Sequence[Program], draws: Draws) -> None:
+        """Add this op's steps, for each field of a tuple."""
+
+
+class FieldOp(Op):
+    """An op for which fields need not know of each other."""
+
+    @abstractmethod
+    def compile_field(self, program: Program, draws: Draws) -> None: ...
+
+    def compile(self, programs: Sequence[Program], draws: Draws) -> None:
+        for program in programs:
+            self.compile_field(program, draws)
+
+
+def real(name: str, value: Any) -> float:
+    """A finite number argument."""
+    if not isinstance(value, Real) or not math.isfinite(value):
+        raise ValueError(f"{name} must be a finite number, not {value!r}")
+    return float(value)
 
 
 def compile_ops(
-    ops: Sequence[Op], clips: Clips, draws: Sequence[Draws], leader: Program | None
-) -> Program:
-    steps = np.zeros((len(clips.sizes), sum(op.steps for op in ops), 5))
-    program = Program(clips.sizes.copy(), clips.is_float, clips.rank, steps)
+    ops: Sequence[Op], fields: Sequence[Clips], draws: Sequence[Draws]
+) -> list[Program]:
+    shape = len(fields[0].sizes), sum(op.steps for op in ops), 5
+    programs = [
+        Program(clips.sizes.copy(), clips.is_float, clips.rank, np.zeros(shape)) for clips in fields
+    ]
     for op, own_draws in zip(ops, draws, strict=True):
-        op.compile(program, own_draws, leader)
-    return program
+        op.compile(programs, own_draws)
+    return programs
 
 
-def run(
-    program: Program, clips: Clips, empty: Callable[[Sequence[int], DTypeLike], NDArray[Any]]
-) -> NDArray[Any]:
+def run(program: Program, clips: Clips, empty: Allocate, scratch: Allocate) -> NDArray[Any]:
     """All results, end to end in one flat array."""
-    total = int(program.sizes.prod(axis=1).sum())
-    out = empty([total], np.float32 if program.is_float else np.uint8)
-    native.transform_clips(
-        clips.spans,
-        clips.sizes,
-        clips.is_float,
-        program.steps,
-        program.constants,
-        out,
-        program.sizes,
-        program.is_float,
-        program.channels_first,
-    )
+    counts = program.sizes.prod(axis=1)
+    out = empty([int(counts.sum())], np.float32 if program.is_float else np.uint8)
+
+    def transform(pixels: native.Spans, rows: slice, into: NDArray[Any]) -> None:
+        native.transform_clips(
+            pixels,
+            clips.sizes[rows],
+            clips.is_float,
+            program.steps[rows],
+            program.constants,
+            into,
+            program.sizes[rows],
+            program.is_float,
+            program.channels_first,
+        )
+
+    if isinstance(clips.pixels, native.Spans):
+        transform(clips.pixels, slice(None), out)
+        return out
+    # One at a time, so that each is transformed while it is still in the processor's cache.
+    unchanged = not program.length and not program.channels_first
+    canvas = out if unchanged else scratch([int(clips.sizes.prod(axis=1).max(initial=0))], np.uint8)
+    start = 0
+    each = zip(clips.sizes.tolist(), counts.tolist(), program.rows_needed(clips), strict=True)
+    for row, (shape, count, rows) in enumerate(each):
+        result = out[start : start + count]
+        pixels = (result if unchanged else canvas[: math.prod(shape)]).reshape(shape)
+        clips.pixels(row, pixels, rows)
+        if not unchanged:
+            transform(native.Spans.of([pixels]), slice(row, row + 1), result)
+        start += count
     return out

@@ -6,7 +6,7 @@ import math
 from collections.abc import Mapping
 
 from tfbridge.errors import RowError, SchemaError
-from tfbridge.features import KIND_NAMES, Feature, FeatureList, ListFeature
+from tfbridge.features import KIND_NAMES, Feature, FeatureList, Image, ListFeature
 from tfbridge.sources.example.survey import (
     DECLARATIONS,
     INFERENCE_RECORDS,
@@ -73,7 +73,7 @@ def _mismatch(
         text = f"the record holds {held} values, but {cell!r} reads {read}"
         fix = DECLARATIONS[found](cell.shape if isinstance(cell, ListFeature) else ())
     elif problem == "count":
-        takes = math.prod(cell.fixed_shape) if isinstance(cell, ListFeature) else 1
+        takes = math.prod(cell.fixed_shape) if isinstance(cell, ListFeature | Image) else 1
         some = "a multiple of " if cell.variable and takes > 1 else ""
         text = f"the record holds {found} values, but {cell!r} takes {some}{takes}"
     elif seen and seen.sequence != isinstance(declared, FeatureList):

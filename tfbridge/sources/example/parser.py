@@ -18,6 +18,7 @@ from tfbridge.features import (
     Feature,
     FeatureList,
     Float,
+    Image,
     Int,
     ListFeature,
     Raw,
@@ -26,7 +27,8 @@ from tfbridge.features import (
     dtype_name,
 )
 from tfbridge.order.refs import Integers
-from tfbridge.runtime.columns import Column, Columns, Rows, resolved, row_of, split_list
+from tfbridge.runtime.columns import Column, Columns, Deferred, Grouped, Rows, row_of, split_list
+from tfbridge.runtime.images import Encoded
 from tfbridge.runtime.memory import BFLOAT16, LARGE_BYTES, Array, Memory, numpy_dtype
 from tfbridge.sources.example import arrays
 from tfbridge.sources.example.mismatch import explain
@@ -115,8 +117,8 @@ def _gathered(field: _Field, parsed: native.Parsed, index: int, memory: Memory) 
     except RowError as error:
         error.row, error.field = row_of(item_offsets[cell_offsets], error.row), field.name
         raise
-    cells = _grouped(items, item_offsets, memory) if field.variable else items
-    return _grouped(cells, cell_offsets, memory) if field.sequence else cells
+    cells = _grouped(items, item_offsets) if field.variable else items
+    return _grouped(cells, cell_offsets) if field.sequence else cells
 
 
 def _items(field: _Field, parsed: native.Parsed, index: int, count: int, memory: Memory) -> Column:
@@ -129,6 +131,11 @@ def _items(field: _Field, parsed: native.Parsed, index: int, count: int, memory:
     strings = parsed.strings(index)
     if isinstance(cell, Raw):
         return arrays.raw_column(cell, strings, memory)
+    if isinstance(cell, Image):
+        images: Deferred = Encoded(strings, cell.channels, cell.dct == "accurate")
+        if not field.shape:
+            return images
+        return Grouped(images, np.arange(count + 1) * field.shape[0], fixed=True)
     if isinstance(cell, SerializedTensor):
         return arrays.tensor_column(cell, strings, memory)
     try:
@@ -139,12 +146,10 @@ def _items(field: _Field, parsed: native.Parsed, index: int, count: int, memory:
     return arrays.nested(values, field.shape)
 
 
-def _grouped(items: Column, offsets: Integers, memory: Memory) -> Column:
-    values = resolved(items, memory)
-    if isinstance(values, list):
-        return split_list(values, offsets)
-    assert isinstance(values, np.ndarray | Rows)
-    return Rows(values, offsets)
+def _grouped(items: Column, offsets: Integers) -> Column:
+    if isinstance(items, list):
+        return split_list(items, offsets)
+    return Grouped(items, offsets) if isinstance(items, Deferred) else Rows(items, offsets)
 
 
 def _converted(field: _Field, stored: Array, memory: Memory) -> Array:

@@ -1,0 +1,61 @@
+"""Object detection records: one image and any number of boxes, flipped together."""
+
+import tempfile
+from typing import Any
+
+import numpy as np
+import torch
+
+import tfbridge as tb
+
+EDGES = [f"image/object/bbox/{edge}" for edge in ("xmin", "ymin", "xmax", "ymax")]
+FEATURES = {
+    "image/encoded": tb.Image(channels=3),
+    "image/object/class/label": tb.Int((None,)),
+    **dict.fromkeys(EDGES, tb.Float((None,))),
+}
+
+
+def flip_at_random(batch: dict[str, Any], rng: np.random.Generator) -> dict[str, Any]:
+    """Boxes are fractions of the image, so they survive resizing but must be flipped."""
+    images, labels = batch["image/encoded"], batch["image/object/class/label"]
+    boxes = torch.stack([batch[edge].values for edge in EDGES], dim=1)
+    flipped = torch.from_numpy(rng.random(len(images)) < 0.5)
+    images[flipped] = images[flipped].flip(-1)
+    mirrored = flipped.repeat_interleave(labels.lengths)
+    boxes[mirrored, ::2] = 1 - boxes[mirrored, ::2].flip(1)
+    return {"image": images, "boxes": tb.Ragged(boxes, labels.offsets), "labels": labels}
+
+
+def detections(files: list[str], batch_size: int) -> tb.Dataset:
+    ops = [tb.vision.Resize((64, 64)), tb.vision.ChannelsFirst()]
+    data = tb.TFRecordDataset(files, FEATURES).transform({"image/encoded": ops})
+    return data.shuffle().batch(batch_size).random_map(flip_at_random)
+
+
+def write_squares(path: str, count: int) -> list[str]:
+    """Images of several sizes, with up to two white boxes on black."""
+    rng = np.random.default_rng(0)
+    with tb.TFRecordWriter(path, features=FEATURES) as writer:
+        for number in range(count):
+            side = 40 * (1 + number % 4)
+            image = np.zeros((side, side, 3), np.uint8)
+            corners = rng.integers(0, 7, (number % 3, 2)) / 10
+            boxes = np.hstack([corners, corners + 0.3])
+            for left, top, right, bottom in (boxes * side).round().astype(int):
+                image[top:bottom, left:right] = 255
+            edges = dict(zip(EDGES, boxes.T, strict=True))
+            writer.write(
+                {"image/encoded": image, "image/object/class/label": [1] * len(boxes), **edges}
+            )
+    return list(writer.files)
+
+
+def main() -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        for batch in tb.Loader(detections(write_squares(f"{folder}/squares", 8), 4)):
+            print(batch["image"].shape, batch["boxes"].lengths, batch["boxes"].padded().shape)
+
+
+if __name__ == "__main__":
+    main()

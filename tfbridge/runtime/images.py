@@ -1,0 +1,64 @@
+"""Columns of images: as input to `tb.vision`, and as its results."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+
+from tfbridge import native
+from tfbridge.errors import RowError, SchemaError
+from tfbridge.runtime.columns import Column, Deferred, Rows, Scattered, Unequal, resolved
+from tfbridge.runtime.memory import Array, Memory
+from tfbridge.vision.decoding import encoded_clips
+from tfbridge.vision.program import Clips, Program, compile_ops, run
+
+
+@dataclass(slots=True)
+class Encoded(Deferred):
+    """One encoded image in each row."""
+
+    images: native.Spans | Sequence[bytes]
+    channels: int | None
+    accurate_dct: bool
+
+    def clips(self) -> Clips:
+        return encoded_clips(self.images, self.channels, self.accurate_dct)
+
+    def resolve(self, memory: Memory) -> Column:
+        clips = self.clips()
+        return computed(compile_ops((), [clips], ())[0], clips, self, memory)
+
+
+def as_clips(column: Column, memory: Memory) -> Clips:
+    if isinstance(column, Encoded):
+        return column.clips()
+    if isinstance(column, Scattered):
+        return Clips.alike(column.spans, column.shape, column.dtype)
+    column = resolved(column, memory)
+    if isinstance(column, np.ndarray):
+        offsets = np.arange(len(column) + 1) * column[:1].nbytes
+        spans = native.Spans.cut(np.ascontiguousarray(column), offsets)
+        return Clips.alike(spans, column.shape[1:], column.dtype)
+    if isinstance(column, Rows) and isinstance(column.values, np.ndarray):
+        bounds = pairwise(column.offsets.tolist())
+        column = Unequal(column.values[start:stop] for start, stop in bounds)
+    if not isinstance(column, Unequal):
+        problem = "transform needs pixels; declare the field as tb.Image or tb.Raw"
+        raise RowError(SchemaError, 0, problem)
+    return Clips.of(column)
+
+
+def computed(program: Program, clips: Clips, before: Column, memory: Memory) -> Column:
+    """Run a program, and give its results the form that the column had `before`."""
+    values, shapes = run(program, clips, memory.empty, memory.scratch), program.shapes()
+    if not len(shapes):
+        return values.reshape([0] * (1 + shapes.shape[1]))
+    if isinstance(before, Rows) and clips.rank == 4 and (shapes[:, 1:] == shapes[0, 1:]).all():
+        return Rows(values.reshape(before.offsets[-1], *shapes[0, 1:]), before.offsets)
+    if (shapes == shapes[0]).all():
+        return values.reshape(len(shapes), *shapes[0])
+    parts: list[Array] = np.split(values, np.cumsum(shapes.prod(axis=1))[:-1])
+    return Unequal(part.reshape(shape) for part, shape in zip(parts, shapes, strict=True))

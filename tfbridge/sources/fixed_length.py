@@ -1,0 +1,171 @@
+"""Files of fixed-length records, such as CIFAR's and MNIST's: plain or gzipped."""
+
+from __future__ import annotations
+
+import io
+import math
+from collections.abc import Iterator, Mapping
+from itertools import accumulate
+
+import numpy as np
+
+from tfbridge import native
+from tfbridge.dataset import Dataset
+from tfbridge.errors import CorruptDataError, Error, whole_number
+from tfbridge.features import Raw
+from tfbridge.order.refs import Refs
+from tfbridge.runtime.columns import Columns, Scattered
+from tfbridge.runtime.memory import Memory, numpy_dtype
+from tfbridge.runtime.source import Source
+from tfbridge.storage import cache
+from tfbridge.storage.compression import BrokenStreamError, read_blocks
+from tfbridge.storage.files import DataFile, RangeReader
+from tfbridge.storage.patterns import Files, resolve
+
+_GZIP_MAGIC = b"\x1f\x8b\x08"
+_RECORDS_IN_A_BLOCK = 8192
+
+
+class FixedLengthSource(Source):
+    def __init__(
+        self, files: tuple[str, ...], fields: Mapping[str, Raw], header: int, footer: int
+    ) -> None:
+        self.files, self.features = files, dict(fields)
+        self._header, self._footer = header, footer
+        sizes = [raw.dtype.itemsize * math.prod(raw.fixed_shape) for raw in fields.values()]
+        self._ends = dict(zip(fields, accumulate(sizes), strict=True))
+        self._size = sum(sizes)
+        self._data = tuple(map(DataFile.named, files))
+        self._compression = tuple(map(self._detect, self._data))
+        self.seekable = not any(self._compression)
+
+    def open(self) -> None:
+        self._ranges = RangeReader(self._data)
+
+    def close(self) -> None:
+        self._ranges.close()
+
+    def count(self, file: int) -> int:
+        data, stamp = self._data[file], self._data[file].stamp()
+        if self.seekable:
+            self._ranges.attach(file, stamp)
+        if not self._compression[file]:
+            return self._records_in(file, stamp.size)
+        cached = cache.Entry("inflated size", data.location, tuple(stamp))
+        size = cached.load()
+        if size is None:
+            size = cached.save(np.array([sum(map(len, self._blocks(file)))]))
+        return self._records_in(file, int(size[0]))
+
+    def scan(self, file: int, start: int, stop: int | None) -> Iterator[Refs]:
+        pending, total, record = bytearray(), 0, 0
+        for block in self._blocks(file):
+            pending += block[max(self._header - total, 0) :]
+            total += len(block)
+            reached = self._whole_records(total)
+            end = reached if stop is None else min(reached, stop)
+            for first in range(max(record, start), end, _RECORDS_IN_A_BLOCK):
+                bounds = np.arange(first, min(first + _RECORDS_IN_A_BLOCK, end) + 1)
+                held = native.Spans.cut(pending, (bounds - record) * self._size).copies()
+                yield Refs.of(file, bounds[:-1], size=self._size, held=held)
+            if end == stop:
+                return
+            del pending[: (reached - record) * self._size]
+            record = reached
+        self._records_in(file, total)
+
+    def load(self, refs: Refs, memory: Memory) -> Columns:
+        if refs.held is not None:
+            records = native.Spans.of(refs.held.tolist())
+        else:
+            offsets = np.arange(len(refs) + 1) * self._size
+            block = memory.scratch([len(refs) * self._size], np.uint8)
+            self._ranges.read(refs.file, self._header + refs.record * self._size, offsets, block)
+            records = native.Spans.cut(block, offsets)
+        columns: Columns = {}
+        for (name, end), start in zip(self._ends.items(), [0, *self._ends.values()], strict=False):
+            raw, spans = self.features[name], records.trimmed(start, self._size - end)
+            columns[name] = Scattered(spans, numpy_dtype(raw.dtype), raw.fixed_shape)
+        return columns
+
+    def offsets(self, refs: Refs) -> list[int]:
+        return [self._header + record * self._size for record in refs.record.tolist()]
+
+    def _detect(self, file: DataFile) -> str | None:
+        """Records may begin with any bytes, so gzip's magic alone does not decide."""
+        head = file.head(4096)
+        if not head.startswith(_GZIP_MAGIC):
+            return None
+        if (file.stamp().size - self._header - self._footer) % self._size:
+            return "gzip"
+        try:
+            next(read_blocks(io.BytesIO(head), "gzip"), None)
+        except BrokenStreamError:
+            return None
+        return "gzip"
+
+    def _blocks(self, file: int) -> Iterator[bytes]:
+        total = 0
+        with self._data[file].open() as stream:
+            try:
+                for block in read_blocks(stream, self._compression[file]):
+                    total += len(block)
+                    yield block
+            except BrokenStreamError as error:
+                raise self._damage(file, total, str(error)) from None
+
+    def _whole_records(self, size: int) -> int:
+        return max(size - self._header - self._footer, 0) // self._size
+
+    def _records_in(self, file: int, size: int) -> int:
+        body = size - self._header - self._footer
+        if body < 0:
+            raise self._damage(file, size, f"its {size} bytes are fewer than its header and footer")
+        if body % self._size:
+            problem = f"the last record has {body % self._size} of its {self._size} bytes"
+            raise self._damage(
+                file, size, f"{problem}; check the fields, header_bytes and footer_bytes"
+            )
+        return body // self._size
+
+    def _damage(self, file: int, size: int, problem: str) -> Error:
+        record = self._whole_records(size)
+        offset = self._header + record * self._size
+        field = next(name for name, end in self._ends.items() if offset + end + self._footer > size)
+        problem += '; on_error="skip" reads the records before it'
+        return CorruptDataError.at(
+            self.files[file], problem, record=record, offset=offset, field=field
+        )
+
+
+class FixedLengthDataset(Dataset):
+    """Records of one size, each a run of `tb.Raw` fields. Gzip is told from content.
+
+    Args:
+        files: a path, glob, directory, `name@N`, or a list of these.
+        fields: the parts of a record, in order: `{"label": tb.Raw("uint8", ()), ...}`.
+        header_bytes: bytes to pass over at the start of each file.
+        footer_bytes: bytes to pass over at its end.
+        on_error: `"skip"` logs a partial last record and reads on.
+        max_errors: how many different faults one reader may skip in a pass.
+        with_key: add `key`, spelled `path:index` as by TensorFlow's `FixedLengthRecordReader`.
+    """
+
+    def __init__(
+        self,
+        files: Files,
+        fields: Mapping[str, Raw],
+        *,
+        header_bytes: int = 0,
+        footer_bytes: int = 0,
+        on_error: str = "raise",
+        max_errors: int = 100,
+        with_key: bool = False,
+    ) -> None:
+        declared = list(fields.values()) if isinstance(fields, Mapping) else []
+        if not declared or any(not isinstance(raw, Raw) or raw.variable for raw in declared):
+            raise ValueError(f"fields must map names to tb.Raw of fixed shapes, not {fields!r}")
+        header = whole_number("header_bytes", header_bytes)
+        footer = whole_number("footer_bytes", footer_bytes)
+        source = FixedLengthSource(resolve(files), fields, header, footer)
+        super().__init__(source, on_error=on_error, max_errors=max_errors, with_key=with_key)

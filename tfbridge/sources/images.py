@@ -1,0 +1,80 @@
+"""Image files."""
+
+from __future__ import annotations
+
+import os
+
+import numpy as np
+
+from tfbridge.errors import CorruptDataError, RowError
+from tfbridge.features import Image
+from tfbridge.order.refs import Integers, Refs
+from tfbridge.runtime.columns import Columns
+from tfbridge.runtime.images import Encoded
+from tfbridge.runtime.memory import Memory
+from tfbridge.runtime.source import Source
+from tfbridge.sources.labelled import LabelledDataset, Labels, LabelsLike, with_suffixes
+from tfbridge.storage.files import DataFile
+from tfbridge.storage.patterns import Files, resolve
+
+MAX_FILE_BYTES = 1 << 30
+
+is_image_file = with_suffixes(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".gif", ".bmp", ".webp")
+
+
+class ImageSource(Source):
+    def __init__(self, files: tuple[str, ...], image: Image, labels: Labels) -> None:
+        self.files, self._image, self._labels = files, image, labels
+        self.features = {"image": image, **labels.features}
+        self._directory = os.getcwd()
+
+    def count(self, file: int) -> int:
+        return 1
+
+    def known_counts(self) -> Integers:
+        return np.ones(len(self.files), np.int64)
+
+    def load(self, refs: Refs, memory: Memory) -> Columns:
+        contents = []
+        for row, index in enumerate(refs.file.tolist()):
+            file = DataFile.named(self.files[index], self._directory)
+            if file.stamp().size > MAX_FILE_BYTES:
+                problem = f"the file is above the limit of {MAX_FILE_BYTES:,} bytes for an image"
+                raise RowError(CorruptDataError, row, problem, "image")
+            with file.open() as stream:
+                contents.append(stream.read())
+        images = Encoded(contents, self._image.channels, self._image.dct == "accurate")
+        return {"image": images, **self._labels.columns(refs)}
+
+    def keys(self, refs: Refs) -> list[str]:
+        return [self.files[file] for file in refs.file.tolist()]
+
+
+class ImageDataset(LabelledDataset):
+    """Image files, as `image` (uint8 [H, W, C]) and `index` (the file's place in `files`).
+
+    Args:
+        files: a path, glob, directory or a list of these. The format is told from content.
+        channels: 1, 3 or 4; None keeps each file's own.
+        labels: adds `label`. One for each file, or `"folder"` to number the class folders.
+        dct: `"accurate"` decodes JPEG as Pillow does, and `"fast"` as TensorFlow does.
+        on_error: `"skip"` logs an undecodable image and reads on.
+        max_errors: how many different faults one reader may skip in a pass.
+        with_key: add `key`, the file's path.
+    """
+
+    def __init__(
+        self,
+        files: Files,
+        *,
+        channels: int | None = 3,
+        labels: LabelsLike = None,
+        dct: str = "fast",
+        on_error: str = "raise",
+        max_errors: int = 100,
+        with_key: bool = False,
+    ) -> None:
+        paths = resolve(files, wanted=is_image_file)
+        self._labels = Labels(labels, paths, files)
+        source = ImageSource(paths, Image(channels, dct=dct), self._labels)
+        super().__init__(source, on_error=on_error, max_errors=max_errors, with_key=with_key)

@@ -1,0 +1,65 @@
+"""Encoded images: told from content, sized from their headers, and decoded one at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import numpy as np
+
+from tfbridge import native
+from tfbridge.errors import CorruptDataError, RowError
+from tfbridge.vision.bitmap import Bitmap, Bmp, Gif, Pixels, Png, WebP
+from tfbridge.vision.jpeg import Jpeg
+from tfbridge.vision.program import Clips
+
+MAX_PIXELS = 80_000_000
+
+_BITMAPS = ((0, b"\x89PNG\r\n\x1a\n", Png), (0, b"GIF8", Gif), (0, b"BM", Bmp), (8, b"WEBP", WebP))
+
+
+def open_image(data: bytes, accurate_dct: bool = False) -> Jpeg | Bitmap:
+    """Read an image's header."""
+    if data.startswith(b"\xff\xd8\xff"):
+        return Jpeg(data, accurate_dct)
+    for offset, signature, reader in _BITMAPS:
+        if data.startswith(signature, offset):
+            return reader(data)
+    if not data:
+        raise ValueError("it is empty")
+    raise ValueError(f"it is not JPEG, PNG, GIF, BMP or WebP, but starts with {data[:24]!r}")
+
+
+def check_pixels(height: int, width: int) -> None:
+    if not 0 < height * width <= MAX_PIXELS:
+        raise ValueError(f"it is {height:,} by {width:,}, and the limit is {MAX_PIXELS:,} pixels")
+
+
+@contextmanager
+def _blaming(row: int) -> Iterator[None]:
+    try:
+        yield
+    except MemoryError:
+        raise
+    except Exception as error:  # decoders raise many classes for bad bytes, and do no I/O here
+        problem = f'the image cannot be decoded: {error}; replace it, or pass on_error="skip"'
+        raise RowError(CorruptDataError, row, problem) from None
+
+
+def encoded_clips(
+    encoded: native.Spans | Sequence[bytes], channels: int | None, accurate_dct: bool
+) -> Clips:
+    """Images whose sizes are known, and which are decoded as they are transformed."""
+    images, sizes = [], np.empty((len(encoded), 4), np.int64)
+    for row in range(len(encoded)):
+        with _blaming(row):
+            image = open_image(encoded[row], accurate_dct)
+            check_pixels(image.height, image.width)
+        images.append(image)
+        sizes[row] = 1, image.height, image.width, channels or image.channels
+
+    def decode(row: int, out: Pixels, rows: int) -> None:
+        with _blaming(row):
+            images[row].decode(out[0], rows)
+
+    return Clips(decode, sizes, is_float=False, rank=3)
