@@ -46,13 +46,15 @@ def _measure(workload: Workload, arguments: argparse.Namespace) -> Iterator[Comp
         return
     files = data.prepare(workload, arguments.data)
     megabytes = sum(map(os.path.getsize, files.files())) / 1e6
+    own = {each.name: each.tolerance for each in contenders if each.tolerance is not None}
+    exceptions = "".join(f"; {name} {tolerance:g}" for name, tolerance in own.items())
     yield Comparison(
         workload.name,
         runner.steady_state(files, contenders, arguments.rounds, arguments.seconds),
         required=workload.required,
         note=f"{workload.records:,} records, {megabytes:,.0f} MB, batch {workload.batch}, "
         f"buffer {workload.buffer:,}. Every rate shown passed the value check "
-        f"(tolerance {workload.tolerance:g}).",
+        f"(tolerance {workload.tolerance:g}{exceptions}).",
     )
     if arguments.extras:
         peers = [each for each in contenders if each.name != OURS]

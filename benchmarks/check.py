@@ -15,18 +15,20 @@ def find_mismatch(delivered: Columns, expected: Columns, tolerance: float) -> st
     if len({len(column) for column in delivered.values()}) > 1:
         return "fields hold different numbers of examples"
 
+    # A tolerance for pixels must not excuse a wrong label or index.
+    limits = {name: 0 if expected[name].dtype == np.int64 else tolerance for name in expected}
     unseen = set(range(_count(expected)))
     for row in _distinct_rows(delivered):
         # Whole examples are matched, so fields that drift out of step are caught too.
         gaps = {name: _gaps(delivered[name][row], column) for name, column in expected.items()}
-        wrong_fields = np.sum([gap > tolerance for gap in gaps.values()], axis=0)
+        wrong_fields = np.sum([gap > limits[name] for name, gap in gaps.items()], axis=0)
         matches = np.flatnonzero(wrong_fields == 0)
         if not matches.size:
             nearest = np.lexsort((np.max(list(gaps.values()), axis=0), wrong_fields))[0]
-            name = max(gaps, key=lambda name: gaps[name][nearest])
+            name = max(gaps, key=lambda name: gaps[name][nearest] - limits[name])
             return (
                 f"example {row} matches no record: {name!r} differs from the nearest by "
-                f"{gaps[name][nearest]:g} (tolerance {tolerance:g})"
+                f"{gaps[name][nearest]:g} (tolerance {limits[name]:g})"
             )
         unseen.difference_update(matches.tolist())
     if unseen:

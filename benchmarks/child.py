@@ -74,9 +74,11 @@ class Reader:
         batches = iter(self._contender.batches(job))
         parts: list[Columns] = []
         while wanted > 0:
-            # Copied, because a peer may reuse its buffers.
             batch = next(batches)
-            parts.append({name: self._contender.to_numpy(batch[name]).copy() for name in batch})
+            # A source may add fields that its peers lack, such as a video's timestamps.
+            names = [name for name in batch if name in expected]
+            # Copied, because a peer may reuse its buffers.
+            parts.append({name: self._contender.to_numpy(batch[name]).copy() for name in names})
             wanted -= _size(batch)
         delivered = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
         return find_mismatch(delivered, expected, tolerance)

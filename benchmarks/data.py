@@ -12,8 +12,6 @@ import numpy as np
 
 from benchmarks.spec import Columns, Workload
 
-CHECK_RECORDS = 64
-
 
 @dataclass(frozen=True)
 class Data:
@@ -64,7 +62,7 @@ def prepare(workload: Workload, root: Path) -> Data:
 
 def _generate(data: Data) -> None:
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
-    for part, records in (("check", CHECK_RECORDS), ("full", data.workload.records)):
+    for part, records in (("check", data.workload.check_records), ("full", data.workload.records)):
         (data.folder / part).mkdir(parents=True)
         data.workload.write(data.folder / part, records)
     np.savez(data.folder / "expected.npz", **data.workload.expected(data.files("check")))

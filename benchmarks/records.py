@@ -35,7 +35,7 @@ Finish = Callable[[dict[str, Any]], dict[str, Any]]
 
 
 def parse(records: Records, finish: Finish | None, serialized: Any) -> dict[str, Any]:
-    """Parses a batch with TensorFlow."""
+    """Parses a batch, or a single record, with TensorFlow."""
     import tensorflow as tf
 
     dtypes = {"float": tf.float32, "int": tf.int64, "byte": tf.string}
@@ -60,7 +60,10 @@ def write(
     folder: Path,
     count: int,
 ) -> None:
-    """Writes `count` records with TensorFlow; `draw(rng, n)` gives the values of n of them."""
+    """Writes `count` records with TensorFlow; `draw(rng, n)` gives the values of n of them.
+
+    A byte field is an array of pixels, or an object array of `bytes`.
+    """
     import tensorflow as tf
 
     # Refilling one message is several times faster than building each anew.
@@ -79,7 +82,8 @@ def write(
             for row in range(size):
                 for name, kind, values in slots:
                     value = columns[name][row]
-                    values[:] = [value.tobytes()] if kind == "byte" else value.tolist()
+                    raw = kind == "byte" and value.dtype != object
+                    values[:] = [value.tobytes()] if raw else value.tolist()
                 writer.write(example.SerializeToString())
         if not records.gzip:
             _write_index(path)

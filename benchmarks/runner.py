@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from benchmarks import machine, page_cache
-from benchmarks.data import CHECK_RECORDS, Data
+from benchmarks.data import Data
 from benchmarks.process import ContenderError, Process
 from benchmarks.results import Result
 from benchmarks.spec import Contender, Job
@@ -34,6 +34,7 @@ def steady_state(
     results = [Result(each.name, each.label, absent=not each.installed) for each in contenders]
     with contextlib.ExitStack() as stack:
         entries = []
+        tolerances = {each.label: data.workload.tolerance_for(each) for each in contenders}
         for contender, result in zip(contenders, results, strict=True):
             if not result.absent:
                 process = stack.enter_context(Process(data.cache))
@@ -59,11 +60,12 @@ def steady_state(
                     result.rates.append(process.call("rate", warm_up, seconds, takes=seconds))
 
         # Last, so that the check is no part of the first batch or of the peak.
-        small = replace(job, files=data.files("check"), buffer=CHECK_RECORDS // 4, checking=True)
+        buffer = data.workload.check_records // 4
+        small = replace(job, files=data.files("check"), buffer=buffer, checking=True)
         for process, result in working():
             with _recording_failure(result):
                 result.peaks.append(process.call("peak_memory"))
-                mismatch = process.call("check", small, data.expected(), data.workload.tolerance)
+                mismatch = process.call("check", small, data.expected(), tolerances[result.label])
                 if mismatch:
                     raise ContenderError(f"wrong values: {mismatch}")
     return results

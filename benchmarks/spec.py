@@ -44,6 +44,8 @@ class Contender:
     packages: tuple[str, ...] = ()
     variant: str = ""
     to_numpy: Callable[[Any], np.ndarray] = np.asarray
+    # Replaces the workload's tolerance, for a library whose decoder or scaler is different.
+    tolerance: float | None = None
 
     @property
     def label(self) -> str:
@@ -79,7 +81,12 @@ class Workload:
     # The peers that --extras holds tfbridge against: under a plain DataLoader, and from disk.
     unbatched_peer: str
     cold_peer: str
-    # Largest absolute difference that the value check accepts.
+    # Largest absolute difference that the value check accepts. int64 is always held to 0.
     tolerance: float = 0.0
+    # Examples in the small set that the value check reads many times.
+    check_records: int = 64
     # Raise this when `write` changes, so that data on disk is generated again.
     revision: int = 1
+
+    def tolerance_for(self, contender: Contender) -> float:
+        return self.tolerance if contender.tolerance is None else contender.tolerance

@@ -13,6 +13,7 @@ sys.path.append(str(Path(__file__).parent.parent))
 from benchmarks import workloads
 from benchmarks.check import find_mismatch
 from benchmarks.child import Reader
+from benchmarks.contenders import bridge
 from benchmarks.results import OURS, Comparison, Result
 from benchmarks.spec import Columns, Contender, Job
 
@@ -87,3 +88,17 @@ def test_the_fastest_peer_decides_and_a_failed_one_withholds_the_verdict() -> No
 def test_extras_name_peers_that_exist() -> None:
     for workload in workloads.discover().values():
         assert {workload.unbatched_peer, workload.cold_peer} <= {p.name for p in workload.peers}
+
+
+def test_a_tolerance_for_pixels_does_not_excuse_a_wrong_label() -> None:
+    values = delivered()
+    values["image"] += 0.1
+    assert find_mismatch(values, EXPECTED, 1) is None
+    values["id"] += 1
+    assert "'id' differs from the nearest by 1 (tolerance 0)" in find_mismatch(values, EXPECTED, 1)
+
+
+def test_a_peers_own_tolerance_does_not_loosen_ours() -> None:
+    workload = workloads.discover()["jpeg"]
+    assert all(workload.tolerance_for(peer) > 0 for peer in workload.peers)
+    assert workload.tolerance_for(bridge.contender(workload)) == 0

@@ -8,11 +8,16 @@ from benchmarks.records import Finish, Records, parse
 from benchmarks.spec import Batch, Contender, Job
 
 
-def contender(records: Records, finish: Finish | None = None) -> Contender:
-    return Contender("TF queues", partial(_batches, records, finish), ("tensorflow",), PACKAGES)
+def contender(
+    records: Records, finish: Finish | None = None, *, per_example: bool = False
+) -> Contender:
+    batches = partial(_batches, records, finish, per_example)
+    return Contender("TF queues", batches, ("tensorflow",), PACKAGES)
 
 
-def _batches(records: Records, finish: Finish | None, job: Job) -> Iterator[Batch]:
+def _batches(
+    records: Records, finish: Finish | None, per_example: bool, job: Job
+) -> Iterator[Batch]:
     import tensorflow as tf
 
     tf1 = tf.compat.v1
@@ -33,7 +38,14 @@ def _batches(records: Records, finish: Finish | None, job: Job) -> Iterator[Batc
             enqueue_many=True,
         )
         # A second queue lets every core parse, ahead of the consumer.
-        parsed = parse(records, finish, serialized)
+        parsed = parse(records, None, serialized)
+        if finish and per_example:
+            # A loop inside the graph saves a `Session.run` for each record.
+            one = finish({name: column[0] for name, column in parsed.items()})
+            signature = {name: tf.TensorSpec.from_tensor(value) for name, value in one.items()}
+            parsed = tf.map_fn(finish, parsed, fn_output_signature=signature)
+        elif finish:
+            parsed = finish(parsed)
         dtypes = [value.dtype for value in parsed.values()]
         ready = tf.queue.FIFOQueue(job.cores, dtypes, names=list(parsed))
         runner = tf1.train.QueueRunner(ready, [ready.enqueue(parsed)] * job.cores)
