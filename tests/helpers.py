@@ -6,6 +6,7 @@ import struct
 import subprocess
 import sys
 import textwrap
+from fractions import Fraction
 from pathlib import Path
 
 import numpy as np
@@ -197,3 +198,48 @@ def run_queues(tf, fetches):
         coordinator.request_stop()
         coordinator.join(runners)
     return results
+
+
+def write_video(path, frames, codec="libx264", *, pix_fmt="yuv420p", times=None, **options):
+    """`frames` is uint8 [T, H, W, 3], and `times` counts hundredths of a second."""
+    import av
+
+    with av.open(str(path), "w") as container:
+        stream = container.add_stream(
+            codec, rate=25, options={k: str(v) for k, v in options.items()}
+        )
+        stream.height, stream.width, stream.pix_fmt = *frames[0].shape[:2], pix_fmt
+        if times is not None:
+            stream.time_base = stream.codec_context.time_base = Fraction(1, 100)
+        for number, pixels in enumerate(frames):
+            frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(pixels), "rgb24")
+            frame.pts = number if times is None else int(times[number])
+            container.mux(stream.encode(frame))
+        container.mux(stream.encode())
+    return str(path)
+
+
+def moving(count, height=48, width=64, seed=0):
+    """Frames that all differ, panning over a picture."""
+    picture = photo(height + count, width + 2 * count, seed=seed)
+    return np.stack([picture[at : at + height, 2 * at : 2 * at + width] for at in range(count)])
+
+
+def straight_decode(path):
+    """Every frame and its time, by PyAV with no seeking."""
+    import av
+
+    with av.open(str(path)) as container:
+        frames = list(container.decode(container.streams.best("video")))
+    pixels = [frame.to_ndarray(format="rgb24", interpolation="BICUBIC") for frame in frames]
+    turned = [np.rot90(image, frames[0].rotation // 90) for image in pixels]
+    return np.stack(turned), [frame.time for frame in frames]
+
+
+def write_hdf5(path, options=None, **arrays):
+    import h5py
+
+    with h5py.File(path, "w") as root:
+        for name, array in arrays.items():
+            root.create_dataset(name, data=array, **(options or {}))
+    return str(path)

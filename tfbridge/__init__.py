@@ -1,4 +1,4 @@
-"""TFRecord files as PyTorch datasets: exact, fast, and without TensorFlow."""
+"""TFRecord, HDF5, video and image files as PyTorch datasets, without TensorFlow."""
 
 from tfbridge import native as _native  # noqa: F401  (first, so an unbuilt checkout says so)
 from tfbridge import vision
@@ -9,8 +9,10 @@ from tfbridge.loader import Loader
 from tfbridge.ragged import Ragged, collate
 from tfbridge.runtime.device import prefetch_to_device
 from tfbridge.sources.fixed_length import FixedLengthDataset
+from tfbridge.sources.hdf5 import HDF5Dataset
 from tfbridge.sources.images import ImageDataset
 from tfbridge.sources.tfrecord import TFRecordDataset
+from tfbridge.sources.video import VideoDataset
 from tfbridge.writer import TFRecordWriter
 
 __all__ = [
@@ -20,6 +22,7 @@ __all__ = [
     "Error",
     "FixedLengthDataset",
     "Float",
+    "HDF5Dataset",
     "Image",
     "ImageDataset",
     "Int",
@@ -31,6 +34,7 @@ __all__ = [
     "TFRecordDataset",
     "TFRecordWriter",
     "Text",
+    "VideoDataset",
     "collate",
     "prefetch_to_device",
     "vision",

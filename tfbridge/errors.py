@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from typing import Any, Self
 
 
@@ -68,6 +69,20 @@ class RowError(Exception):
     def __init__(self, kind: type[Error], row: int, problem: str, field: str | None = None):
         super().__init__(problem)
         self.kind, self.row, self.problem, self.field = kind, row, problem, field
+
+
+@contextmanager
+def extra(module: str, name: str) -> Iterator[None]:
+    """Give the install command when an optional dependency is missing."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        if (error.name or "").partition(".")[0] != module:
+            raise
+        raise ImportError(
+            f"this needs {module}, from tfbridge's {name!r} extra: run `pip install {module}`, or "
+            f"`pip install '.[{name}]'` in a clone of tfbridge"
+        ) from error
 
 
 def printable(text: str) -> str:

@@ -161,3 +161,21 @@ def test_a_permutation_of_a_trillion_records_is_not_stored():
 def test_repeating_nothing_ends(tmp_path, compression):
     data = numbered(tmp_path, [0, 0], compression).shuffle()
     assert [*data.repeat(), *data.batch(2).repeat(), *loader(data.repeat().batch(2), 2)] == []
+
+
+@BOTH
+@pytest.mark.parametrize(("skip", "take"), [(0, 6), (15, 33), (43, 100)])
+def test_a_window_over_repeats_is_the_same_for_any_readers(tmp_path, compression, skip, take):
+    data = numbered(tmp_path, [12, 8], compression).repeat(3).skip(skip).take(take)
+    expected = (list(range(20)) * 3)[skip : skip + take]
+    for chain in (data.batch(2), data.shuffle(5).batch(2)):
+        assert sorted(chained(flat(read_as(chain, rank, 2, 3)) for rank in (0, 1))) == sorted(
+            expected
+        )
+
+
+def test_a_rank_sees_other_parts_of_a_single_compressed_file_in_other_epochs(tmp_path):
+    data = numbered(tmp_path, [40], "gzip").shuffle()
+    assert (
+        len({value for epoch in range(12) for value in flat(read_as(data, 0, 4, epoch=epoch))}) > 30
+    )

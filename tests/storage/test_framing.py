@@ -208,3 +208,14 @@ def test_scattered_small_records_come_back_whole(tmp_path, buffer):
     files = [write_payloads(tmp_path / str(part), payloads[part::3]) for part in range(3)]
     data = tb.TFRecordDataset(files, parse=False, cycle_length=2).shuffle(buffer).batch(256)
     assert sorted(record for batch in data for record in batch["record"]) == sorted(payloads)
+
+
+def test_a_file_overwritten_in_place_is_an_error(tmp_path):
+    path = write_payloads(tmp_path / "data", [b"old"] * 5000)
+    os.utime(path, (1, 1))
+    batches = iter(tb.TFRecordDataset(path, parse=False).batch(50))
+    next(batches)
+    write_payloads(path, [b"new"] * 5000)
+    with pytest.raises(tb.CorruptDataError, match="replaced"):
+        for batch in batches:
+            assert set(batch["record"]) == {b"old"}

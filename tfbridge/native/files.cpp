@@ -33,6 +33,14 @@ int64_t modified_ns(const struct stat& status) {
   return int64_t{time.tv_sec} * 1000000000 + time.tv_nsec;
 }
 
+void check_unchanged(int descriptor, const File& file, int64_t row) {
+  struct stat status;
+  if (fstat(descriptor, &status) != 0) fail_with_errno(row);
+  if (status.st_size != file.size || modified_ns(status) != file.modified_ns) {
+    throw Fault{row, "changed"};
+  }
+}
+
 struct Opened {
   int descriptor = -1;
 
@@ -42,11 +50,8 @@ struct Opened {
 
   int open_unchanged(const File& file, int64_t row) {
     descriptor = open(file.path.c_str(), O_RDONLY | O_CLOEXEC);
-    struct stat status;
-    if (descriptor < 0 || fstat(descriptor, &status) != 0) fail_with_errno(row);
-    if (status.st_size != file.size || modified_ns(status) != file.modified_ns) {
-      throw Fault{row, "changed"};
-    }
+    if (descriptor < 0) fail_with_errno(row);
+    check_unchanged(descriptor, file, row);
     return descriptor;
   }
 };
@@ -156,6 +161,12 @@ void read_ranges(const std::vector<File>& files, BlockCache& cache, std::vector<
     Opened opened;
     const int descriptor =
         file.descriptor >= 0 ? file.descriptor : opened.open_unchanged(file, next->row);
+    // A file may be overwritten in place. Looking is always worth it beside a larger read.
+    thread_local unsigned turn = 0;
+    if (file.descriptor >= 0 &&
+        (file_end - next >= 4 || next->size > kSmallRecord || ++turn % 5 == 0)) {
+      check_unchanged(descriptor, file, next->row);
+    }
     while (next != file_end) {
       const Range* read = next;
       next = cache.serve(descriptor, read, file_end);

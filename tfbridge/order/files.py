@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Protocol
 
@@ -11,7 +11,8 @@ import numpy as np
 
 from tfbridge.order.deal import Share
 from tfbridge.order.interleave import interleave
-from tfbridge.order.records import Window
+from tfbridge.order.random import epoch_pair
+from tfbridge.order.records import Repeated, Window, repeat_epochs
 from tfbridge.order.refs import Blocks, Computed, Cursor, Integers, Refs
 from tfbridge.order.shuffle import shuffled_range
 
@@ -32,6 +33,9 @@ class Catalog(Protocol):
     def count(self, file: int) -> int: ...
 
     def counts(self, files: Integers) -> Integers: ...
+
+    def pieces(self, runs: Integers) -> Integers:
+        """The runs, cut wherever reading can start cheaply."""
 
     def read(self, runs: Integers, epoch: int, at_a_time: int) -> Iterator[Blocks]:
         """The references of each run, for a caller that keeps `at_a_time` runs open."""
@@ -64,11 +68,17 @@ class Files:
         return int(_sizes(self._counted(self._runs)).sum())
 
     def blocks(self, epoch: int, share: Share | None) -> Blocks:
-        runs = self._runs
+        runs = self.catalog.pieces(self._runs) if self.mixing > 1 else self._runs
         if self.shuffle_seed is not None:
             runs = runs[shuffled_range(len(runs), self.shuffle_seed, epoch)]
         if share:
-            runs = _cut(self._counted(runs), *share.among(self.length()))
+            runs, length = self._counted(runs), self.length()
+            start, size = share.among(length)
+            if self.shuffle_seed is not None and 0 < len(runs) < share.reader.count:
+                # Too few files to shuffle, so the runs start at another record in each epoch.
+                start += epoch_pair(self.shuffle_seed, epoch)[0] * length >> 32
+                runs = np.tile(runs, (2, 1))
+            runs = _cut(runs, start, size)
         if self.at_once or self._in_one_piece:
             yield _as_one_block(self._counted(runs), epoch)
             return
@@ -109,6 +119,35 @@ class Files:
         counted, unknown = runs.copy(), runs[:, 2] == TO_END
         counted[unknown, 2] = self.catalog.counts(runs[unknown, 0])
         return counted
+
+
+@dataclass(frozen=True)
+class RepeatedFiles:
+    """`repeat`, then `skip` and `take`, choosing the same records for any readers."""
+
+    files: Files
+    count: int | None
+    window: Window
+
+    def length(self) -> int:
+        return self.window.clip(Repeated(self.files, self.count).length())[1]
+
+    def blocks(self, epoch: int, share: Share | None) -> Blocks:
+        length = self.files.length()
+        start, size = self.window.clip(Repeated(self.files, self.count).length())
+        for done, inner in enumerate(repeat_epochs(self.count, epoch)):
+            before = done * length
+            if before >= start + size:
+                return
+            part = Window(max(start - before, 0), start + size - before)
+            if part.start < length:
+                whole = part.start == 0 and part.stop >= length
+                files = (
+                    self.files
+                    if whole
+                    else replace(self.files, window=self.files.window.then(part))
+                )
+                yield from files.blocks(inner, share and share.after(max(before - start, 0)))
 
 
 def _sizes(runs: Integers) -> Integers:

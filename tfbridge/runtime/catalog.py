@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from tfbridge.errors import CorruptDataError, Error, FileChangedError
+from tfbridge.errors import Error, FileChangedError
 from tfbridge.order.deal import Reader
 from tfbridge.order.files import TO_END, numbered
 from tfbridge.order.refs import Blocks, Integers
@@ -45,7 +45,7 @@ class OpenCatalog:
             self._check_cancelled()
             try:
                 self._counts[file] = self.source.count(file)
-            except CorruptDataError as error:
+            except Error as error:
                 self._pass_over(error)
                 self._counts[file] = error.record or 0
         return int(self._counts[file])
@@ -64,6 +64,18 @@ class OpenCatalog:
                 finally:
                     queue.clear()
         return self._counts[files]
+
+    def pieces(self, runs: Integers) -> Integers:
+        if type(self.source).piece_length is Source.piece_length:
+            return runs
+        found = [runs[:0]]
+        for (file, start, stop), count in zip(runs.tolist(), self.counts(runs[:, 0]), strict=True):
+            stop = count if stop == TO_END else stop
+            if start < stop:
+                length = self.source.piece_length(file)
+                cuts = np.arange(start - start % length, stop + length, length).clip(start, stop)
+                found.append(np.stack([np.full(len(cuts) - 1, file), cuts[:-1], cuts[1:]], axis=1))
+        return np.concatenate(found)
 
     def read(self, runs: Integers, epoch: int, at_a_time: int) -> Iterator[Blocks]:
         rows = (run.tolist() for run in runs)
@@ -95,7 +107,12 @@ class OpenCatalog:
                 refs.epoch[:] = epoch
                 reached += len(refs)
                 yield refs
-        except CorruptDataError as error:
+        except Error as error:
+            if reached < stop and self._skip_errors:
+                error.add_note(
+                    "This cannot be skipped: the readers' shares rest on the given counts."
+                )
+                raise
             self._pass_over(error)
         if reached < stop:
             raise FileChangedError.at(self.source.files[file], FileChangedError.PROBLEM)

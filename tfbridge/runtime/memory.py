@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import weakref
 from collections import defaultdict, deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -41,6 +41,12 @@ class Memory:
     def empty(self, shape: Sequence[int], dtype: DTypeLike) -> Array:
         """An array that will be delivered."""
         return self.scratch(shape, dtype)
+
+    def empties(self, count: int, shape: Sequence[int], dtype: DTypeLike) -> list[Array]:
+        """Several arrays to deliver. They are apart, so keeping one keeps no other."""
+        small = math.prod(shape) * np.dtype(dtype).itemsize < LARGE_BYTES
+        allocate: Callable[..., Array] = np.empty if small else self.empty
+        return [allocate(shape, dtype) for _ in range(count)]
 
     def scratch(self, shape: Sequence[int], dtype: DTypeLike) -> Array:
         """An array for work in progress."""
@@ -112,6 +118,10 @@ class PinnedMemory(_TorchMemory):
     def __init__(self, device: torch.device) -> None:
         super().__init__()
         self._device = device
+
+    def empties(self, count: int, shape: Sequence[int], dtype: DTypeLike) -> list[Array]:
+        # Pinned blocks are slow to get, and nobody keeps these once they are copied.
+        return list(self.empty((count, *shape), dtype))
 
     def _allocate(self, size: int) -> torch.Tensor:
         # Without this, a loading thread would start a context on the first device.

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from tfbridge.order.deal import Deal, Reader
-from tfbridge.order.files import Catalog, Files
+from tfbridge.order.files import Catalog, Files, RepeatedFiles
 from tfbridge.order.records import Buffered, Order, Permuted, Repeated, Window, Windowed
 from tfbridge.order.steps import Batches, RepeatedSteps, Steps, WindowedSteps
 from tfbridge.runtime.plan import Batch, Plan, Repeat, Shuffle, Stage
@@ -35,15 +35,20 @@ def build_steps(plan: Plan, catalog: Catalog, reader: Reader) -> Steps:
 
 
 def _record_order(plan: Plan, stages: list[Stage], catalog: Catalog, by_files: bool) -> Order:
-    window, rest = Window(), list(stages)
-    while rest and isinstance(first := rest[0], Window):
-        window = window.then(first)
-        del rest[0]
+    window, rest = _leading_window(stages)
     unshuffled = Files(catalog, plan.cycle_length, plan.block_length)
     files = _prepared_for_shuffles(unshuffled, rest, plan.source.seekable, by_files)
     if by_files or files is not unshuffled:
         files, stages = replace(files, window=window), rest
     order: Order = files
+    if (
+        by_files
+        and len(stages) > 1
+        and isinstance(repeat := stages[0], Repeat)
+        and isinstance(stages[1], Window)
+    ):
+        window, stages = _leading_window(stages[1:])
+        order = RepeatedFiles(files, repeat.count, window)
     for stage in stages:
         if isinstance(stage, Repeat):
             order = Repeated(order, stage.count)
@@ -56,6 +61,14 @@ def _record_order(plan: Plan, stages: list[Stage], catalog: Catalog, by_files: b
         elif isinstance(stage, Shuffle):
             order = Buffered(order, SHUFFLE_BYTES, stage.seed, in_bytes=True)
     return order
+
+
+def _leading_window(stages: list[Stage]) -> tuple[Window, list[Stage]]:
+    window, rest = Window(), list(stages)
+    while rest and isinstance(first := rest[0], Window):
+        window = window.then(first)
+        del rest[0]
+    return window, rest
 
 
 def _prepared_for_shuffles(

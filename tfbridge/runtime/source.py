@@ -41,6 +41,13 @@ class Source(ABC):
         """Every file's count, if that takes no reading. `count` is then never called."""
         return None
 
+    def piece_length(self, file: int) -> int:
+        """For a source that cannot seek: `scan` starts cheaply at any multiple of this.
+
+        `shuffle()` then shuffles pieces of this many records, not only whole files.
+        """
+        raise NotImplementedError
+
     def scan(self, file: int, start: int, stop: int | None) -> Iterator[Refs]:
         """Read records `start` to `stop` in sequence, as references that hold what `load` needs."""
         raise NotImplementedError(f"{type(self).__name__} cannot seek, so it must implement scan")

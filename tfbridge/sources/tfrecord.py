@@ -86,6 +86,7 @@ class TFRecordSource(Source):
         reached = 0
         with data.open() as stream:
             for frames in framing.walk(data.name, stream, stamp.size, compression):
+                data.check_unchanged(stamp, data.stamp())
                 first, offsets = frames.first_record, frames.bounds + frames.block_offset
                 reached = first + len(offsets) - 1
                 if listed is not None and not np.array_equal(offsets, listed[first : reached + 1]):

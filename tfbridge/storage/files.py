@@ -46,6 +46,10 @@ class DataFile:
     def open(self) -> BinaryIO:
         return open(self.location, "rb", buffering=0)
 
+    def local_path(self) -> str:
+        """A path for libraries that open files themselves."""
+        return self.location
+
     def stamp(self) -> Stamp:
         return Stamp.of(os.stat(self.location))
 

@@ -29,7 +29,7 @@ from tfbridge.features import (
 from tfbridge.order.refs import Integers
 from tfbridge.runtime.columns import Column, Columns, Deferred, Grouped, Rows, row_of, split_list
 from tfbridge.runtime.images import Encoded
-from tfbridge.runtime.memory import BFLOAT16, LARGE_BYTES, Array, Memory, numpy_dtype
+from tfbridge.runtime.memory import BFLOAT16, Array, Memory, numpy_dtype
 from tfbridge.sources.example import arrays
 from tfbridge.sources.example.mismatch import explain
 
@@ -60,15 +60,6 @@ class _Field:
         allocate = memory.scratch if self.converted else memory.empty
         return allocate((rows, *self.shape), self.stored)
 
-    def allocate_many(self, count: int, rows: int, memory: Memory) -> list[Array]:
-        """Arrays for `count` fields like this one. Small ones share an allocation."""
-        if rows * math.prod(self.shape) * self.stored.itemsize >= LARGE_BYTES:
-            return [self.allocate(rows, memory) for _ in range(count)]
-        # Columns a power of two apart would all compete for the same cache sets.
-        padded = rows + 64 // (math.prod(self.shape) * self.stored.itemsize)
-        block = self.allocate(count * padded, memory).reshape(count, padded, *self.shape)
-        return list(block[:, :rows])
-
 
 class ExampleParser:
     """`inferred` schemas also refuse new keys, which would otherwise be lost unnoticed."""
@@ -79,7 +70,7 @@ class ExampleParser:
         self._direct = [field for field in self._fields if field.direct]
         self._alike: dict[tuple[Any, ...], list[_Field]] = {}
         for field in self._direct:
-            self._alike.setdefault((field.shape, field.stored, field.converted), []).append(field)
+            self._alike.setdefault((field.shape, field.stored), []).append(field)
         self._unfinished = [
             (index, field)
             for index, field in enumerate(self._fields)
@@ -90,7 +81,9 @@ class ExampleParser:
     def parse(self, records: native.Spans, memory: Memory) -> Columns:
         columns: dict[str, Any] = dict.fromkeys(self._features)
         for fields in self._alike.values():
-            outputs = fields[0].allocate_many(len(fields), len(records), memory)
+            outputs = memory.empties(
+                len(fields), (len(records), *fields[0].shape), fields[0].stored
+            )
             columns.update(zip([field.name for field in fields], outputs, strict=True))
         try:
             parsed = self._native.parse(records, [columns[field.name] for field in self._direct])

@@ -1,0 +1,84 @@
+"""All use of h5py goes through here: one thread at a time, and few files open."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import threading
+from collections import OrderedDict
+from collections.abc import Iterator
+
+import h5py
+
+from tfbridge.errors import CorruptDataError
+from tfbridge.storage.files import DataFile, Stamp
+from tfbridge.storage.signatures import HEAD_BYTES, seems_to_be
+
+with contextlib.suppress(ImportError):
+    import hdf5plugin  # noqa: F401  (registers more filters)
+
+MOST_OPEN = 16
+# h5py raises all of these for damage.
+H5PY_ERRORS = (OSError, RuntimeError, KeyError, ValueError, TypeError)
+
+# A child forked while another thread is inside the library would find it locked for ever.
+_lock = threading.RLock()
+os.register_at_fork(
+    before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
+)
+
+
+def is_io_error(error: BaseException) -> bool:
+    return isinstance(error, OSError) and error.errno is not None
+
+
+def _open(file: DataFile) -> h5py.File:
+    try:
+        return h5py.File(file.local_path(), "r")
+    except OSError as error:
+        if is_io_error(error):
+            raise
+        kind = seems_to_be(file.head(HEAD_BYTES))
+        problem = f"it seems to be {kind}" if kind and "HDF5" not in kind else str(error)
+        raise CorruptDataError.at(file.name, f"cannot be opened as HDF5: {problem}") from None
+
+
+@contextlib.contextmanager
+def inspecting(file: DataFile) -> Iterator[h5py.File]:
+    """Open a file briefly, to look at its structure."""
+    with _lock, _open(file) as root:
+        try:
+            yield root
+        except H5PY_ERRORS as error:
+            if is_io_error(error):
+                raise
+            raise CorruptDataError.at(
+                file.name, f"the HDF5 structure is damaged: {error}"
+            ) from None
+
+
+class Handles:
+    """The most recently read files, kept open with their datasets' chunk caches."""
+
+    def __init__(self) -> None:
+        self._open: OrderedDict[DataFile, tuple[h5py.File, dict[str, h5py.Dataset]]] = OrderedDict()
+
+    @contextlib.contextmanager
+    def dataset(self, file: DataFile, stamp: Stamp, path: str) -> Iterator[h5py.Dataset]:
+        with _lock:
+            # HDF5 reads zeros from beyond the end of a file that has been cut.
+            file.check_unchanged(stamp, file.stamp())
+            if file not in self._open:
+                if len(self._open) == MOST_OPEN:
+                    self._open.popitem(last=False)[1][0].close()
+                self._open[file] = _open(file), {}
+            self._open.move_to_end(file)
+            root, datasets = self._open[file]
+            if path not in datasets:
+                datasets[path] = root[path]
+            yield datasets[path]
+
+    def close(self) -> None:
+        with _lock:
+            while self._open:
+                self._open.popitem()[1][0].close()

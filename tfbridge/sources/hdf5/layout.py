@@ -1,0 +1,198 @@
+"""Asks h5py where a file's bytes are, so that they can be read without it."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from enum import IntEnum
+from typing import Any
+
+import h5py
+import numpy as np
+
+from tfbridge.errors import CorruptDataError, SchemaError
+from tfbridge.order.refs import Integers
+from tfbridge.sources.hdf5.handles import inspecting
+from tfbridge.sources.hdf5.schema import Table, contents, find
+from tfbridge.storage import cache
+from tfbridge.storage.files import DataFile, Stamp
+
+MAX_CHUNK_BYTES = 1 << 30  # also the limit for one row
+
+_SHUFFLE, _GZIP = h5py.h5z.FILTER_SHUFFLE, h5py.h5z.FILTER_DEFLATE
+
+
+class Access(IntEnum):
+    RANGES = 0  # rows lie in the file as they lie in memory
+    GZIP = 1
+    SHUFFLED_GZIP = 2
+    H5PY_CHUNKS = 3  # h5py reads a chunk's rows at a time
+    H5PY_ROWS = 4
+
+
+@dataclass(frozen=True)
+class Storage:
+    """How one table lies in one file. Contiguous data is a single chunk."""
+
+    access: Access
+    chunk_shape: tuple[int, ...] = (1,)
+    # (offset, size) of each chunk, in row-major order.
+    chunks: Integers = field(default_factory=lambda: np.empty((0, 2), np.int64))
+
+    @property
+    def chunk_rows(self) -> int:
+        return self.chunk_shape[0]
+
+    @property
+    def filtered(self) -> bool:
+        return self.access not in (Access.RANGES, Access.H5PY_ROWS)
+
+
+@dataclass(frozen=True)
+class Layout:
+    stamp: Stamp
+    rows: int
+    storages: list[Storage]
+
+
+def layout_of(file: DataFile, tables: Sequence[Table]) -> Layout:
+    stamp = file.stamp()
+    cached = cache.Entry(f"hdf5 layout {tables!r}", file.location, tuple(stamp))
+    if (numbers := cached.load()) is not None:
+        return _unpacked(numbers, stamp, len(tables))
+    with inspecting(file) as root:
+        datasets = [_checked(file, root, table) for table in tables]
+        if len({len(dataset) for dataset in datasets}) > 1:
+            problem = "the datasets differ in length; choose some that agree with keys="
+            raise SchemaError.at(file.name, f"{problem}. {contents(root)}")
+        pairs = zip(datasets, tables, strict=True)
+        layout = Layout(stamp, len(datasets[0]), [_storage(root, *pair) for pair in pairs])
+    for storage, table in zip(layout.storages, tables, strict=True):
+        if (storage.chunks < 0).any() or (storage.chunks.sum(axis=1) > stamp.size).any():
+            raise CorruptDataError.at(file.name, "data lies outside the file", field=table.path)
+    # What h5py reads may lie in other files, which this one's stamp does not cover.
+    if all(storage.access < Access.H5PY_CHUNKS for storage in layout.storages):
+        cached.save(_packed(layout))
+    return layout
+
+
+def _packed(layout: Layout) -> Integers:
+    parts: list[Any] = [[layout.rows]]
+    for storage in layout.storages:
+        counts = [storage.access, len(storage.chunk_shape), storage.chunks.size]
+        parts += [counts, storage.chunk_shape, storage.chunks.ravel()]
+    return np.concatenate(parts, dtype=np.int64)
+
+
+def _unpacked(numbers: Integers, stamp: Stamp, tables: int) -> Layout:
+    storages, rest = [], numbers[1:]
+    for _ in range(tables):
+        access, rank, size = rest[:3].tolist()
+        shape, chunks, rest = np.split(rest[3:], [rank, rank + size])
+        storages.append(Storage(Access(access), tuple(shape.tolist()), chunks.reshape(-1, 2)))
+    return Layout(stamp, int(numbers[0]), storages)
+
+
+def _values_of(dtype: np.dtype[Any]) -> Any:
+    """What a type holds, whatever its byte order, padding or string width."""
+    if dtype.names:
+        return [(name, dtype[name].shape, _values_of(dtype[name].base)) for name in dtype.names]
+    if h5py.check_string_dtype(dtype):
+        return "string"
+    return dtype.name, h5py.check_vlen_dtype(dtype)
+
+
+def _checked(file: DataFile, root: h5py.File, table: Table) -> h5py.Dataset:
+    dataset, problem = find(root, table.path), None
+    if not isinstance(dataset, h5py.Dataset) or not dataset.shape:
+        problem = f"there is no such dataset. {contents(root)}"
+    elif (dataset.shape[1:] + dataset.dtype.shape, _values_of(dataset.dtype.base)) != (
+        table.row_shape,
+        _values_of(table.dtype),
+    ):
+        problem = (
+            f"rows are {dataset.dtype} {list(dataset.shape[1:])} here, but "
+            f"{table.dtype} {list(table.row_shape)} in the first file"
+        )
+    elif missing := [code for code in _filters(dataset) if not h5py.h5z.filter_avail(code)]:
+        problem = f"it needs HDF5 filter {missing[0]}; `pip install hdf5plugin` adds the usual ones"
+    if problem:
+        raise SchemaError.at(file.name, problem, field=table.path)
+    largest = max(math.prod(dataset.chunks or ()) * dataset.dtype.itemsize, table.row_bytes)
+    if largest > MAX_CHUNK_BYTES:
+        problem = f"a chunk or row has {largest:,} bytes, above the limit of {MAX_CHUNK_BYTES:,}"
+    elif absent := _absent_sources(dataset):
+        problem = f"the virtual dataset needs {absent[0]!r}, which is missing"
+    if problem:
+        raise CorruptDataError.at(file.name, problem, field=table.path)
+    return dataset
+
+
+def _absent_sources(dataset: h5py.Dataset) -> list[str]:
+    """HDF5 would silently give fill values for these."""
+    if not dataset.is_virtual or "HDF5_VDS_PREFIX" in os.environ:
+        return []
+    plist, folder = dataset.id.get_create_plist(), os.path.dirname(dataset.file.filename)
+    names = {plist.get_virtual_filename(number) for number in range(plist.get_virtual_count())}
+    return [
+        name
+        for name in sorted(names - {"."})
+        if "%" not in name
+        and not any(
+            os.path.exists(os.path.join(base, spelling))
+            for base in (folder, "")
+            for spelling in (name, os.path.basename(name))
+        )
+    ]
+
+
+def _filters(dataset: h5py.Dataset) -> list[int]:
+    plist = dataset.id.get_create_plist()
+    return [plist.get_filter(number)[0] for number in range(plist.get_nfilters())]
+
+
+def _storage(root: h5py.File, dataset: h5py.Dataset, table: Table) -> Storage:
+    filters, shape = _filters(dataset), dataset.chunks
+    as_in_memory = (
+        dataset.dtype == table.dtype
+        and not table.dtype.hasobject
+        and dataset.id.get_type() == h5py.h5t.py_create(table.dtype, logical=True)
+        and dataset.file == root
+        and not dataset.is_virtual
+        and not dataset.external
+    )
+    if not shape:
+        offset = dataset.id.get_offset() if as_in_memory else None
+        if offset is None or dataset.id.get_storage_size() != dataset.nbytes or not dataset.size:
+            return Storage(Access.H5PY_ROWS)
+        return Storage(Access.RANGES, dataset.shape, np.array([[offset, dataset.nbytes]]))
+    known = {(): Access.RANGES, (_GZIP,): Access.GZIP, (_SHUFFLE, _GZIP): Access.SHUFFLED_GZIP}
+    access = known.get(tuple(filters))
+    slab_rows = min(shape[0], max(MAX_CHUNK_BYTES // table.row_bytes, 1))
+    usable = slab_rows == shape[0] if filters else shape[1:] == dataset.shape[1:]
+    # HDF5 versions disagree on whether chunk addresses count a user block.
+    if access is not None and as_in_memory and usable and not root.userblock_size:
+        chunks = _chunks(dataset)
+        if chunks is not None:
+            return Storage(access, shape, chunks)
+    return Storage(Access.H5PY_CHUNKS, (slab_rows,)) if filters else Storage(Access.H5PY_ROWS)
+
+
+def _chunks(dataset: h5py.Dataset) -> Integers | None:
+    """None unless every chunk is written, and went through every filter."""
+    grid = -(-np.array(dataset.shape) // dataset.chunks)
+    if not dataset.size or dataset.id.get_num_chunks() != math.prod(grid.tolist()):
+        return None
+    found: list[tuple[int, ...]] = []
+    dataset.id.chunk_iter(
+        lambda chunk: found.append(
+            (chunk.byte_offset, chunk.size, chunk.filter_mask, *chunk.chunk_offset)
+        )
+    )
+    listed = np.array(found)
+    places = np.ravel_multi_index(tuple((listed[:, 3:] // dataset.chunks).T), grid)
+    chunks = np.full((len(listed), 2), -1)
+    chunks[places] = listed[:, :2]
+    return None if listed[:, 2].any() else chunks

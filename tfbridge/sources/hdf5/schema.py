@@ -1,0 +1,197 @@
+"""Which datasets and columns to read, and what their values become."""
+
+from __future__ import annotations
+
+import math
+from collections import deque
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import h5py
+import numpy as np
+
+from tfbridge.errors import RowError, SchemaError
+from tfbridge.features import TENSOR_CODES, Bytes, Feature, Raw, Text, dtype_name
+from tfbridge.runtime.columns import Column, Rows
+from tfbridge.runtime.memory import Array, Memory
+
+_MOST_LISTED = 40
+_TENSOR_TYPES = frozenset(map(dtype_name, TENSOR_CODES))
+
+
+@dataclass(frozen=True)
+class Table:
+    """One HDF5 dataset, as the first file has it."""
+
+    path: str
+    row_shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+
+    @property
+    def row_bytes(self) -> int:
+        return math.prod(self.row_shape) * self.dtype.itemsize
+
+
+@dataclass(frozen=True)
+class Field:
+    """A dataset, or by way of `members` one column of it."""
+
+    table: Table
+    members: tuple[str, ...]
+    shape: tuple[int, ...]  # of one row
+    dtype: np.dtype[Any]
+
+    @property
+    def is_text(self) -> bool:
+        string = h5py.check_string_dtype(self.dtype)
+        return bool(string and string.encoding == "utf-8")
+
+    @property
+    def is_string(self) -> bool:
+        return bool(h5py.check_string_dtype(self.dtype)) or self.dtype.kind == "V"
+
+    @property
+    def ragged_dtype(self) -> np.dtype[Any] | None:
+        base = None if self.is_string else h5py.check_vlen_dtype(self.dtype)
+        return None if base is None else np.dtype(base).newbyteorder("=")
+
+    def feature(self, window: int | None) -> Feature | None:
+        """What one example holds; None if torch has no such type."""
+        shape = (window, *self.shape) if window else self.shape
+        if 0 in shape:
+            return None
+        if self.is_string:
+            return (Text if self.is_text else Bytes)(shape)
+        ragged = self.ragged_dtype
+        name = (self.dtype if ragged is None else ragged).name
+        return Raw(name, shape if ragged is None else (None,)) if name in _TENSOR_TYPES else None
+
+    def column(self, rows: Array, memory: Memory) -> Column:
+        """This field of some rows of its table."""
+        for member in self.members:
+            rows = rows[member]
+        if self.is_string:
+            return (
+                [_texts(item, row) for row, item in enumerate(rows.tolist())]
+                if self.is_text
+                else rows.tolist()
+            )
+        if (dtype := self.ragged_dtype) is not None:
+            return _ragged(rows, dtype)
+        if rows.dtype.isnative and not self.members:
+            return rows
+        out = memory.empty(rows.shape, self.dtype.name)
+        out[...] = rows
+        return out
+
+
+def _texts(item: Any, row: int) -> Any:
+    if isinstance(item, list):
+        return [_texts(inner, row) for inner in item]
+    try:
+        return item.decode()
+    except UnicodeDecodeError:
+        raise RowError(
+            SchemaError, row, f"the text {item[:40]!r} is marked UTF-8 but is not"
+        ) from None
+
+
+def _ragged(rows: Array, dtype: np.dtype[Any]) -> Rows:
+    items = rows.ravel().tolist()
+    column = Rows(np.concatenate(items).astype(dtype), np.cumsum([0, *map(len, items)]))
+    for axis in range(rows.ndim - 1, 0, -1):
+        column = Rows(column, np.arange(math.prod(rows.shape[:axis]) + 1) * rows.shape[axis])
+    return column
+
+
+def find(group: h5py.Group, path: str) -> Any:
+    """The object at a path; None if there is none, or a link leads nowhere or in a circle."""
+    try:
+        return group.get(path)
+    except RuntimeError:
+        return None
+
+
+def datasets_in(root: h5py.File) -> dict[str, h5py.Dataset]:
+    """Every dataset once, under its own name rather than a link's."""
+    found: dict[str, h5py.Dataset] = {}
+    seen: set[Any] = set()
+    waiting = deque([("", root)])
+    while waiting:
+        path, item = waiting.popleft()
+        if item is None or item.id in seen:
+            continue
+        seen.add(item.id)
+        if isinstance(item, h5py.Dataset):
+            found[path] = item
+        elif isinstance(item, h5py.Group):
+            for name in sorted(item, key=str, reverse=True):
+                hard = isinstance(item.get(name, getlink=True), h5py.HardLink)
+                child = (f"{path}/{name}" if path else str(name), find(item, name))
+                (waiting.appendleft if hard else waiting.append)(child)
+    return dict(sorted(found.items()))
+
+
+def contents(root: h5py.File) -> str:
+    """What a file holds, for an error message."""
+    lines = []
+    for path, dataset in datasets_in(root).items():
+        kind = f"columns {list(dataset.dtype.names)}" if dataset.dtype.names else dataset.dtype
+        lines.append(f"\n  {path!r}: {list(dataset.shape or ())} {kind}")
+    more = f"\n  and {len(lines) - _MOST_LISTED} more" if len(lines) > _MOST_LISTED else ""
+    return (
+        f"The file holds:{''.join(lines[:_MOST_LISTED])}{more}" if lines else "It has no datasets"
+    )
+
+
+def select(name: str, root: h5py.File, keys: Mapping[str, str] | None) -> dict[str, Field]:
+    """The fields that `keys` name. A compound dataset gives one for each column."""
+    keys = {path: path for path in datasets_in(root)} if keys is None else keys
+    if not keys:
+        raise SchemaError.at(name, "the file has no datasets")
+    fields: dict[str, Field] = {}
+    for label, key in keys.items():
+        field = _field_at(root, key)
+        if field is None:
+            problem = (
+                f"there is no dataset with rows at {key!r}; choose with keys=. {contents(root)}"
+            )
+            raise SchemaError.at(name, problem)
+        fields.update(_columns(label, field))
+    for label, field in fields.items():
+        if field.feature(None) is None:
+            problem = f"rows of {field.dtype} {list(field.shape)} have no tensor form; leave it out"
+            raise SchemaError.at(name, f"{problem} with keys=. {contents(root)}", field=label)
+    return fields
+
+
+def _field_at(root: h5py.File, key: str) -> Field | None:
+    parts = key.strip("/").split("/")
+    for depth in range(1, len(parts) + 1):
+        path = "/".join(parts[:depth])
+        dataset = find(root, path)
+        if not isinstance(dataset, h5py.Dataset):
+            continue
+        if not dataset.shape:
+            return None
+        table = Table(path, dataset.shape[1:] + dataset.dtype.shape, dataset.dtype.base)
+        field = Field(table, (), table.row_shape, table.dtype)
+        for member in parts[depth:]:
+            if member not in (field.dtype.names or ()):
+                return None
+            field = _member(field, member)
+        return field
+    return None
+
+
+def _member(field: Field, name: str) -> Field:
+    dtype = field.dtype[name]
+    return Field(field.table, (*field.members, name), field.shape + dtype.shape, dtype.base)
+
+
+def _columns(label: str, field: Field) -> Iterator[tuple[str, Field]]:
+    if not field.dtype.names:
+        yield label, field
+    for name in field.dtype.names or ():
+        yield from _columns(f"{label}/{name}", _member(field, name))

@@ -1,0 +1,67 @@
+"""A slab is the rows that one chunk, or one row of chunks, holds."""
+
+from __future__ import annotations
+
+import math
+import threading
+from collections.abc import Callable
+from itertools import product
+
+import numpy as np
+from isal import igzip_lib
+
+from tfbridge.runtime.memory import Array
+from tfbridge.sources.hdf5.layout import Access, Storage
+from tfbridge.sources.hdf5.schema import Table
+from tfbridge.storage.files import RangeReader
+
+
+class Slab:
+    """Read when first needed, and freed with the last reference to one of its rows."""
+
+    __slots__ = ("__weakref__", "_lock", "_rows")
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._rows: Array | None = None
+
+    def rows(self, read: Callable[[], Array]) -> Array:
+        with self._lock:
+            if self._rows is None:
+                self._rows = read()
+            return self._rows
+
+
+def inflated(ranges: RangeReader, file: int, table: Table, storage: Storage, slab: int) -> Array:
+    """One slab of gzip chunks. Raises ValueError if one is damaged."""
+    shape = storage.chunk_shape
+    corners = list(product(*map(range, [0] * len(shape), table.row_shape, shape[1:])))
+    chunks = storage.chunks[slab * len(corners) : (slab + 1) * len(corners)]
+    offsets = np.concatenate([[0], np.cumsum(chunks[:, 1])])
+    stored = np.empty(offsets[-1], np.uint8)
+    ranges.read(np.full(len(chunks), file), chunks[:, 0], offsets, stored)
+    if shape[1:] == table.row_shape:
+        return _chunk(stored, table, storage)
+    rows = np.empty((shape[0], *table.row_shape), table.dtype)
+    for corner, start, stop in zip(corners, offsets, offsets[1:], strict=False):
+        part = rows[:, *(slice(at, at + size) for at, size in zip(corner, shape[1:], strict=True))]
+        # Chunks at an edge are stored whole.
+        part[...] = _chunk(stored[start:stop], table, storage)[tuple(map(slice, part.shape))]
+    return rows
+
+
+def _chunk(stored: Array, table: Table, storage: Storage) -> Array:
+    itemsize = table.dtype.itemsize
+    size = math.prod(storage.chunk_shape) * itemsize
+    stream = igzip_lib.IgzipDecompressor(flag=igzip_lib.DECOMP_ZLIB)
+    try:
+        content = np.frombuffer(stream.decompress(stored.data, size + 1), np.uint8)
+    except igzip_lib.IsalError as error:  # type: ignore[misc]
+        raise ValueError(error) from None
+    if not stream.eof or len(content) != size:
+        raise ValueError(f"it does not inflate to {size:,} bytes")
+    if storage.access == Access.SHUFFLED_GZIP and itemsize > 1:
+        planes, content = content.reshape(itemsize, -1), np.empty(size, np.uint8)
+        for place, plane in enumerate(planes):
+            content[place::itemsize] = plane
+    return content.view(table.dtype).reshape(storage.chunk_shape)

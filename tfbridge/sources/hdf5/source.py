@@ -1,0 +1,205 @@
+"""Loads rows and windows of HDF5 datasets."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping
+from functools import partial
+from typing import Any
+from weakref import WeakValueDictionary
+
+import numpy as np
+
+from tfbridge import native
+from tfbridge.errors import CorruptDataError, RowError
+from tfbridge.order.refs import Integers, Refs
+from tfbridge.runtime.columns import Columns, blaming, joined
+from tfbridge.runtime.memory import Array, Memory
+from tfbridge.runtime.source import Source
+from tfbridge.sources.hdf5 import schema, slabs
+from tfbridge.sources.hdf5.handles import H5PY_ERRORS, Handles, inspecting, is_io_error
+from tfbridge.sources.hdf5.layout import Access, Layout, layout_of
+from tfbridge.storage.files import DataFile, RangeReader
+
+_SLABS_IN_A_PIECE = 4
+_LEAST_PIECE_BYTES = 1 << 20
+_RECORDS_IN_A_BLOCK = 4096
+
+
+class HDF5Source(Source):
+    """The first file decides the fields, and whether its compression rules out seeking.
+
+    Where it does, a reference holds the slabs that its rows lie in. So a chunk is inflated once,
+    however far a shuffle buffer parts its rows.
+    """
+
+    def __init__(
+        self,
+        files: tuple[str, ...],
+        keys: Mapping[str, str] | None,
+        window: int | None,
+        stride: int,
+        skip_errors: bool,
+    ) -> None:
+        self.files, self._window, self._stride = files, window, stride
+        self._span = window or 1
+        self._data = tuple(map(DataFile.named, files))
+        for file in self._data:
+            try:
+                with inspecting(file) as root:
+                    self._fields = schema.select(file.name, root, keys)
+                self._tables = list({f.table.path: f.table for f in self._fields.values()}.values())
+                first = layout_of(file, self._tables)
+                break
+            except CorruptDataError:
+                if not skip_errors or file is self._data[-1]:
+                    raise
+        self.features = {name: field.feature(window) for name, field in self._fields.items()}
+        self.seekable = not any(storage.filtered for storage in first.storages)
+
+    def open(self) -> None:
+        self._ranges, self._handles = RangeReader(self._data), Handles()
+        self._layouts: dict[int, Layout] = {}
+        # Where each table starts in each file, if it is contiguous there.
+        self._starts = np.full((len(self._tables), len(self.files)), -1)
+        self._slabs: WeakValueDictionary[tuple[int, ...], slabs.Slab] = WeakValueDictionary()
+
+    def close(self) -> None:
+        self._ranges.close()
+        self._handles.close()
+
+    def count(self, file: int) -> int:
+        return max((self._layout(file).rows - self._span) // self._stride + 1, 0)
+
+    def piece_length(self, file: int) -> int:
+        storages = self._layout(file).storages
+        pairs = [
+            (t.row_bytes, s.chunk_rows if s.filtered else 1)
+            for t, s in zip(self._tables, storages, strict=True)
+        ]
+        # Pieces end where the largest table's chunks do, and are long enough that the chunks of
+        # other tables, and windows, which straddle two pieces add little.
+        slab_bytes = max(size * rows for size, rows in pairs)
+        rows = max(_SLABS_IN_A_PIECE * slab_bytes, _LEAST_PIECE_BYTES) // sum(s for s, _ in pairs)
+        rows, unit = max(rows, _SLABS_IN_A_PIECE * self._span), max(pairs)[1]
+        return max(-(-rows // unit) * unit // self._stride, 1)
+
+    def scan(self, file: int, start: int, stop: int | None) -> Iterator[Refs]:
+        storages = self._layout(file).storages
+        chunked = {place: one.chunk_rows for place, one in enumerate(storages) if one.filtered}
+        # A slab stays until its last row leaves the buffer: about ln(rows) times one row's stay.
+        weight = sum(
+            table.row_bytes * max(self._stride, self._span) * (1 + math.log(chunked.get(place, 1)))
+            for place, table in enumerate(self._tables)
+        )
+        stop = self.count(file) if stop is None else stop
+        for first in range(start, stop, _RECORDS_IN_A_BLOCK):
+            records = np.arange(first, min(first + _RECORDS_IN_A_BLOCK, stop))
+            yield Refs.of(file, records, size=int(weight), held=self._held(file, records, chunked))
+
+    def load(self, refs: Refs, memory: Memory) -> Columns:
+        tables = {}
+        for place, table in enumerate(self._tables):
+            with blaming(table.path):
+                rows = self._read(place, refs, memory)
+            tables[table.path] = rows if self._window else rows[:, 0]
+        columns = {}
+        for name, field in self._fields.items():
+            with blaming(name):
+                columns[name] = field.column(tables[field.table.path], memory)
+        return columns
+
+    def _layout(self, file: int) -> Layout:
+        if file not in self._layouts:
+            layout = layout_of(self._data[file], self._tables)
+            self._ranges.attach(file, layout.stamp)
+            for place, storage in enumerate(layout.storages):
+                if storage.access == Access.RANGES and len(storage.chunks) == 1:
+                    self._starts[place, file] = storage.chunks[0, 0]
+            self._layouts[file] = layout
+        return self._layouts[file]
+
+    def _slab(self, file: int, place: int, number: int) -> slabs.Slab:
+        return self._slabs.setdefault((file, place, number), slabs.Slab())
+
+    def _held(self, file: int, records: Integers, chunked: Mapping[int, int]) -> list[Any]:
+        """For each record, the slabs that it keeps alive. Neighbours share one list."""
+        first, sizes = records[:, None] * self._stride, np.array([*chunked.values()], np.int64)
+        spans = np.stack([first // sizes, (first + self._span - 1) // sizes + 1], axis=2)
+        changes = np.flatnonzero(np.append(True, (spans[1:] != spans[:-1]).any(axis=(1, 2))))
+        held: list[Any] = []
+        for row, length in zip(
+            changes, np.diff(changes, append=len(records)).tolist(), strict=True
+        ):
+            needed = zip(chunked, spans[row].tolist(), strict=True)
+            kept = [
+                self._slab(file, place, number) for place, span in needed for number in range(*span)
+            ]
+            held += [kept] * length
+        return held
+
+    def _read(self, place: int, refs: Refs, memory: Memory) -> Array:
+        """[record, row in window, ...] of one table."""
+        table, firsts = self._tables[place], refs.record * self._stride
+        shape = (len(refs), self._span, *table.row_shape)
+        bases = self._starts[place, refs.file]
+        if bases.min() >= 0:
+            return self._read_ranges(
+                refs.file, bases + firsts * table.row_bytes, shape, place, memory
+            )
+        storages = [self._layouts[file].storages[place] for file in refs.file.tolist()]
+        if all(storage.access == Access.RANGES for storage in storages):
+            rows = firsts[:, None] + np.arange(self._span)
+            starts = [
+                storage.chunks[own // storage.chunk_rows, 0]
+                + own % storage.chunk_rows * table.row_bytes
+                for storage, own in zip(storages, rows, strict=True)
+            ]
+            return self._read_ranges(
+                refs.file.repeat(self._span), np.concatenate(starts), shape, place, memory
+            )
+        parts: list[Array] = []
+        for row, (file, first) in enumerate(zip(refs.file.tolist(), firsts.tolist(), strict=True)):
+            try:
+                parts += self._parts(file, place, first)
+            except H5PY_ERRORS as error:
+                if is_io_error(error):
+                    raise
+                problem = f'a chunk is damaged ({error}); restore the file, or pass on_error="skip"'
+                raise RowError(CorruptDataError, row, problem) from None
+        if table.dtype.hasobject or any(part.dtype != table.dtype for part in parts):
+            return np.concatenate(parts).reshape(shape)  # which also widens strings as needed
+        return joined(native.Spans.of(parts), shape, table.dtype, memory)
+
+    def _read_ranges(
+        self, files: Integers, starts: Integers, shape: tuple[int, ...], place: int, memory: Memory
+    ) -> Array:
+        out = memory.empty(shape, self._tables[place].dtype)
+        self._ranges.read(
+            files, starts, np.arange(len(files) + 1) * (out.nbytes // len(files)), out
+        )
+        return out
+
+    def _parts(self, file: int, place: int, first: int) -> list[Array]:
+        """One record's rows, in one part for each slab."""
+        storage, stop = self._layouts[file].storages[place], first + self._span
+        if not storage.filtered:
+            return [self._from_h5py(file, place, first, stop)]
+        parts, size = [], storage.chunk_rows
+        for number in range(first // size, (stop - 1) // size + 1):
+            start = number * size
+            if storage.access == Access.H5PY_CHUNKS:
+                read = partial(self._from_h5py, file, place, start, start + size)
+            else:
+                read = partial(
+                    slabs.inflated, self._ranges, file, self._tables[place], storage, number
+                )
+            parts.append(
+                self._slab(file, place, number).rows(read)[max(first - start, 0) : stop - start]
+            )
+        return parts
+
+    def _from_h5py(self, file: int, place: int, start: int, stop: int) -> Array:
+        stamp, path = self._layouts[file].stamp, self._tables[place].path
+        with self._handles.dataset(self._data[file], stamp, path) as dataset:
+            return np.asarray(dataset[start:stop])

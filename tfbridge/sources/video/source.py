@@ -1,0 +1,162 @@
+"""Loads clips."""
+
+from __future__ import annotations
+
+import errno
+import os
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, closing, contextmanager
+
+import av
+import numpy as np
+
+from tfbridge.errors import CorruptDataError, RowError, SchemaError
+from tfbridge.features import Image, Int, Raw
+from tfbridge.order.random import record_words
+from tfbridge.order.refs import Integers, Refs
+from tfbridge.runtime.columns import Columns, Unequal
+from tfbridge.runtime.memory import Array, Memory
+from tfbridge.runtime.source import Source
+from tfbridge.sources.labelled import Labels
+from tfbridge.sources.video.clips import Sampling
+from tfbridge.sources.video.container import BadVideoError
+from tfbridge.sources.video.decoder import Decoder
+from tfbridge.sources.video.relay import Relay
+from tfbridge.sources.video.table import FrameTable, frame_table
+from tfbridge.storage.files import DataFile
+
+_SYSTEM_ERRORS = (errno.EACCES, errno.EIO, errno.EMFILE, errno.ENOENT, errno.ENOMEM, errno.ESTALE)
+_RANDOM_STREAM = 2**63  # apart from every stage's
+
+
+class _Clips:
+    """A batch's pixels. They go straight into one array while the clips are of one size."""
+
+    def __init__(self, rows: int, frames: int, memory: Memory) -> None:
+        self._shape, self._memory = (rows, frames), memory
+        self._together: Array | None = None
+        self._apart: dict[int, Array] = {}
+
+    def put(self, row: int, place: int, pixels: Array) -> None:
+        if self._together is None:
+            self._together = self._memory.empty((*self._shape, *pixels.shape), np.uint8)
+        if pixels.shape != self._together.shape[2:] and row not in self._apart:
+            self._apart[row] = np.empty((self._shape[1], *pixels.shape), np.uint8)
+        self._apart.get(row, self._together[row])[place] = pixels
+
+    def column(self) -> Array | Unequal:
+        assert self._together is not None
+        if not self._apart:
+            return self._together
+        return Unequal(self._apart.get(row, clip) for row, clip in enumerate(self._together))
+
+
+class VideoSource(Source):
+    def __init__(
+        self,
+        files: tuple[str, ...],
+        sampling: Sampling,
+        size: tuple[int, int] | None,
+        labels: Labels,
+    ) -> None:
+        self.files, self._sampling, self._size, self._labels = files, sampling, size, labels
+        self._directory = os.getcwd()
+        frames = (sampling.frames,)
+        self.features = {
+            "video": Raw("uint8", (*frames, *size, 3)) if size else Image(3, shape=frames),
+            "frame_indices": Int(frames),
+            "timestamps": Raw("float64", frames),
+            **labels.features,
+        }
+
+    def open(self) -> None:
+        self._relay = Relay()
+
+    def close(self) -> None:
+        self._relay.close()
+
+    def known_counts(self) -> Integers | None:
+        return None if self._sampling.mode == "all" else np.ones(len(self.files), np.int64)
+
+    def count(self, file: int) -> int:
+        try:
+            with _blaming(0):
+                return self._sampling.consecutive_clips(len(frame_table(self._file(file))))
+        except RowError as error:
+            raise error.kind.at(self.files[file], error.problem, record=0) from None
+
+    def load(self, refs: Refs, memory: Memory) -> Columns:
+        sampling = self._sampling
+        draws = record_words(sampling.seed, _RANDOM_STREAM, refs, 1)[:, 0] / 2**32
+        indices = memory.empty((len(refs), sampling.frames), np.int64)
+        seconds = memory.empty(indices.shape, np.float64)
+        clips = _Clips(len(refs), sampling.frames, memory)
+        for file in dict.fromkeys(refs.file.tolist()):
+            rows = np.flatnonzero(refs.file == file).tolist()
+            with _blaming(rows[0]):
+                table = frame_table(self._file(file))
+                if sampling.short == "raise" and len(table) < sampling.span:
+                    problem = f"the video has {len(table)} frames, and a clip spans {sampling.span}"
+                    raise RowError(
+                        SchemaError, rows[0], f'{problem}; short="loop" fills it', "video"
+                    )
+                for row in rows:
+                    indices[row] = sampling.indices(len(table), int(refs.record[row]), draws[row])
+                seconds[rows] = table.seconds(indices[rows])
+                self._decode(file, table, {row: indices[row].tolist() for row in rows}, clips)
+        columns: Columns = {
+            "video": clips.column(),
+            "frame_indices": indices,
+            "timestamps": seconds,
+        }
+        return columns | self._labels.columns(refs)
+
+    def _file(self, file: int) -> DataFile:
+        return DataFile.named(self.files[file], self._directory)
+
+    def _decode(
+        self, file: int, table: FrameTable, rows: dict[int, list[int]], clips: _Clips
+    ) -> None:
+        places: dict[int, list[tuple[int, int]]] = defaultdict(list)
+        for row, indices in rows.items():
+            for place, index in enumerate(indices):
+                places[index].append((row, place))
+        wanted = sorted(places)
+        with self._decoder(file, table, wanted) as decoder:
+            for index in wanted:
+                with _blaming(places[index][0][0]):
+                    pixels = decoder.read(index)
+                for row, place in places[index]:
+                    clips.put(row, place, pixels)
+
+    def _decoder(
+        self, file: int, table: FrameTable, wanted: list[int]
+    ) -> AbstractContextManager[Decoder]:
+        sampling = self._sampling
+        if sampling.mode != "all" or len(table) < sampling.span:
+            return closing(Decoder(self._file(file), table, frozenset(wanted), self._size))
+        key = table.key_before(wanted[0])
+        return self._relay.decoder(
+            file,
+            0 if key is None else int(key[1]),
+            wanted[0],
+            wanted[-1],
+            lambda: Decoder(
+                self._file(file), table, range(0, len(table), sampling.step), self._size
+            ),
+            keep=wanted[-1] + sampling.step + sampling.span <= len(table),
+        )
+
+
+@contextmanager
+def _blaming(row: int) -> Iterator[None]:
+    try:
+        yield
+    except (BadVideoError, av.FFmpegError) as error:
+        # FFmpeg also uses EPERM and EINVAL for bad data.
+        if getattr(error, "errno", None) in _SYSTEM_ERRORS:
+            raise
+        reason = error.strerror if isinstance(error, av.FFmpegError) else error
+        problem = f'the video cannot be read: {reason}; replace it, or pass on_error="skip"'
+        raise RowError(CorruptDataError, row, problem, "video") from None
