@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Generator, Iterator
 from itertools import chain, dropwhile, islice
 from typing import Any
@@ -19,6 +20,14 @@ from tfbridge.storage.files import DataFile
 _WORTH_A_SEEK = 16  # frames passed over
 
 
+class _PerThread(threading.local):
+    def __init__(self) -> None:
+        self.reformatter = VideoReformatter()  # setting one up costs more than converting a frame
+
+
+_thread = _PerThread()
+
+
 class Decoder:
     """Gives frames in rising order. `needed` holds every frame that will be asked for."""
 
@@ -30,7 +39,6 @@ class Decoder:
         size: tuple[int, int] | None,
     ) -> None:
         self._file, self._table, self._needed, self._size = file, table, needed, size
-        self._reformatter = VideoReformatter()
         self._shortcuts = table.frame_in is not None
         self._reached = -1
         self._frames: Generator[tuple[int, Any], None, None] | None = None
@@ -120,7 +128,7 @@ class Decoder:
     def _pixels(self, frame: Any) -> Array:
         turns = round(frame.rotation / 90) % 4
         height, width = self._size[:: -1 if turns % 2 else 1] if self._size else self._stored_size
-        rgb = self._reformatter.reformat(
+        rgb = _thread.reformatter.reformat(
             frame,
             width,
             height,
