@@ -16,8 +16,7 @@ from torch.utils.data import DataLoader
 import tfbridge as tb
 from tfbridge import native
 from tfbridge.order.deal import Reader
-from tfbridge.runtime.passes import Pass
-from tfbridge.runtime.source import Source
+from tfbridge.runtime.passes import Running
 
 ID = {"id": tb.Int()}
 
@@ -66,9 +65,11 @@ def chained(lists):
 def read_as(data, rank=0, world_size=1, workers=1, epoch=0):
     """What one rank's DataLoader would deliver, without starting its processes."""
     readers = [Reader(rank, world_size, worker, workers) for worker in range(workers)]
-    passes = [list(Pass(data._plan, lambda reader=reader: (reader, epoch))) for reader in readers]
+    passes = [[item.value for item in Running(data._plan, reader, epoch)] for reader in readers]
     rounds = range(max(map(len, passes)))
-    return [own[turn] for turn in rounds for own in passes if turn < len(own)]
+    return [
+        own[turn] for turn in rounds for own in passes if turn < len(own) and own[turn] is not None
+    ]
 
 
 def read_two_passes(data, results):
@@ -143,7 +144,7 @@ def payloads_of(files, **options):
     return [item["record"] for item in tb.TFRecordDataset(files, parse=False, **options)]
 
 
-class Arrays(Source):
+class Arrays(tb.Source):
     """A source over arrays in memory, one row for each record."""
 
     def __init__(self, **arrays):

@@ -2,12 +2,14 @@
 
 from tfbridge import native as _native  # noqa: F401  (first, so an unbuilt checkout says so)
 from tfbridge import vision
+from tfbridge.combine import from_generator, mix
 from tfbridge.dataset import Dataset
 from tfbridge.errors import CorruptDataError, Error, SchemaError
 from tfbridge.features import Bytes, Float, Image, Int, Raw, SerializedTensor, Text
 from tfbridge.loader import Loader
 from tfbridge.ragged import Ragged, collate
 from tfbridge.runtime.device import prefetch_to_device
+from tfbridge.runtime.source import Source
 from tfbridge.sources.fixed_length import FixedLengthDataset
 from tfbridge.sources.hdf5 import HDF5Dataset
 from tfbridge.sources.images import ImageDataset
@@ -31,11 +33,14 @@ __all__ = [
     "Raw",
     "SchemaError",
     "SerializedTensor",
+    "Source",
     "TFRecordDataset",
     "TFRecordWriter",
     "Text",
     "VideoDataset",
     "collate",
+    "from_generator",
+    "mix",
     "prefetch_to_device",
     "vision",
 ]

@@ -3,20 +3,22 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
 from torch.utils.data import IterableDataset
 
-from tfbridge.errors import one_of, whole_number
+from tfbridge.errors import Error, one_of, whole_number
 from tfbridge.order.deal import Reader
 from tfbridge.order.records import Window
 from tfbridge.runtime import passes
 from tfbridge.runtime.epochs import Epochs, is_spawning
 from tfbridge.runtime.placement import Rank, plan_rank, this_reader
-from tfbridge.runtime.plan import Batch, Map, Plan, Repeat, Shuffle, Stage, Transform
+from tfbridge.runtime.plan import Batch, Flattened, Map, Plan, Repeat, Shuffle, Stage, Transform
 from tfbridge.runtime.source import Source
 from tfbridge.vision.program import Op
 
@@ -47,24 +49,28 @@ class Dataset(IterableDataset[Any]):
         one_of("on_error", on_error, ("raise", "skip"))
         if with_key and "key" in source.features:
             raise ValueError("with_key=True would hide the stored field that is also named 'key'")
-        self._plan = Plan(
-            source,
-            with_key=with_key,
-            skip_errors=on_error == "skip",
-            max_errors=whole_number("max_errors", max_errors),
-        )
-        self._epochs = Epochs()
+        skip, limit = on_error == "skip", whole_number("max_errors", max_errors)
+        self._adopt(Plan(source, with_key=with_key, skip_errors=skip, max_errors=limit))
+
+    @staticmethod
+    def _of(plan: Plan) -> Dataset:
+        dataset = object.__new__(Dataset)
+        dataset._adopt(plan)
+        return dataset
+
+    def _adopt(self, plan: Plan) -> None:
+        self._plan, self._epochs = plan, Epochs()
         self._parent_rank: Rank | None = None
 
     @property
     def files(self) -> list[str]:
         """The files that the patterns matched, in order."""
-        return list(self._plan.source.files)
+        return self._plan.files
 
     @property
     def features(self) -> dict[str, Any]:
         """What each stored field holds, before any `map` or `transform`."""
-        return dict(self._plan.source.features)
+        return {name: one for source in self._plan.sources for name, one in source.features.items()}
 
     def shuffle(
         self, buffer_size: int | None = None, *, seed: int = 0, shuffle_files: bool = True
@@ -77,7 +83,7 @@ class Dataset(IterableDataset[Any]):
         """
         if buffer_size is not None:
             buffer_size = whole_number("buffer_size", buffer_size, 1)
-        elif self._plan.endless:
+        elif self._plan.endless and self._plan.seekable:
             raise ValueError(
                 "shuffle() needs a buffer_size after an endless repeat(); swap the two"
             )
@@ -124,14 +130,25 @@ class Dataset(IterableDataset[Any]):
 
     def map(self, fn: Callable[[Any], Any]) -> Self:
         """Apply `fn` to each example, or after `batch` to each batch, on several threads."""
-        return self._then(Map(_callable(fn)))
+        return self._then(Map(checked_function(fn)))
 
     def random_map(self, fn: Callable[[Any, np.random.Generator], Any], *, seed: int = 0) -> Self:
         """As `map`, and `fn` also gets a NumPy generator.
 
         Its draws depend on the seed, the epoch and the record (a batch's first), not the reader.
         """
-        return self._then(Map(_callable(fn), whole_number("seed", seed, None)))
+        return self._then(Map(checked_function(fn), whole_number("seed", seed, None)))
+
+    def filter(self, fn: Callable[[Any], Any]) -> Self:
+        """Keep the examples for which `fn` is true.
+
+        From here on each reader works alone on loaded values, and the length is unknown.
+        """
+        return self._flattened("filter", partial(_kept, checked_function(fn)))
+
+    def flat_map(self, fn: Callable[[Any], Iterable[Any]]) -> Self:
+        """Replace each example by those that `fn` returns or yields. Otherwise as `filter`."""
+        return self._flattened("flat_map", partial(_listed, checked_function(fn)))
 
     def shard(
         self,
@@ -180,10 +197,11 @@ class Dataset(IterableDataset[Any]):
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the next pass's epoch. Without this, each pass is the one after the last."""
+        self._refuse_second_sharding(sys._getframe(1).f_locals.get("self"))
         self._epochs.set(whole_number("epoch", epoch))
 
     def __iter__(self) -> Iterator[Any]:
-        return passes.Pass(self._plan, self._begin)
+        return passes.Pass(self._plan, self._reader, self._epochs)
 
     def __len__(self) -> int:
         """This rank's item count. It may index every file once."""
@@ -193,8 +211,9 @@ class Dataset(IterableDataset[Any]):
         return True
 
     def __repr__(self) -> str:
-        files = self._plan.source.files
-        return f"<{type(self).__name__} of {len(files)} files, with fields {list(self.features)}>"
+        return (
+            f"<{type(self).__name__} of {len(self.files)} files, with fields {list(self.features)}>"
+        )
 
     def __getstate__(self) -> dict[str, Any]:
         # A spawned worker has no process group to ask.
@@ -205,8 +224,22 @@ class Dataset(IterableDataset[Any]):
         twin._epochs = copy.copy(self._epochs)
         return twin
 
-    def _begin(self) -> tuple[Reader, int]:
-        return this_reader(plan_rank(self._plan, self._parent_rank)), self._epochs.begin()
+    def _reader(self) -> Reader:
+        return this_reader(plan_rank(self._plan, self._parent_rank))
+
+    def _refuse_second_sharding(self, caller: object) -> None:
+        """Accelerate's wrappers would silently drop data. Calling `set_epoch` gives them away."""
+        wrapper = type(caller).__name__ in ("DataLoaderDispatcher", "IterableDatasetShard")
+        if wrapper and self._reader().world_size > 1:
+            raise Error(
+                "this dataset already shares its records among ranks, and accelerator.prepare() "
+                "would share them again and lose most. Leave the loader out of prepare(), or use "
+                "tb.Loader(data, device=accelerator.device)"
+            )
+
+    def _flattened(self, name: str, function: Callable[[Any], list[Any]]) -> Self:
+        inner = self._before_batch(name, Map(function))._plan
+        return self._with(inner.over(Flattened(inner, name)))
 
     def _with(self, plan: Plan) -> Self:
         derived = object.__new__(type(self))
@@ -218,7 +251,7 @@ class Dataset(IterableDataset[Any]):
         return self._with(self._plan.then(stage))
 
     def _before_batch(self, name: str, stage: Stage) -> Self:
-        if self._plan.batched:
+        if self._plan.batch:
             raise ValueError(
                 f"{name} cannot follow batch: only map, random_map, transform, take, skip and "
                 "repeat can"
@@ -226,7 +259,19 @@ class Dataset(IterableDataset[Any]):
         return self._then(stage)
 
 
-def _callable(function: Any) -> Any:
+def checked_function(function: Any) -> Any:
     if not callable(function):
         raise TypeError(f"expected a function, not {function!r}")
     return function
+
+
+def _kept(test: Callable[[Any], Any], example: Any) -> list[Any]:
+    return [example] if test(example) else []
+
+
+def _listed(function: Callable[[Any], Iterable[Any]], example: Any) -> list[Any]:
+    result = function(example)
+    examples = [None] if isinstance(result, Mapping) else list(result)
+    if any(one is None for one in examples):
+        raise TypeError("a flat_map function returns or yields examples, not one dict or None")
+    return examples

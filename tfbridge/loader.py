@@ -3,54 +3,30 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Mapping
+from contextlib import closing
+from dataclasses import replace
 from typing import Any, Self
 
 import torch
 import torch.distributed as dist
-from torch.utils.data import DataLoader, IterableDataset
 
 from tfbridge.dataset import Dataset
-from tfbridge.errors import whole_number
+from tfbridge.errors import Error, whole_number
+from tfbridge.order.deal import Reader
 from tfbridge.runtime import passes
+from tfbridge.runtime.delivery import Delivery, Workers, deliveries
 from tfbridge.runtime.device import DeviceIterator, resolve_device
 from tfbridge.runtime.memory import PinnedMemory
-from tfbridge.runtime.placement import Rank, plan_rank, this_reader
-from tfbridge.runtime.plan import Plan
-
-
-class _OnePass(IterableDataset[Any]):
-    """A pass whose epoch and rank the training process has already decided."""
-
-    def __init__(self, plan: Plan, rank: Rank, epoch: int) -> None:
-        self.plan, self.rank, self.epoch = plan, rank, epoch
-
-    def __iter__(self) -> Iterator[Any]:
-        return passes.Pass(self.plan, lambda: (this_reader(self.rank), self.epoch))
-
-
-def _unchanged(item: Any) -> Any:
-    return item
-
-
-class _Workers(Iterator[Any]):
-    """A DataLoader's iterator that can be closed; left to the collector, it takes seconds."""
-
-    def __init__(self, one_pass: _OnePass, count: int, prefetch: int) -> None:
-        loader = DataLoader(
-            one_pass, None, collate_fn=_unchanged, num_workers=count, prefetch_factor=prefetch
-        )
-        self._items: Any = iter(loader)
-
-    def __next__(self) -> Any:
-        return next(self._items)
-
-    def close(self) -> None:
-        self._items._shutdown_workers()
+from tfbridge.runtime.monitor import log
+from tfbridge.runtime.placement import Rank, plan_rank
+from tfbridge.runtime.state import Position, States
+from tfbridge.runtime.stats import Stats
+from tfbridge.runtime.vote import Ballot, can_vote, vote
 
 
 class Loader:
-    """Iterates a dataset, and prefetches its batches to a device.
+    """Iterates a dataset: prefetched to a device, resumable, and in step with the other ranks.
 
     Args:
         dataset: usually ends in `.batch(n)`.
@@ -77,18 +53,16 @@ class Loader:
                 "iterable use tb.prefetch_to_device"
             )
         self.dataset = dataset
+        self._plan = dataset._plan
         self._device = None if device is None else resolve_device(device)
         self._workers = whole_number("num_workers", num_workers)
         self._prefetch = whole_number("prefetch", prefetch, 1)
         self._group = group
-        self._epoch = dataset._epochs.chosen
+        # Where the next pass starts, and what `state_dict` describes: the same between passes.
+        self._next = self._reached = Position(dataset._epochs.chosen)
         self._choices_seen = dataset._epochs.times_chosen
+        self._states, self._stats = States(self._plan), Stats()
         self._open: weakref.WeakSet[Generator[Any, None, None]] = weakref.WeakSet()
-
-    def set_epoch(self, epoch: int) -> None:
-        """Choose the next pass's epoch, as the dataset's `set_epoch` also does."""
-        self._epoch = whole_number("epoch", epoch)
-        self._choices_seen = self.dataset._epochs.times_chosen
 
     def __iter__(self) -> Iterator[Any]:
         batches = self._batches()
@@ -96,10 +70,45 @@ class Loader:
         return batches
 
     def __len__(self) -> int:
-        return passes.length(self.dataset._plan, self._rank())
+        return passes.length(self._plan, self._rank())
 
     def __bool__(self) -> bool:
         return True
+
+    def set_epoch(self, epoch: int) -> None:
+        """Choose the next pass's epoch, as the dataset's `set_epoch` also does.
+
+        Choosing the epoch of a state that was just loaded keeps its position.
+        """
+        self._choices_seen = self.dataset._epochs.times_chosen
+        if whole_number("epoch", epoch) != self._next.epoch:
+            self._next = self._reached = Position(int(epoch))
+
+    @property
+    def sampler(self) -> Self:
+        """Frameworks such as Lightning call `loader.sampler.set_epoch`."""
+        return self
+
+    def state_dict(self) -> dict[str, Any]:
+        """The position after the last batch that you received, or after a pass the next's start."""
+        self._follow_dataset()
+        return self._states.save(self._reached, self._reader())
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Make the next pass continue from a saved position.
+
+        A global order resumes at any world size, worker count and batch size. State from other
+        files or another chain raises `tb.Error`.
+        """
+        position = self._states.load(state)
+        self._states.check_sharing(state, self._reader(), elastic=True)
+        self.close()
+        self._choices_seen = self.dataset._epochs.times_chosen
+        self._next = self._reached = position
+
+    def stats(self) -> dict[str, Any]:
+        """This rank's throughput, waiting time, buffer levels and skipped records, so far."""
+        return self._stats.summary()
 
     def close(self) -> None:
         """End the passes in progress, with their threads and workers."""
@@ -112,28 +121,80 @@ class Loader:
     def __exit__(self, *details: object) -> None:
         self.close()
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_open": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _open=weakref.WeakSet())
+
     def _rank(self) -> Rank:
-        if self._group is None or self.dataset._plan.rank is not None:
-            return plan_rank(self.dataset._plan)
+        if self._group is None or self._plan.rank is not None:
+            return plan_rank(self._plan)
         return Rank(dist.get_rank(self._group), dist.get_world_size(self._group))
 
-    def _batches(self) -> Generator[Any, None, None]:
+    def _reader(self) -> Reader:
+        return Reader(*self._rank(), 0, self._workers or 1)
+
+    def _follow_dataset(self) -> None:
         if self._choices_seen != self.dataset._epochs.times_chosen:
             self.set_epoch(self.dataset._epochs.chosen)
-        self._epoch += 1
-        batches = self._on_host(self._rank(), self._epoch - 1)
-        if self._device is not None:
-            batches = DeviceIterator(batches, self._device, self._prefetch)
-        try:
-            yield from batches
-        finally:
-            if close := getattr(batches, "close", None):
-                close()
 
-    def _on_host(self, rank: Rank, epoch: int) -> Iterator[Any]:
-        plan, device = self.dataset._plan, self._device
-        if not self._workers:
+    def _batches(self) -> Generator[Any, None, None]:
+        self._follow_dataset()
+        reader, start = self._reader(), self._next
+        alone = self._plan.is_alone(reader)
+        marks = list(start.marks) or [()] * (reader.workers if alone else 1)
+        self._reached = reached = replace(start, marks=marks)
+        self._next = Position(start.epoch + 1)
+        voting = passes.needs_vote(self._plan, reader)
+        if voting and not can_vote():
+            passes.warn_of_uneven_ranks("they can only agree through torch.distributed")
+            voting = False
+        self._stats.begin_pass()
+        with closing(self._deliveries(reader, start)) as arrivals:
+            while delivery := self._agreed(arrivals) if voting else self._arrival(arrivals):
+                note = delivery.note
+                marks[note.worker * alone] = note.mark
+                # Steps of a shared order go round the workers, however many there are on resuming.
+                reached.next_worker = note.worker + 1 if alone else note.mark[0][-1]
+                self._stats.count(note)
+                self._stats.tick(waited=True)
+                yield delivery.value
+                delivery = None
+                self._stats.tick(waited=False)
+        if self._reached is reached:
+            self._reached = self._next
+
+    def _deliveries(self, reader: Reader, start: Position) -> Any:
+        plan, device = self._plan, self._device
+        arrivals: Iterator[Delivery]
+        if self._workers:
+            arrivals = Workers(plan, self._rank(), start, self._workers, self._prefetch)
+        else:
             pinned = PinnedMemory(device) if device and device.type == "cuda" else None
-            reader = this_reader(rank)
-            return passes.Pass(plan, lambda: (reader, epoch), pinned)
-        return _Workers(_OnePass(plan, rank, epoch), self._workers, self._prefetch)
+            arrivals = deliveries(plan, reader, start, pinned)
+        return arrivals if device is None else DeviceIterator(arrivals, device, self._prefetch)
+
+    def _arrival(self, arrivals: Iterator[Delivery]) -> Delivery | None:
+        for delivery in arrivals:
+            self._stats.take_report(delivery.note)
+            if delivery.value is not None:
+                return delivery
+        return None
+
+    def _agreed(self, arrivals: Iterator[Delivery]) -> Delivery | None:
+        try:
+            delivery = self._arrival(arrivals)
+        except Exception:
+            vote(Ballot.FAILED, self._group)
+            raise
+        outcome = vote(Ballot.READY if delivery else Ballot.ENDED, self._group)
+        if outcome == Ballot.FAILED:
+            raise Error("another rank failed while loading its data; its own error says why")
+        if outcome == Ballot.ENDED and delivery:
+            self._stats.stopped_early += 1
+            log.warning(
+                "another rank ran out of data, so rank %d ends this epoch with some unread",
+                self._rank().rank,
+            )
+        return delivery if outcome == Ballot.READY else None

@@ -47,6 +47,7 @@ void bind_random(nb::module_& module) {
   module.def("permute", permute);
   nb::class_<ShuffleBuffer>(module, "ShuffleBuffer")
       .def(nb::init<int64_t, uint64_t, uint64_t>())
+      .def_prop_ro("weight", &ShuffleBuffer::weight)
       .def_prop_ro("slots", &ShuffleBuffer::slots)
       .def("push",
            [](ShuffleBuffer& buffer, const Integers& weights) {

@@ -60,6 +60,7 @@ class ShuffleBuffer {
   int64_t push(int64_t weight);
   // The next output's slot, now free; or -1 if more input is needed or, once `ended`, none is left.
   int64_t draw(bool ended);
+  int64_t weight() const { return weight_; }
   int64_t slots() const { return slots_; }
 
  private:

@@ -9,7 +9,7 @@ from typing import Protocol
 
 import numpy as np
 
-from tfbridge.order.deal import Share
+from tfbridge.order.deal import Reader, Share, even_part
 from tfbridge.order.interleave import interleave
 from tfbridge.order.random import epoch_pair
 from tfbridge.order.records import Repeated, Window, repeat_epochs
@@ -63,6 +63,7 @@ class Files:
     shuffle_seed: int | None = None
     mixing: int = 1
     at_once: bool = False
+    whole_files_for: Reader | None = None  # where files cannot be counted, and so cannot be cut
 
     def length(self) -> int:
         return int(_sizes(self._counted(self._runs)).sum())
@@ -71,6 +72,10 @@ class Files:
         runs = self.catalog.pieces(self._runs) if self.mixing > 1 else self._runs
         if self.shuffle_seed is not None:
             runs = runs[shuffled_range(len(runs), self.shuffle_seed, epoch)]
+        if reader := self.whole_files_for:
+            for index, parts in ((reader.rank, reader.world_size), (reader.worker, reader.workers)):
+                start, size = even_part(len(runs), parts, index)
+                runs = runs[start : start + size]
         if share:
             runs, length = self._counted(runs), self.length()
             start, size = share.among(length)

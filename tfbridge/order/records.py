@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Protocol
 
 from tfbridge.order import shuffle
-from tfbridge.order.deal import ENDLESS, Share
-from tfbridge.order.refs import Blocks, Cursor
+from tfbridge.order.deal import ENDLESS, Share, even_part
+from tfbridge.order.refs import Blocks, Computed, Cursor, Integers, Refs
 
 _EPOCHS_IN_ENDLESS_PASS = 2**32
 _EPOCH_LIMIT = 2**62
@@ -35,6 +35,7 @@ class Buffered:
     upstream: Order
     capacity: int
     seed: int
+    watch: Callable[[float], None]  # told how full it is
     in_bytes: bool = False
 
     def length(self) -> int:
@@ -42,7 +43,9 @@ class Buffered:
 
     def blocks(self, epoch: int, share: Share | None) -> Blocks:
         blocks = self.upstream.blocks(epoch, share)
-        return shuffle.buffered(blocks, self.capacity, self.seed, epoch, in_bytes=self.in_bytes)
+        return shuffle.buffered(
+            blocks, self.capacity, self.seed, epoch, self.watch, in_bytes=self.in_bytes
+        )
 
 
 @dataclass(frozen=True)
@@ -57,23 +60,42 @@ class Permuted:
         yield shuffle.permuted(self.upstream.blocks(epoch, share), self.seed, epoch)
 
 
+def unread(positions: Integers) -> Refs:
+    """Stands for records that are only counted."""
+    return Refs.of(0, positions)
+
+
+class Passed(Computed):
+    """A whole epoch that a resumed pass is about to skip."""
+
+
 @dataclass(frozen=True)
 class Repeated:
+    """The first `passed` records will be skipped, so epochs among them need not be computed."""
+
     upstream: Order
     count: int | None
+    passed: int = 0
 
     def length(self) -> int:
         return self.upstream.length() * (ENDLESS if self.count is None else self.count)
 
     def blocks(self, epoch: int, share: Share | None) -> Blocks:
         length = self.upstream.length() if share else 0
+        position = 0
         for done, inner in enumerate(repeat_epochs(self.count, epoch)):
-            read = 0
-            for block in self.upstream.blocks(inner, share.after(done * length) if share else None):
-                read += len(block)
+            own = share.after(done * length) if share else None
+            # Without a share, the first epoch shows how long they all are.
+            size, before = own.among(length)[1] if own else length, position
+            if size and position + size <= self.passed:
+                position += size
+                yield Passed(unread, size)
+                continue
+            for block in self.upstream.blocks(inner, own):
+                position += len(block)
                 yield block
-            # A reader's share of one epoch may be empty although the data is not.
-            if not read and not length:
+            length = length if share else position - before
+            if not length:
                 return
 
 
@@ -87,6 +109,10 @@ class Window:
     def then(self, later: Window) -> Window:
         start = min(self.start + later.start, self.stop)
         return Window(start, min(self.start + later.stop, self.stop))
+
+    def part(self, index: int, parts: int) -> Window:
+        """One reader's part of this window, where readers cannot know each other's counts."""
+        return Window(*(even_part(edge, parts, index)[1] for edge in (self.start, self.stop)))
 
     def clip(self, length: int) -> tuple[int, int]:
         """The start and size of this window on an order of some length."""

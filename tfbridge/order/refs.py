@@ -32,7 +32,7 @@ class Refs:
         file: ArrayLike,
         record: Integers,
         *,
-        epoch: int = 0,
+        epoch: ArrayLike = 0,
         offset: ArrayLike = 0,
         size: ArrayLike = 0,
         held: Sequence[Any] | None = None,

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from itertools import groupby
 
 import numpy as np
@@ -55,7 +55,13 @@ class _Slots:
 
 
 def buffered(
-    blocks: Iterable[Block], capacity: int, seed: int, epoch: int, *, in_bytes: bool = False
+    blocks: Iterable[Block],
+    capacity: int,
+    seed: int,
+    epoch: int,
+    watch: Callable[[float], None],
+    *,
+    in_bytes: bool,
 ) -> Blocks:
     """tf.data's `shuffle(capacity, seed)`; with `in_bytes`, `capacity` bounds the records' size."""
     buffer = native.ShuffleBuffer(min(capacity, 2**62), *epoch_pair(seed, epoch))
@@ -68,8 +74,11 @@ def buffered(
         )
         kept.put(slots, refs, buffer.slots)
         # One large record can push out many small ones.
-        yield kept.take(buffer.draw(buffer.slots if in_bytes else count, False))
+        drawn = buffer.draw(buffer.slots if in_bytes else count, False)
+        watch(1.0 if len(drawn) else buffer.weight / capacity)
+        yield kept.take(drawn)
     while len(slots := buffer.draw(kept.drain_size, True)):
+        watch(min(buffer.weight / capacity, 1.0))
         yield kept.take(slots)
 
 

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import copy
-import threading
-from collections import deque
-from collections.abc import Iterator
+from collections import Counter, deque
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -13,40 +12,44 @@ import numpy as np
 from tfbridge.errors import Error, FileChangedError
 from tfbridge.order.deal import Reader
 from tfbridge.order.files import TO_END, numbered
-from tfbridge.order.refs import Blocks, Integers
+from tfbridge.order.records import Passed
+from tfbridge.order.refs import Blocks, Computed, Integers, Refs
+from tfbridge.runtime.monitor import Monitor
+from tfbridge.runtime.plan import Plan
 from tfbridge.runtime.pool import THREAD_PREFIX
 from tfbridge.runtime.source import Source
 from tfbridge.runtime.streams import Scan, Streams
+from tfbridge.storage.remote import is_remote
 
 _UNCOUNTED = -1
-
-
-class CancelledError(Exception):
-    """The pass was closed while its order was being computed."""
+_REMOTE_THREADS = 8  # they mostly wait
 
 
 class OpenCatalog:
     """Implements `order.files.Catalog`."""
 
-    def __init__(self, source: Source, reader: Reader, threads: int, skip_errors: bool) -> None:
+    def __init__(self, source: Source, plan: Plan, reader: Reader, threads: int, monitor: Monitor):
         self.source = copy.copy(source)
         self.source.open()
         self.file_count = len(source.files)
-        self.damage: deque[Error] = deque()  # broken files that were passed over, to be reported
-        self.cancelled = threading.Event()
-        self._reader, self._threads, self._skip_errors = reader, threads, skip_errors
+        self._plan, self._reader, self._monitor = plan, reader, monitor
+        self._threads = max(threads, _REMOTE_THREADS) if is_remote(source.files[0]) else threads
         known = self.source.known_counts()
         self.free_to_list = known is not None and source.seekable
         self._counts = np.full(self.file_count, _UNCOUNTED) if known is None else known
         self._streams: Streams | None = None
+        # While resuming: the runs that a rehearsal opened, and then those that it also finished.
+        self._rehearsed: dict[tuple[int, int, int], int] | None = None
+        self._finished: set[tuple[int, int, int]] = set()
 
     def count(self, file: int) -> int:
         if self._counts[file] == _UNCOUNTED:
-            self._check_cancelled()
+            self._monitor.check_cancelled()
             try:
                 self._counts[file] = self.source.count(file)
             except Error as error:
-                self._pass_over(error)
+                # Every reader meets this, and one reports it.
+                self._pass_over(error, count=self._reader.index == 0)
                 self._counts[file] = error.record or 0
         return int(self._counts[file])
 
@@ -58,15 +61,17 @@ class OpenCatalog:
             queue = deque(wanted.tolist())
             with ThreadPoolExecutor(self._threads, f"{THREAD_PREFIX}-count") as executor:
                 try:
-                    jobs = [executor.submit(self._count_all, queue) for _ in range(self._threads)]
-                    for job in jobs:
+                    threads = range(self._threads)
+                    for job in [
+                        executor.submit(self._count_all, queue, len(wanted)) for _ in threads
+                    ]:
                         job.result()
                 finally:
                     queue.clear()
         return self._counts[files]
 
     def pieces(self, runs: Integers) -> Integers:
-        if type(self.source).piece_length is Source.piece_length:
+        if not self._overrides("piece_length"):
             return runs
         found = [runs[:0]]
         for (file, start, stop), count in zip(runs.tolist(), self.counts(runs[:, 0]), strict=True):
@@ -81,47 +86,87 @@ class OpenCatalog:
         rows = (run.tolist() for run in runs)
         if self.source.seekable:
             return (numbered(self, file, start, stop, epoch) for file, start, stop in rows)
-        self._streams = self._streams or Streams(self._threads)
-        scans = (self._scan(file, start, stop, epoch) for file, start, stop in rows)
-        return self._streams.start(scans, at_a_time)
+        if self._rehearsed is not None:
+            return (self._unread(file, start, stop, epoch) for file, start, stop in rows)
+        return self._streamed(runs, epoch, at_a_time)
+
+    def rehearse(self, skipped: Callable[[], Blocks]) -> None:
+        """Run the part of an order that will be skipped on numbers alone, to learn which runs it
+        uses up. Those are then not read."""
+        if self.source.seekable or not self._overrides("sizes"):
+            return
+        self._rehearsed = {}
+        left: Counter[tuple[int, int]] = Counter()
+        for block in skipped():
+            self._monitor.check_cancelled()
+            if not isinstance(block, Passed):
+                refs = block.resolve()
+                for epoch in np.unique(refs.epoch).tolist():
+                    files, counts = np.unique(refs.file[refs.epoch == epoch], return_counts=True)
+                    left.subtract(
+                        {
+                            (epoch, f): n
+                            for f, n in zip(files.tolist(), counts.tolist(), strict=True)
+                        }
+                    )
+        for run, size in self._rehearsed.items():
+            left[run[:2]] += size
+        self._finished = {run for run in self._rehearsed if not left[run[:2]]}
+        self._rehearsed = None
 
     def close(self) -> None:
-        self.cancelled.set()
         if self._streams:
             self._streams.close()
         self.source.close()
 
-    def _count_all(self, queue: deque[int]) -> None:
+    def _overrides(self, method: str) -> bool:
+        return getattr(type(self.source), method) is not getattr(Source, method)
+
+    def _count_all(self, queue: deque[int], total: int) -> None:
         while True:
             try:
                 file = queue.popleft()
             except IndexError:
                 return
+            self._monitor.progress("indexing files", 1 - (len(queue) + 1) / total)
             self.count(file)
+
+    def _streamed(self, runs: Integers, epoch: int, at_a_time: int) -> Iterator[Blocks]:
+        self._streams = self._streams or Streams(self._threads)
+        rows = [(*run, (epoch, *run[:2]) in self._finished) for run in runs.tolist()]
+        scans = (
+            self._scan(file, start, stop, epoch) for file, start, stop, done in rows if not done
+        )
+        started = self._streams.start(scans, at_a_time)
+        for file, start, stop, done in rows:
+            yield self._unread(file, start, stop, epoch) if done else next(started)
+
+    def _unread(self, file: int, start: int, stop: int, epoch: int) -> Blocks:
+        """A run's references with their sizes, but without their bytes."""
+        stop = self.count(file) if stop == TO_END else stop
+        if self._rehearsed is not None:
+            self._rehearsed[epoch, file, start] = stop - start
+        if start < stop:
+            sizes = self.source.sizes(file)
+            yield Computed(lambda at: Refs.of(file, at, epoch=epoch, size=sizes[at]), stop, start)
 
     def _scan(self, file: int, start: int, stop: int, epoch: int) -> Scan:
         reached = start
         try:
             for refs in self.source.scan(file, start, None if stop == TO_END else stop):
-                self._check_cancelled()
+                self._monitor.check_cancelled()
                 refs.epoch[:] = epoch
                 reached += len(refs)
                 yield refs
         except Error as error:
-            if reached < stop and self._skip_errors:
-                error.add_note(
-                    "This cannot be skipped: the readers' shares rest on the given counts."
-                )
+            if reached < stop and self._plan.skip_errors:
+                error.add_note("This cannot be skipped: the readers' shares rest on the counts.")
                 raise
-            self._pass_over(error)
+            self._pass_over(error, count=self._plan.by_files or self._reader.index == 0)
         if reached < stop:
             raise FileChangedError.at(self.source.files[file], FileChangedError.PROBLEM)
 
-    def _pass_over(self, error: Error) -> None:
-        if not (self._skip_errors and error.skippable):
+    def _pass_over(self, error: Error, *, count: bool) -> None:
+        if not (self._plan.skip_errors and error.skippable):
             raise error
-        self.damage.append(error.with_traceback(None))
-
-    def _check_cancelled(self) -> None:
-        if self.cancelled.is_set():
-            raise CancelledError
+        self._monitor.skip(error, self._plan.max_errors, count=count)

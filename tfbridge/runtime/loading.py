@@ -15,7 +15,8 @@ from tfbridge.order.refs import Refs
 from tfbridge.ragged import collate
 from tfbridge.runtime.columns import Columns, as_batch, as_examples, blaming, resolved
 from tfbridge.runtime.memory import Memory
-from tfbridge.runtime.plan import Batch, Map, Plan, Transform
+from tfbridge.runtime.monitor import Monitor
+from tfbridge.runtime.plan import Batch, Map, Plan, Stage, Transform
 from tfbridge.runtime.source import Source
 from tfbridge.runtime.transforms import transform_batch, transform_columns, transform_examples
 
@@ -34,48 +35,62 @@ class Loaded:
     """
 
     items: list[Any]
-    skipped: list[Error] = field(default_factory=list)
+    skipped: list[tuple[Error, int]] = field(default_factory=list)  # each with its max_errors
+    examples: int = 1  # in each item
     error: BaseException | None = None
 
 
 class Loading:
-    """Runs a plan's stages that need values. Every method may run on several threads."""
+    """Runs a plan's stages that need values. Every method may run on several threads.
 
-    def __init__(self, plan: Plan, source: Source, memory: Memory) -> None:
-        self._plan, self._source = plan, source
+    `source` loads columns, or is a function that gives examples which are already loaded.
+    """
+
+    def __init__(
+        self,
+        plan: Plan,
+        source: Source | Callable[[Refs], Loaded],
+        memory: Memory,
+        monitor: Monitor,
+    ) -> None:
+        self._plan, self._source, self._monitor = plan, source, monitor
+        self._files = plan.files
         self._fused: list[tuple[int, Transform]] = []
         self._per_example: list[tuple[int, Map | Transform]] = []
         self._per_batch: list[tuple[int, Map | Transform]] = []
-        batched, stream = False, 0
+        batched, stream = False, _random_stages(plan.inputs)
         for stage in plan.stages:
             batched |= isinstance(stage, Batch)
-            if isinstance(stage, Transform) and not self._per_example and not self._per_batch:
+            fusable = isinstance(source, Source) and not self._per_example and not self._per_batch
+            if isinstance(stage, Transform) and fusable:
                 self._fused.append((stream, stage))
             elif isinstance(stage, Map | Transform):
                 (self._per_batch if batched else self._per_example).append((stream, stage))
-            stream += isinstance(stage, Map | Transform) and stage.seed is not None
+            stream += _is_random(stage)
         # Arrays that are split into examples first are not the ones that get delivered.
-        self._memory = memory if plan.batched and not self._per_example else Memory()
+        self._memory = memory if plan.batch and not self._per_example else Memory()
         self.group_size = 1
 
     def batch(self, refs: Refs) -> Loaded:
-        skipped: list[Error] = []
-        try:
-            columns = self._columns(refs)
-        except Error as error:
-            if not (self._plan.skip_errors and error.skippable):
-                raise
-            refs = refs.gather(self._sound_rows(refs, skipped))
-            if not len(refs):
-                return Loaded([None], skipped)
-            columns = self._columns(refs)
-        if self._per_example:
-            batch = collate(self._mapped(as_examples(columns, len(refs), self._memory), refs))
+        if isinstance(self._source, Source):
+            loaded = Loaded([None])
+            refs, columns = self._sound_columns(refs, loaded)
+            by_example = (
+                as_examples(columns, len(refs), self._memory) if self._per_example else None
+            )
         else:
+            loaded = self._source(refs)
+            by_example = [example for example in loaded.items if example is not None]
+            refs = refs.gather(np.flatnonzero([example is not None for example in loaded.items]))
+        if not len(refs):
+            return Loaded([None], loaded.skipped, 0)
+        if by_example is None:
             batch = self._placed(refs, lambda: as_batch(columns, self._memory))
+        else:
+            batch = collate(self._mapped(by_example, refs))
         for stream, stage in self._per_batch:
             batch = self._batch_stage(stream, stage, batch, refs)
-        return Loaded([batch], skipped)
+        return Loaded([batch], loaded.skipped, len(refs))
 
     def examples(self, refs: Refs) -> Loaded:
         began = time.perf_counter()
@@ -85,31 +100,59 @@ class Loading:
         except Exception as error:
             loaded.error = error
         fitting = len(refs) * _GROUP_SECONDS / max(time.perf_counter() - began, 1e-6)
-        self.group_size = max(1, min(int(fitting), 2 * len(refs), _LARGEST_GROUP))
+        self.group_size = max(1, min(int(fitting), 2 * self.group_size, _LARGEST_GROUP))
         return loaded
 
     def _add_examples(self, refs: Refs, loaded: Loaded) -> None:
-        try:
-            examples = as_examples(self._columns(refs), len(refs), self._memory)
-        except Error as error:
-            if len(refs) > 1:
-                for row in range(len(refs)):
-                    self._add_examples(refs.slice(row, row + 1), loaded)
-                return
-            if not (self._plan.skip_errors and error.skippable):
-                raise
-            loaded.items.append(None)
-            loaded.skipped.append(error.with_traceback(None))
-            return
+        examples: list[Any]
+        if not isinstance(self._source, Source):
+            fetched = self._source(refs)
+            examples, loaded.skipped = fetched.items, fetched.skipped
+        else:
+            try:
+                examples = as_examples(self._columns(refs), len(refs), self._memory)
+            except Error as error:
+                if len(refs) > 1:
+                    for row in range(len(refs)):
+                        self._add_examples(refs.slice(row, row + 1), loaded)
+                    return
+                self._pass_over(error, loaded)
+                examples = [None]
         if not self._per_example:
             loaded.items += examples
             return
         for row, example in enumerate(examples):
-            loaded.items += self._mapped([example], refs.slice(row, row + 1))
+            loaded.items += (
+                [None] if example is None else self._mapped([example], refs.slice(row, row + 1))
+            )
+
+    def _sound_columns(self, refs: Refs, loaded: Loaded) -> tuple[Refs, Columns]:
+        """The records that load, and their columns. After a fault, each is tried alone."""
+        try:
+            return refs, self._columns(refs)
+        except Error as error:
+            self._pass_over(error, Loaded([]))
+        sound = []
+        for row in range(len(refs)):
+            try:
+                self._columns(refs.slice(row, row + 1))
+                sound.append(row)
+            except Error as error:
+                self._pass_over(error, loaded)
+        refs = refs.gather(np.array(sound, np.int64))
+        return refs, self._columns(refs) if sound else {}
+
+    def _pass_over(self, error: Error, loaded: Loaded) -> None:
+        if not (self._plan.skip_errors and error.skippable):
+            raise error
+        loaded.skipped.append((error.with_traceback(None), self._plan.max_errors))
 
     def _columns(self, refs: Refs) -> Columns:
+        source = self._source
+        assert isinstance(source, Source)
+
         def load() -> Columns:
-            columns = self._source.load(refs, self._memory)
+            columns = source.load(refs, self._memory)
             for stream, stage in self._fused:
                 columns = transform_columns(stage, stream, columns, refs, self._memory)
             for name, column in columns.items():
@@ -120,20 +163,8 @@ class Loading:
 
         columns = self._placed(refs, load)
         if self._plan.with_key:
-            columns["key"] = self._source.keys(refs)
+            columns["key"] = source.keys(refs)
         return columns
-
-    def _sound_rows(self, refs: Refs, skipped: list[Error]) -> Any:
-        sound = []
-        for row in range(len(refs)):
-            try:
-                self._columns(refs.slice(row, row + 1))
-                sound.append(row)
-            except Error as error:
-                if not error.skippable:
-                    raise
-                skipped.append(error.with_traceback(None))
-        return np.array(sound, np.int64)
 
     def _mapped(self, examples: list[Any], refs: Refs) -> list[Any]:
         for stream, stage in self._per_example:
@@ -153,6 +184,7 @@ class Loading:
         return self._call(stage, stream, batch, refs, 0)
 
     def _call(self, stage: Map, stream: int, value: Any, refs: Refs, row: int) -> Any:
+        self._monitor.check_cancelled()
         arguments = [value]
         if stage.seed is not None:
             words = record_words(stage.seed, stream << 32, refs.slice(row, row + 1), 4)
@@ -162,12 +194,15 @@ class Loading:
         except StopIteration as error:  # which would otherwise end the pass in silence
             raise RuntimeError("a map function raised StopIteration") from error
         except Exception as error:
-            file = self._source.files[refs.file[row]]
+            file = self._file(refs.file[row])
             error.add_note(f"in a map function, from record {refs.record[row]} of {file!r}")
             raise
         if result is None:
             raise TypeError(f"the map function {stage.function!r} returned None, not its result")
         return result
+
+    def _file(self, number: int) -> str:
+        return self._files[number] if number < len(self._files) else "a generator"
 
     def _placed(self, refs: Refs, action: Callable[[], Value]) -> Value:
         """Run `action`, and give an error about one of its rows the file and record."""
@@ -175,12 +210,20 @@ class Loading:
             return action()
         except RowError as error:
             ref = refs.slice(error.row, error.row + 1)
-            offsets = self._source.offsets(ref)
+            offsets = self._source.offsets(ref) if isinstance(self._source, Source) else None
             placed = error.kind.at(
-                self._source.files[ref.file[0]],
+                self._file(ref.file[0]),
                 error.problem,
                 record=int(ref.record[0]),
                 offset=offsets[0] if offsets else None,
                 field=error.field,
             )
         raise placed
+
+
+def _is_random(stage: Stage) -> bool:
+    return isinstance(stage, Map | Transform) and stage.seed is not None
+
+
+def _random_stages(plans: list[Plan]) -> int:
+    return sum(sum(map(_is_random, plan.stages)) + _random_stages(plan.inputs) for plan in plans)

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
 
 from tfbridge.order.deal import Deal, Reader
 from tfbridge.order.files import Catalog, Files, RepeatedFiles
 from tfbridge.order.records import Buffered, Order, Permuted, Repeated, Window, Windowed
+from tfbridge.order.refs import Blocks
 from tfbridge.order.steps import Batches, RepeatedSteps, Steps, WindowedSteps
 from tfbridge.runtime.plan import Batch, Plan, Repeat, Shuffle, Stage
 
@@ -15,52 +17,80 @@ SHUFFLE_BYTES = 256 << 20
 MIXED_FILES = 16
 
 
-def build_steps(plan: Plan, catalog: Catalog, reader: Reader) -> Steps:
-    """The plan's steps. Those of an unbatched plan are `Batches` of one."""
+def _split(plan: Plan) -> tuple[list[Stage], list[Stage]]:
+    """The ordering stages before `batch`, and those after it."""
     stages: list[Stage] = [
         s for s in plan.stages if isinstance(s, Shuffle | Repeat | Window | Batch)
     ]
-    split = next((i for i, stage in enumerate(stages) if isinstance(stage, Batch)), len(stages))
-    batch = next((stage for stage in stages if isinstance(stage, Batch)), Batch(1, False))
+    place = stages.index(plan.batch) if plan.batch else len(stages)
+    return stages[:place], stages[place + 1 :]
+
+
+def _in_runs(plan: Plan, reader: Reader) -> bool:
     # A lone reader's run is the whole order, and it need not count any file to know that.
-    by_files = plan.by_files and reader.count > 1
-    order = _record_order(plan, stages[:split], catalog, by_files)
-    steps: Steps = Batches(order, Deal(reader, batch.size, batch.drop_last, plan.even), by_files)
-    for stage in stages[split:]:
+    return plan.by_files and reader.count > 1 and not plan.is_alone(reader)
+
+
+def build_steps(
+    plan: Plan, order: Order, reader: Reader, rehearse: Callable[[Callable[[], Blocks]], None]
+) -> Steps:
+    """The plan's steps. Those of an unbatched plan are `Batches` of one."""
+    batch, alone = plan.batch or Batch(1, False), plan.is_alone(reader)
+    deal = Deal(Reader() if alone else reader, batch.size, batch.drop_last, plan.even)
+    steps: Steps = Batches(order, deal, _in_runs(plan, reader), rehearse, not alone)
+    for stage in _split(plan)[1]:
         if isinstance(stage, Repeat):
             steps = RepeatedSteps(steps, stage.count)
         elif isinstance(stage, Window):
-            steps = WindowedSteps(steps, stage)
+            steps = WindowedSteps(
+                steps, stage.part(reader.worker, reader.workers) if alone else stage
+            )
     return steps
 
 
-def _record_order(plan: Plan, stages: list[Stage], catalog: Catalog, by_files: bool) -> Order:
-    window, rest = _leading_window(stages)
-    unshuffled = Files(catalog, plan.cycle_length, plan.block_length)
-    files = _prepared_for_shuffles(unshuffled, rest, plan.source.seekable, by_files)
-    if by_files or files is not unshuffled:
-        files, stages = replace(files, window=window), rest
-    order: Order = files
-    if (
-        by_files
-        and len(stages) > 1
-        and isinstance(repeat := stages[0], Repeat)
-        and isinstance(stages[1], Window)
-    ):
-        window, stages = _leading_window(stages[1:])
-        order = RepeatedFiles(files, repeat.count, window)
-    for stage in stages:
+def order_over(
+    plan: Plan,
+    order: Order,
+    reader: Reader,
+    watch: Callable[[float], None],
+    stages: list[Stage] | None = None,
+) -> Order:
+    """Apply the plan's stages before `batch`, or what is left of them, to an order."""
+    for stage in _split(plan)[0] if stages is None else stages:
         if isinstance(stage, Repeat):
             order = Repeated(order, stage.count)
         elif isinstance(stage, Window):
-            order = Windowed(order, stage)
+            # Rank by rank, so that ranks get equally many.
+            index = reader.worker * reader.world_size + reader.rank
+            order = Windowed(
+                order, stage.part(index, reader.count) if plan.is_alone(reader) else stage
+            )
         elif isinstance(stage, Shuffle) and stage.buffer_size is not None:
-            order = Buffered(order, stage.buffer_size, stage.seed)
-        elif isinstance(stage, Shuffle) and plan.source.seekable:
+            order = Buffered(order, stage.buffer_size, stage.seed, watch)
+        elif isinstance(stage, Shuffle) and plan.seekable:
             order = Permuted(order, stage.seed)
         elif isinstance(stage, Shuffle):
-            order = Buffered(order, SHUFFLE_BYTES, stage.seed, in_bytes=True)
+            order = Buffered(order, SHUFFLE_BYTES, stage.seed, watch, in_bytes=True)
     return order
+
+
+def order_of_files(
+    plan: Plan, catalog: Catalog, reader: Reader, watch: Callable[[float], None]
+) -> Order:
+    stages, in_runs = _split(plan)[0], _in_runs(plan, reader)
+    window, rest = _leading_window(stages)
+    unshuffled = Files(catalog, plan.cycle_length, plan.block_length)
+    files = _prepared_for_shuffles(unshuffled, rest, plan.seekable, in_runs)
+    if plan.is_alone(reader):
+        files = replace(files, whole_files_for=reader)
+    if in_runs or files is not unshuffled:
+        files, stages = replace(files, window=window), rest
+    order: Order = files
+    match stages:
+        case [Repeat(count), Window(), *_] if in_runs:
+            window, stages = _leading_window(stages[1:])
+            order = RepeatedFiles(files, count, window)
+    return order_over(plan, order, reader, watch, stages)
 
 
 def _leading_window(stages: list[Stage]) -> tuple[Window, list[Stage]]:
@@ -72,7 +102,7 @@ def _leading_window(stages: list[Stage]) -> tuple[Window, list[Stage]]:
 
 
 def _prepared_for_shuffles(
-    files: Files, stages: list[Stage], seekable: bool, by_files: bool
+    files: Files, stages: list[Stage], seekable: bool, in_runs: bool
 ) -> Files:
     """Let the first shuffle that asks for it reorder the files."""
     for stage in stages:
@@ -83,7 +113,7 @@ def _prepared_for_shuffles(
         sizeless = stage.buffer_size is None
         if sizeless and seekable:
             # File order still decides which records a reader's own run holds.
-            seed = stage.seed if by_files and stage.shuffle_files else None
+            seed = stage.seed if in_runs and stage.shuffle_files else None
             return replace(files, shuffle_seed=seed, at_once=True)
         if stage.shuffle_files:
             return replace(files, shuffle_seed=stage.seed, mixing=MIXED_FILES if sizeless else 1)

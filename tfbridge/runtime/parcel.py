@@ -14,14 +14,28 @@ from tfbridge.ragged import Ragged
 from tfbridge.runtime.memory import LARGE_BYTES, Array
 
 
-class Parcel(dict[str, Any]):
-    """A dict that is unpickled as a plain one."""
-
-    def __copy__(self) -> Parcel:
-        return Parcel(self)
+class _DictParcel(dict[str, Any]):
+    def __copy__(self) -> _DictParcel:
+        return _DictParcel(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return dict, ([(name, _packed(value)) for name, value in self.items()],)
+        return dict, ([(name, packed(value)) for name, value in self.items()],)
+
+
+class _ListParcel(list[Any]):
+    def __copy__(self) -> _ListParcel:
+        return _ListParcel(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return list, ([*map(packed, self)],)
+
+
+def parcelled(item: Any, is_batch: bool) -> Any:
+    """An item that a DataLoader can still convert or collate, and that unpickles as a plain one."""
+    if type(item) is dict:
+        return _DictParcel(item)
+    # A DataLoader turns a batch's tuple into a list anyway.
+    return _ListParcel(item) if is_batch and type(item) in (list, tuple) else item
 
 
 class _Rebuilt:
@@ -36,7 +50,8 @@ def _tensor(array: Array) -> torch.Tensor:
     return torch.from_numpy(array if array.flags.writeable else array.copy())
 
 
-def _packed(value: Any) -> Any:
+def packed(value: Any) -> Any:
+    """Something that is only fit for pickling, and unpickles as `value`."""
     if type(value) is torch.Tensor and value.layout == torch.strided and not value.is_nested:
         if value.nbytes >= LARGE_BYTES:
             return value
@@ -45,5 +60,7 @@ def _packed(value: Any) -> Any:
         except (TypeError, RuntimeError):  # NumPy cannot hold it
             return value
     if type(value) is Ragged:
-        return _Rebuilt(Ragged, _packed(value.values), _packed(value.offsets))
-    return Parcel(value) if type(value) is dict else value
+        return _Rebuilt(Ragged, packed(value.values), packed(value.offsets))
+    if type(value) in (list, tuple) and value and not isinstance(value[0], bytes | str):
+        return type(value)(map(packed, value))
+    return _DictParcel(value) if type(value) is dict else value

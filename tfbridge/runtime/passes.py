@@ -1,140 +1,159 @@
-"""One reader's pass over a plan."""
+"""One reader's pass over a plan, as an iterator."""
 
 from __future__ import annotations
 
-import logging
 import sys
+import warnings
 import weakref
-from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from torch.utils.data import get_worker_info
 
-from tfbridge.errors import Error
 from tfbridge.order.deal import Reader
-from tfbridge.order.refs import Refs
-from tfbridge.order.steps import Batches, own_batches, own_examples
-from tfbridge.runtime.catalog import OpenCatalog
-from tfbridge.runtime.loading import Loaded, Loading
+from tfbridge.runtime.epochs import Epochs
 from tfbridge.runtime.memory import Memory, SharedMemory
-from tfbridge.runtime.ordering import build_steps
-from tfbridge.runtime.parcel import Parcel
-from tfbridge.runtime.placement import Rank, thread_count
+from tfbridge.runtime.monitor import Monitor
+from tfbridge.runtime.parcel import parcelled
+from tfbridge.runtime.placement import Rank
 from tfbridge.runtime.plan import Plan
-from tfbridge.runtime.pool import OrderedPool
-
-_log = logging.getLogger("tfbridge")
+from tfbridge.runtime.producers import Item
+from tfbridge.runtime.reading import Opened, Reading
+from tfbridge.runtime.state import Position, States
 
 
 def length(plan: Plan, rank: Rank) -> int:
     """How many items one rank receives in a pass."""
     if plan.endless:
         raise TypeError("this dataset repeats for ever, so it has no length")
-    reader = Reader(*rank)
-    threads = thread_count(plan, reader)
-    with closing(OpenCatalog(plan.source, reader, threads, plan.skip_errors)) as catalog:
-        return min(build_steps(plan, catalog, reader).length(), sys.maxsize)
+    if not plan.countable:
+        raise TypeError("this dataset's length is not known until it has been read")
+    monitor = Monitor(first=rank.rank == 0)
+    with closing(Opened(plan, Reader(*rank), monitor, Memory())) as opened:
+        try:
+            return min(opened.steps().length(), sys.maxsize)
+        finally:
+            monitor.end_progress()
 
 
-def _shut_down(catalog: OpenCatalog, pool: OrderedPool[Refs, Loaded]) -> None:
-    catalog.cancelled.set()
-    pool.close()
+def needs_vote(plan: Plan, reader: Reader) -> bool:
+    return plan.even and reader.world_size > 1 and plan.is_alone(reader) and not plan.endless
+
+
+def warn_of_uneven_ranks(reason: str) -> None:
+    warnings.warn(
+        "this dataset's counts are unknown, so ranks may take different numbers of steps and hang "
+        f"DDP: {reason}. If ranks need not stay in step, use .shard(even=False)",
+        stacklevel=3,
+    )
+
+
+class Report(NamedTuple):
+    """One reader's counts so far, and how full its buffers are."""
+
+    skipped: int = 0
+    replaced: int = 0
+    read_ahead_fill: float = 0.0
+    shuffle_fill: float | None = None
+
+
+def _shut_down(monitor: Monitor, reading: Reading) -> None:
+    monitor.cancelled = True
+    reading.pool.close()
+    monitor.end_progress()
+
+
+class Running(Iterator[Item]):
+    """A reader's items. Its threads stop when it ends, fails, is closed or is dropped."""
+
+    def __init__(
+        self, plan: Plan, reader: Reader, epoch: int, mark: Any = (), memory: Memory | None = None
+    ) -> None:
+        self._monitor = Monitor(first=reader.index == 0)
+        memory = memory or (SharedMemory() if get_worker_info() else Memory())
+        reading = Reading(plan, reader, epoch, mark, self._monitor, memory)
+        self._items, self._fill = reading.items(), reading.pool.fill
+        self._shut_down = weakref.finalize(self, _shut_down, self._monitor, reading)
+
+    def __next__(self) -> Item:
+        try:
+            item = next(self._items)
+        except BaseException:
+            self.close()
+            raise
+        self._monitor.end_progress()
+        return item
+
+    def report(self) -> Report:
+        monitor = self._monitor
+        return Report(monitor.skipped, monitor.replaced, self._fill(), monitor.shuffle_fill)
+
+    def close(self) -> None:
+        self._shut_down()
+        self._items, self._fill = iter(()), float
 
 
 class Pass:
-    """An iterator that starts its threads when first read, and stops them when dropped.
+    """What iterating a dataset gives. It speaks `StatefulDataLoader`'s protocol.
 
-    `begin` gives the reader and the epoch. It is called at the first read, where a failure is
-    reported as an error and does not kill a worker.
+    Nothing starts before the first read, where a failure is an error and does not kill a worker.
     """
 
-    def __init__(
-        self, plan: Plan, begin: Callable[[], tuple[Reader, int]], memory: Memory | None = None
-    ) -> None:
-        self._plan, self._begin, self._memory = plan, begin, memory
+    def __init__(self, plan: Plan, find_reader: Callable[[], Reader], epochs: Epochs) -> None:
+        self._plan, self._find_reader, self._epochs = plan, find_reader, epochs
+        self._states = States(plan)
         self._in_worker = get_worker_info() is not None
-        self._pool: OrderedPool[Refs, Loaded] | None = None
+        self._epoch: int | None = None
+        self._mark: Any = ()
+        self._running: Running | None = None
         self._closed = False
-        self._ready: deque[Any] = deque()
-        self._error: BaseException | None = None
-        self._skipped: set[tuple[str | None, int | None]] = set()
-        self._previous: Any = None
-        self._owed = 0
 
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> Any:
-        try:
-            while not self._ready:
-                self._receive()
-        except BaseException:
-            self.close()
-            raise
-        item = self._ready.popleft()
-        return Parcel(item) if self._in_worker and type(item) is dict else item
+        if self._closed:
+            raise StopIteration
+        if self._running is None:
+            reader = self._find_reader()
+            if needs_vote(self._plan, reader) and not reader.worker:
+                warn_of_uneven_ranks("tb.Loader has them agree on when to stop")
+            self._running = Running(self._plan, reader, self._begin(), self._mark)
+        for item in self._running:
+            self._mark = item.mark
+            if item.value is not None:
+                return (
+                    parcelled(item.value, self._plan.batch is not None)
+                    if self._in_worker
+                    else item.value
+                )
+        raise StopIteration
 
     def close(self) -> None:
         """Stop the threads and close the files now, rather than when the iterator is dropped."""
         self._closed = True
-        self._ready.clear()
-        self._previous = self._error = self._memory = None
-        if self._pool:
-            self._shut_down()
-            self._pool = None
+        if self._running:
+            self._running.close()
 
-    def _start(self) -> OrderedPool[Refs, Loaded]:
-        plan = self._plan
-        reader, epoch = self._begin()
-        self._in_step = plan.even and reader.world_size > 1
-        threads = thread_count(plan, reader)
-        catalog = OpenCatalog(plan.source, reader, threads, plan.skip_errors)
-        self._damage = catalog.damage
-        memory = self._memory or (SharedMemory() if self._in_worker else Memory())
-        loading = Loading(plan, catalog.source, memory)
-        steps = build_steps(plan, catalog, reader)
-        if isinstance(steps, Batches) and not plan.batched:
-            tasks, work = own_examples(steps, epoch, lambda: loading.group_size), loading.examples
-        else:
-            tasks, work = own_batches(steps, epoch), loading.batch
-        pool = OrderedPool(tasks, work, catalog.close, threads, plan.read_ahead or threads + 2)
-        self._shut_down = weakref.finalize(self, _shut_down, catalog, pool)
-        return pool
+    def state_dict(self) -> dict[str, Any]:
+        """The position after the last item that this iterator gave."""
+        # A worker reads ahead at once, so its pass has as good as begun.
+        unread = self._epoch is None and not self._in_worker
+        epoch = self._epochs.peek() if unread else self._begin()
+        return self._states.save(Position(epoch, [self._mark]), self._find_reader())
 
-    def _receive(self) -> None:
-        if self._closed:
-            raise StopIteration
-        if self._error:
-            raise self._error
-        self._pool = self._pool or self._start()
-        loaded = self._pool.take()
-        while self._damage:
-            self._report(self._damage.popleft())
-        if loaded is None:
-            if self._owed:
-                raise Error("every record of this reader was skipped, so ranks cannot stay in step")
-            raise StopIteration
-        self._error = loaded.error
-        for error in loaded.skipped:
-            self._report(error)
-        if not self._in_step or not self._plan.skip_errors:
-            self._ready.extend(item for item in loaded.items if item is not None)
-            return
-        for item in loaded.items:
-            self._previous = self._previous if item is None else item
-            self._owed += 1
-            if self._previous is not None:
-                self._ready.extend([self._previous] * self._owed)
-                self._owed = 0
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Continue from a saved position. The dataset's next pass is the epoch after it."""
+        position, reader = self._states.load(state), self._find_reader()
+        elastic = reader.workers == state["sharing"]["workers"] == 1
+        self._states.check_sharing(state, reader, elastic=elastic)
+        self.close()
+        self._epoch, (self._mark,) = position.epoch, position.marks or [()]
+        self._running, self._closed = None, False
+        self._epochs.resume_at(position.epoch + 1)
 
-    def _report(self, error: Error) -> None:
-        if (error.path, error.record) in self._skipped:
-            return
-        self._skipped.add((error.path, error.record))
-        if len(self._skipped) > self._plan.max_errors:
-            raise type(error)(
-                f"more than max_errors={self._plan.max_errors} faults; the last: {error}"
-            )
-        _log.warning("skipped %s", error)
+    def _begin(self) -> int:
+        if self._epoch is None:
+            self._epoch = self._epochs.begin()
+        return self._epoch

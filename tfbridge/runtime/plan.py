@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
-from tfbridge.order.deal import ENDLESS
+from tfbridge.order.deal import ENDLESS, Reader
+from tfbridge.order.mix import Sampler
 from tfbridge.order.records import Window
 from tfbridge.runtime.source import Source
 from tfbridge.vision.program import Op
@@ -45,9 +46,45 @@ class Transform:
 Stage: TypeAlias = Shuffle | Repeat | Window | Batch | Map | Transform
 
 
+class Shard(NamedTuple):
+    """Which part of its data a generator should give: part `index` of `count`.
+
+    `seed` is the same for all readers and differs in each epoch.
+    """
+
+    index: int  # type: ignore[assignment]
+    count: int  # type: ignore[assignment]
+    epoch: int
+    seed: int
+
+
+@dataclass(frozen=True)
+class Generated:
+    """The values that a function yields."""
+
+    function: Callable[[Shard], Any]
+
+
+@dataclass(frozen=True)
+class Flattened:
+    """The values in the lists that a plan yields: how `filter` and `flat_map` run."""
+
+    inner: Plan
+    name: str
+
+
+@dataclass(frozen=True)
+class Mix:
+    inputs: tuple[Plan, ...]
+    sampler: Sampler
+
+
+Origin: TypeAlias = Source | Generated | Flattened | Mix
+
+
 @dataclass(frozen=True)
 class Plan:
-    source: Source
+    source: Origin
     stages: tuple[Stage, ...] = ()
     cycle_length: int = 1
     block_length: int = 1
@@ -64,17 +101,68 @@ class Plan:
     def then(self, stage: Stage) -> Plan:
         return replace(self, stages=(*self.stages, stage))
 
+    def over(self, source: Origin) -> Plan:
+        """A new plan, with this one's settings for sharing and threads."""
+        kept = ("by", "rank", "world_size", "even", "threads", "read_ahead")
+        return Plan(source, **{name: getattr(self, name) for name in kept})
+
     @property
-    def batched(self) -> bool:
-        return any(isinstance(stage, Batch) for stage in self.stages)
+    def inputs(self) -> list[Plan]:
+        """The plans that this one reads. Only the outermost plan keeps ranks in step."""
+        source = self.source
+        plans = source.inputs if isinstance(source, Mix) else ()
+        return [
+            replace(
+                plan,
+                by=plan.by if self.by == "auto" else self.by,
+                even=False,
+                threads=self.threads or plan.threads,
+            )
+            for plan in ([source.inner] if isinstance(source, Flattened) else plans)
+        ]
+
+    @property
+    def sources(self) -> list[Source]:
+        if isinstance(self.source, Source):
+            return [self.source]
+        return [source for plan in self.inputs for source in plan.sources]
+
+    @property
+    def files(self) -> list[str]:
+        return [file for source in self.sources for file in source.files]
+
+    @property
+    def batch(self) -> Batch | None:
+        return next((stage for stage in self.stages if isinstance(stage, Batch)), None)
+
+    @property
+    def seekable(self) -> bool:
+        if isinstance(self.source, Mix):
+            return all(plan.seekable and not plan.by_files for plan in self.inputs)
+        return isinstance(self.source, Source) and self.source.seekable
+
+    @property
+    def on_values(self) -> bool:
+        """Whether the stages order loaded values, not references."""
+        return not isinstance(self.source, Source) and not self.seekable
+
+    @property
+    def countable(self) -> bool:
+        return self.source.countable if isinstance(self.source, Source) else self.seekable
 
     @property
     def by_files(self) -> bool:
-        return self.by == "files" or (self.by == "auto" and not self.source.seekable)
+        return self.by == "files" or (self.by == "auto" and not self.seekable)
+
+    def is_alone(self, reader: Reader) -> bool:
+        """Whether a reader cannot know the others' counts, so has its own buffers and tail."""
+        return self.on_values or (self.by_files and not self.countable and reader.count > 1)
 
     @property
     def endless(self) -> bool:
-        endless = False
+        inner = [plan.endless for plan in self.inputs]
+        stops = isinstance(self.source, Mix) and self.source.sampler.stop_at_first
+        endless = all(inner) if stops else any(inner)
         for stage in self.stages:
             if isinstance(stage, Repeat):
                 endless = stage.count is None or (endless and stage.count > 0)

@@ -20,7 +20,7 @@ class OrderedPool(Generic[Task, Result]):
     """Runs `work` on each task, with at most `read_ahead` results started and not yet taken.
 
     The threads draw the tasks themselves, so the consumer never waits for ordering while a
-    result is ready. The last thread to leave calls `clean_up`.
+    result is ready. `clean_up` runs once the pool is closed and its last thread has left.
     """
 
     def __init__(
@@ -40,6 +40,8 @@ class OrderedPool(Generic[Task, Result]):
         self._stopped = False
         self._process = os.getpid()
         self._running = threads
+        self._last_two = [None]  # the last thread and `close` each try to pop; the later cleans up
+        self._read_ahead, self._finished, self._taken = read_ahead, 0, 0
         self._threads = [
             threading.Thread(target=self._serve, name=f"{THREAD_PREFIX}-{number}", daemon=True)
             for number in range(threads)
@@ -62,18 +64,32 @@ class OrderedPool(Generic[Task, Result]):
                 raise error
             finally:
                 del error  # or its traceback would keep this frame's batches alive
+        self._taken += 1
         self._room.put(None)
         return result
 
-    def close(self) -> None:
+    def fill(self) -> float:
+        """The share of `read_ahead` that is ready and waiting."""
+        return max(self._finished - self._taken, 0) / self._read_ahead
+
+    def close(self, *, nested: bool = False) -> None:
+        """Call this once. `nested` says that the caller is an outer pool's thread."""
         if os.getpid() != self._process:
             return  # a forked child has this object but not its threads
         self._stop()
         # The garbage collector can call this on one of the very threads that it would wait for.
-        if not threading.current_thread().name.startswith(THREAD_PREFIX):
+        if nested or not threading.current_thread().name.startswith(THREAD_PREFIX):
             deadline = time.monotonic() + _CLOSE_SECONDS
             for thread in self._threads:
                 thread.join(max(deadline - time.monotonic(), 0))
+        self._leave()
+
+    def _leave(self) -> None:
+        try:
+            self._last_two.pop()
+        except IndexError:
+            self._tasks = iter(())
+            self._clean_up()
 
     def _stop(self) -> None:
         self._stopped = True
@@ -88,8 +104,7 @@ class OrderedPool(Generic[Task, Result]):
             if self._running:
                 return
         self._boxes.put(None)
-        self._tasks = iter(())
-        self._clean_up()
+        self._leave()
 
     def _serve_one(self) -> bool:
         self._room.get()
@@ -107,7 +122,9 @@ class OrderedPool(Generic[Task, Result]):
                 return False
             self._boxes.put(box)
         try:
-            box.put((self._work(task), None))
+            result = self._work(task)
+            self._finished += 1
+            box.put((result, None))
         except BaseException as error:
             box.put((None, error))
         return True

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 from tfbridge.order.refs import Integers, Refs
 from tfbridge.runtime.columns import Columns
 from tfbridge.runtime.memory import Memory
+from tfbridge.storage.files import DataFile
 
 
 class Source(ABC):
@@ -22,6 +24,9 @@ class Source(ABC):
     features: Mapping[str, Any]
     seekable: bool = True
     """Whether `load` can fetch any record by number. If not, the source also implements `scan`."""
+
+    countable: bool = True
+    """Whether counting every file is affordable. If not, readers share whole files and vote."""
 
     def open(self) -> None:  # noqa: B027
         """Set up what one pass needs, such as open files."""
@@ -58,6 +63,22 @@ class Source(ABC):
 
         For a bad record, raise `RowError`.
         """
+
+    def sizes(self, file: int) -> Integers:
+        """For a source that cannot seek: the `size` that `scan` gives each record.
+
+        With this, resuming does not scan the files that were finished.
+        """
+        raise NotImplementedError
+
+    def describe(self) -> str:
+        """The format and the options that decide what a record is; saved state must match it."""
+        return type(self).__name__
+
+    def fingerprint(self, file: int) -> object:
+        """Plain values that tell a file from another of its name; saved state must match them."""
+        name = self.files[file]
+        return DataFile.named(name).fingerprint() if os.path.isfile(name) else None
 
     def offsets(self, refs: Refs) -> list[int] | None:
         """Each record's byte offset, if the format has such a thing."""

@@ -13,31 +13,38 @@ from tfbridge import native
 from tfbridge.dataset import Dataset
 from tfbridge.errors import CorruptDataError, Error, whole_number
 from tfbridge.features import Raw
-from tfbridge.order.refs import Refs
+from tfbridge.order.refs import Integers, Refs
 from tfbridge.runtime.columns import Columns, Scattered
 from tfbridge.runtime.memory import Memory, numpy_dtype
-from tfbridge.runtime.source import Source
+from tfbridge.sources.stored import StoredSource
 from tfbridge.storage import cache
 from tfbridge.storage.compression import BrokenStreamError, read_blocks
-from tfbridge.storage.files import DataFile, RangeReader
+from tfbridge.storage.files import DataFile, RangeReader, StorageOptions
 from tfbridge.storage.patterns import Files, resolve
 
 _GZIP_MAGIC = b"\x1f\x8b\x08"
 _RECORDS_IN_A_BLOCK = 8192
 
 
-class FixedLengthSource(Source):
+class FixedLengthSource(StoredSource):
     def __init__(
-        self, files: tuple[str, ...], fields: Mapping[str, Raw], header: int, footer: int
+        self,
+        files: tuple[str, ...],
+        options: StorageOptions,
+        fields: Mapping[str, Raw],
+        header: int,
+        footer: int,
     ) -> None:
-        self.files, self.features = files, dict(fields)
+        super().__init__(files, options)
+        self.features = dict(fields)
         self._header, self._footer = header, footer
         sizes = [raw.dtype.itemsize * math.prod(raw.fixed_shape) for raw in fields.values()]
         self._ends = dict(zip(fields, accumulate(sizes), strict=True))
         self._size = sum(sizes)
-        self._data = tuple(map(DataFile.named, files))
+        self._data = self.all_files()
         self._compression = tuple(map(self._detect, self._data))
-        self.seekable = not any(self._compression)
+        self.seekable = not self.remote and not any(self._compression)
+        self.countable = not self.remote or not any(self._compression)
 
     def open(self) -> None:
         self._ranges = RangeReader(self._data)
@@ -46,23 +53,27 @@ class FixedLengthSource(Source):
         self._ranges.close()
 
     def count(self, file: int) -> int:
-        data, stamp = self._data[file], self._data[file].stamp()
+        stamp = self._data[file].stamp()
         if self.seekable:
             self._ranges.attach(file, stamp)
         if not self._compression[file]:
             return self._records_in(file, stamp.size)
-        cached = cache.Entry("inflated size", data.location, tuple(stamp))
+        cached = self._cached_size(file)
         size = cached.load()
         if size is None:
             size = cached.save(np.array([sum(map(len, self._blocks(file)))]))
         return self._records_in(file, int(size[0]))
 
     def scan(self, file: int, start: int, stop: int | None) -> Iterator[Refs]:
-        pending, total, record = bytearray(), 0, 0
-        for block in self._blocks(file):
+        plain = not self._compression[file]
+        record = start if plain else 0
+        total = self._header + record * self._size if record else 0
+        end_byte = self._header + stop * self._size + self._footer if plain and stop else None
+        pending = bytearray()
+        for block in self._blocks(file, total, end_byte):
             pending += block[max(self._header - total, 0) :]
             total += len(block)
-            reached = self._whole_records(total)
+            reached = max(self._whole_records(total), record)
             end = reached if stop is None else min(reached, stop)
             for first in range(max(record, start), end, _RECORDS_IN_A_BLOCK):
                 bounds = np.arange(first, min(first + _RECORDS_IN_A_BLOCK, end) + 1)
@@ -72,6 +83,8 @@ class FixedLengthSource(Source):
                 return
             del pending[: (reached - record) * self._size]
             record = reached
+        if not plain and (cached := self._cached_size(file)).load() is None:
+            cached.save(np.array([total]))
         self._records_in(file, total)
 
     def load(self, refs: Refs, memory: Memory) -> Columns:
@@ -91,6 +104,16 @@ class FixedLengthSource(Source):
     def offsets(self, refs: Refs) -> list[int]:
         return [self._header + record * self._size for record in refs.record.tolist()]
 
+    def sizes(self, file: int) -> Integers:
+        return np.broadcast_to(np.int64(self._size), 2**59)  # as many as any file has
+
+    def describe(self) -> str:
+        return f"fixed length({self._size}, {self._header}, {self._footer})"
+
+    def _cached_size(self, file: int) -> cache.Entry:
+        data = self._data[file]
+        return cache.Entry("inflated size", data.location, tuple(data.stamp()))
+
     def _detect(self, file: DataFile) -> str | None:
         """Records may begin with any bytes, so gzip's magic alone does not decide."""
         head = file.head(4096)
@@ -104,9 +127,9 @@ class FixedLengthSource(Source):
             return None
         return "gzip"
 
-    def _blocks(self, file: int) -> Iterator[bytes]:
-        total = 0
-        with self._data[file].open() as stream:
+    def _blocks(self, file: int, total: int = 0, stop: int | None = None) -> Iterator[bytes]:
+        with self._data[file].open(stop) as stream:
+            stream.seek(total)
             try:
                 for block in read_blocks(stream, self._compression[file]):
                     total += len(block)
@@ -149,6 +172,7 @@ class FixedLengthDataset(Dataset):
         on_error: `"skip"` logs a partial last record and reads on.
         max_errors: how many different faults one reader may skip in a pass.
         with_key: add `key`, spelled `path:index` as by TensorFlow's `FixedLengthRecordReader`.
+        storage_options: for fsspec, such as credentials or an endpoint.
     """
 
     def __init__(
@@ -161,11 +185,14 @@ class FixedLengthDataset(Dataset):
         on_error: str = "raise",
         max_errors: int = 100,
         with_key: bool = False,
+        storage_options: StorageOptions = None,
     ) -> None:
         declared = list(fields.values()) if isinstance(fields, Mapping) else []
         if not declared or any(not isinstance(raw, Raw) or raw.variable for raw in declared):
             raise ValueError(f"fields must map names to tb.Raw of fixed shapes, not {fields!r}")
         header = whole_number("header_bytes", header_bytes)
         footer = whole_number("footer_bytes", footer_bytes)
-        source = FixedLengthSource(resolve(files), fields, header, footer)
+        source = FixedLengthSource(
+            resolve(files, storage_options), storage_options, fields, header, footer
+        )
         super().__init__(source, on_error=on_error, max_errors=max_errors, with_key=with_key)

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import os
-
 import numpy as np
 
 from tfbridge.errors import CorruptDataError, RowError
@@ -12,9 +10,9 @@ from tfbridge.order.refs import Integers, Refs
 from tfbridge.runtime.columns import Columns
 from tfbridge.runtime.images import Encoded
 from tfbridge.runtime.memory import Memory
-from tfbridge.runtime.source import Source
 from tfbridge.sources.labelled import LabelledDataset, Labels, LabelsLike, with_suffixes
-from tfbridge.storage.files import DataFile
+from tfbridge.sources.stored import StoredSource
+from tfbridge.storage.files import StorageOptions
 from tfbridge.storage.patterns import Files, resolve
 
 MAX_FILE_BYTES = 1 << 30
@@ -22,11 +20,13 @@ MAX_FILE_BYTES = 1 << 30
 is_image_file = with_suffixes(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".gif", ".bmp", ".webp")
 
 
-class ImageSource(Source):
-    def __init__(self, files: tuple[str, ...], image: Image, labels: Labels) -> None:
-        self.files, self._image, self._labels = files, image, labels
+class ImageSource(StoredSource):
+    def __init__(
+        self, files: tuple[str, ...], options: StorageOptions, image: Image, labels: Labels
+    ) -> None:
+        super().__init__(files, options)
+        self._image, self._labels = image, labels
         self.features = {"image": image, **labels.features}
-        self._directory = os.getcwd()
 
     def count(self, file: int) -> int:
         return 1
@@ -37,7 +37,7 @@ class ImageSource(Source):
     def load(self, refs: Refs, memory: Memory) -> Columns:
         contents = []
         for row, index in enumerate(refs.file.tolist()):
-            file = DataFile.named(self.files[index], self._directory)
+            file = self.file(index).pinned()
             if file.stamp().size > MAX_FILE_BYTES:
                 problem = f"the file is above the limit of {MAX_FILE_BYTES:,} bytes for an image"
                 raise RowError(CorruptDataError, row, problem, "image")
@@ -45,6 +45,9 @@ class ImageSource(Source):
                 contents.append(stream.read())
         images = Encoded(contents, self._image.channels, self._image.dct == "accurate")
         return {"image": images, **self._labels.columns(refs)}
+
+    def describe(self) -> str:
+        return "images"
 
     def keys(self, refs: Refs) -> list[str]:
         return [self.files[file] for file in refs.file.tolist()]
@@ -61,6 +64,7 @@ class ImageDataset(LabelledDataset):
         on_error: `"skip"` logs an undecodable image and reads on.
         max_errors: how many different faults one reader may skip in a pass.
         with_key: add `key`, the file's path.
+        storage_options: for fsspec, such as credentials or an endpoint.
     """
 
     def __init__(
@@ -73,8 +77,9 @@ class ImageDataset(LabelledDataset):
         on_error: str = "raise",
         max_errors: int = 100,
         with_key: bool = False,
+        storage_options: StorageOptions = None,
     ) -> None:
-        paths = resolve(files, wanted=is_image_file)
+        paths = resolve(files, storage_options, wanted=is_image_file)
         self._labels = Labels(labels, paths, files)
-        source = ImageSource(paths, Image(channels, dct=dct), self._labels)
+        source = ImageSource(paths, storage_options, Image(channels, dct=dct), self._labels)
         super().__init__(source, on_error=on_error, max_errors=max_errors, with_key=with_key)

@@ -16,6 +16,7 @@ from tfbridge.order.refs import Refs
 from tfbridge.runtime.columns import Columns
 from tfbridge.runtime.memory import Array
 from tfbridge.storage.patterns import Files, local_path
+from tfbridge.storage.remote import is_remote
 from tfbridge.storage.text import read_lines
 
 LabelsLike: TypeAlias = Sequence[Any] | Array | str | None
@@ -66,8 +67,9 @@ class Labels:
 
 def _folders(files: Sequence[str], pattern: Files) -> list[str]:
     """Each file's class: the first folder below a given directory, or else the one it is in."""
-    root = local_path(pattern) if isinstance(pattern, str | os.PathLike) else ""
-    if not os.path.isdir(root):
+    root = os.fspath(pattern) if isinstance(pattern, str | os.PathLike) else "*"
+    root = root if is_remote(root) else local_path(root)
+    if not files[0].startswith(root.rstrip("/") + "/"):
         return [os.path.basename(os.path.dirname(os.path.abspath(file))) for file in files]
     below = [file.removeprefix(root).lstrip("/").partition("/") for file in files]
     for file, (_, slash, _) in zip(files, below, strict=True):

@@ -14,14 +14,14 @@ from tfbridge import native
 from tfbridge.dataset import Dataset
 from tfbridge.errors import CorruptDataError, Error, RowError, SchemaError, whole_number
 from tfbridge.features import Bytes, Feature, FeatureList, ListFeature
-from tfbridge.order.refs import Refs
+from tfbridge.order.refs import Integers, Refs
 from tfbridge.runtime.columns import Columns
 from tfbridge.runtime.memory import Memory
-from tfbridge.runtime.source import Source
 from tfbridge.sources.example.parser import ExampleParser
 from tfbridge.sources.example.survey import INFERENCE_RECORDS, NOT_AN_EXAMPLE, Survey, near_keys
+from tfbridge.sources.stored import StoredSource
 from tfbridge.storage import framing, record_index
-from tfbridge.storage.files import DataFile, RangeReader
+from tfbridge.storage.files import DataFile, RangeReader, StorageOptions
 from tfbridge.storage.patterns import Files, is_index_file, resolve
 from tfbridge.storage.signatures import HEAD_BYTES
 
@@ -33,20 +33,32 @@ _FRAME_PROBLEMS = {
 }
 
 
-class TFRecordSource(Source):
+class TFRecordSource(StoredSource):
     """Gives payloads as they are, until `declare` is called."""
 
-    def __init__(self, files: tuple[str, ...], index: Files | None, skip_errors: bool) -> None:
-        self.files = files
+    def __init__(
+        self,
+        files: tuple[str, ...],
+        options: StorageOptions,
+        index: Files | None,
+        skip_errors: bool,
+    ) -> None:
+        super().__init__(files, options)
         self.features: Mapping[str, Feature] = {"record": Bytes()}
         self._parse = self._inferred = False
         self._skip_errors = skip_errors
-        self._data = tuple(map(DataFile.named, files))
-        self._compression = tuple(map(self._detect, self._data))
-        self.seekable = not any(self._compression)
+        self._data = self.all_files()
+        # Remote files are read in sequence whatever they are, so each is looked at in its turn.
+        local = enumerate(() if self.remote else self._data)
+        self._compression = {file: self._detect(data) for file, data in local}
+        self.seekable = not self.remote and not any(self._compression.values())
+        self.countable = not self.remote or index is not None
         self._listed: tuple[DataFile, ...] = ()
         if index is not None:
-            self._listed = tuple(map(DataFile.named, resolve(index, wanted=is_index_file)))
+            self._listed = tuple(
+                DataFile.named(name, options)
+                for name in resolve(index, options, wanted=is_index_file)
+            )
             if len(self._listed) != len(files):
                 raise ValueError(
                     f"index= names {len(self._listed)} files for {len(files)} data files; give "
@@ -78,18 +90,28 @@ class TFRecordSource(Source):
         return len(index.offsets) - 1
 
     def scan(self, file: int, start: int, stop: int | None) -> Iterator[Refs]:
-        data, compression = self._data[file], self._compression[file]
+        data, compression = self._opened(file)
         stamp = data.stamp()
         listed = self._index(file).offsets if self._listed else None
+        reached, offset, end = 0, 0, None
         if listed is not None and stop == len(listed) - 1:
             stop = None  # read on, to see that the index left nothing out
-        reached = 0
-        with data.open() as stream:
-            for frames in framing.walk(data.name, stream, stamp.size, compression):
-                data.check_unchanged(stamp, data.stamp())
+        if listed is not None and not compression:
+            reached, offset, end = (
+                start,
+                int(listed[start]),
+                int(listed[-1 if stop is None else stop]),
+            )
+        ends = [np.zeros(1, np.int64)]
+        with data.open(end) as stream:
+            stream.seek(offset)
+            for frames in framing.walk(data.name, stream, stamp.size, compression, reached, offset):
+                data.check_unchanged(stamp)
                 first, offsets = frames.first_record, frames.bounds + frames.block_offset
                 reached = first + len(offsets) - 1
-                if listed is not None and not np.array_equal(offsets, listed[first : reached + 1]):
+                if listed is None:
+                    ends.append(offsets[1:])
+                elif not np.array_equal(offsets, listed[first : reached + 1]):
                     raise self._wrong_index(file, "the records start at other offsets")
                 low, high = max(start, first), reached if stop is None else min(stop, reached)
                 if low < high:
@@ -104,7 +126,11 @@ class TFRecordSource(Source):
                     )
                 if high == stop:
                     return
-        if listed is not None and reached != len(listed) - 1:
+        if listed is None:
+            # With this, resuming need not read the file again.
+            if (cached := record_index.entry(data, stamp)).load() is None:
+                cached.save(np.concatenate(ends))
+        elif reached != len(listed) - 1:
             raise self._wrong_index(file, f"the file has only {reached} records")
 
     def load(self, refs: Refs, memory: Memory) -> Columns:
@@ -122,6 +148,12 @@ class TFRecordSource(Source):
             self._parser.parse(payloads, memory) if self._parser else {"record": payloads.copies()}
         )
 
+    def sizes(self, file: int) -> Integers:
+        return np.diff(self._index(file).offsets)
+
+    def describe(self) -> str:
+        return "tfrecord"
+
     def offsets(self, refs: Refs) -> list[int]:
         found = self._offsets.locate(refs.file, refs.record)[0] if self.seekable else refs.offset
         return [*found.tolist()]
@@ -136,8 +168,9 @@ class TFRecordSource(Source):
         Damage is left for reading to report in its place, unless nothing can be read before it.
         """
         found = False
-        for data, compression in zip(self._data, self._compression, strict=True):
+        for file in range(len(self.files)):
             try:
+                data, compression = self._opened(file)
                 for record, payload in _payloads(data, compression):
                     if isinstance(payload, bytes):
                         found = True
@@ -156,8 +189,14 @@ class TFRecordSource(Source):
             raise foreign
         return None if foreign else compression
 
+    def _opened(self, file: int) -> tuple[DataFile, str | None]:
+        data = self._data[file].pinned()
+        if file not in self._compression:
+            self._compression[file] = self._detect(data)
+        return data, self._compression[file]
+
     def _index(self, file: int) -> record_index.Index:
-        data, compression = self._data[file], self._compression[file]
+        data, compression = self._opened(file)
         if self._listed:
             return record_index.listed(data, compression, self._listed[file])
         return record_index.scanned(data, compression)
@@ -264,6 +303,7 @@ class TFRecordDataset(Dataset):
         on_error: `"skip"` logs a damaged or mismatched record and reads on.
         max_errors: how many different faults one reader may skip in a pass.
         with_key: add `key`, spelled `path:offset` as by TensorFlow's `TFRecordReader`.
+        storage_options: for fsspec, such as credentials or an endpoint.
     """
 
     def __init__(
@@ -279,13 +319,16 @@ class TFRecordDataset(Dataset):
         on_error: str = "raise",
         max_errors: int = 100,
         with_key: bool = False,
+        storage_options: StorageOptions = None,
     ) -> None:
         cycle_length = whole_number("cycle_length", cycle_length, 1)
         block_length = whole_number("block_length", block_length, 1)
         declared = _declared(features, sequence_features)
         if declared and not parse:
             raise ValueError("parse=False gives each record's bytes, so it takes no features")
-        source = TFRecordSource(resolve(files), index, on_error == "skip")
+        source = TFRecordSource(
+            resolve(files, storage_options), storage_options, index, on_error == "skip"
+        )
         if parse and features is None and sequence_features is None:
             source.declare(_infer(source, on_error == "skip"), inferred=True)
         elif parse:

@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+import io
 import os
 import resource
-from dataclasses import dataclass
-from typing import Any, BinaryIO, NamedTuple
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, BinaryIO, ClassVar, NamedTuple, TypeAlias, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tfbridge import native
 from tfbridge.errors import FileChangedError
+from tfbridge.storage import remote
+
+StorageOptions: TypeAlias = Mapping[str, Any] | None
 
 _MOST_KEPT_OPEN = 4096
 _kept_open: set[int] = set()  # over all datasets of this process
@@ -36,33 +41,73 @@ class DataFile:
     name: str
     location: str
 
+    remote: ClassVar[bool] = False
+
     @staticmethod
-    def named(name: str, directory: str | None = None) -> DataFile:
+    def named(name: str, options: StorageOptions = None, directory: str | None = None) -> DataFile:
         """`directory` is what a relative name is relative to, if not the current one."""
+        if remote.is_remote(name):
+            return RemoteFile(name, name, options)
         return DataFile(
             name, os.path.join(directory, name) if directory else os.path.realpath(name)
         )
 
-    def open(self) -> BinaryIO:
+    def open(self, stop: int | None = None) -> BinaryIO:
+        """`stop` promises that nothing from there on is needed."""
         return open(self.location, "rb", buffering=0)
-
-    def local_path(self) -> str:
-        """A path for libraries that open files themselves."""
-        return self.location
 
     def stamp(self) -> Stamp:
         return Stamp.of(os.stat(self.location))
 
     def head(self, size: int) -> bytes:
-        with self.open() as stream:
+        with self.open(size) as stream:
             return stream.read(size)
 
-    def check_unchanged(self, before: Stamp, now: Stamp) -> None:
-        if (before.size, before.modified_ns) != (now.size, now.modified_ns):
+    def fingerprint(self) -> tuple[int, int]:
+        return self.stamp().size, native.crc32c(self.head(4096))
+
+    def check_unchanged(self, before: Stamp, now: Stamp | None = None) -> None:
+        if before[:2] != (now or self.stamp())[:2]:
             raise self.changed()
 
     def changed(self) -> FileChangedError:
         return FileChangedError.at(self.name, FileChangedError.PROBLEM)
+
+    def pinned(self, hold_up_to: int = 0) -> DataFile:
+        """This file, for several uses in a row. A remote one is asked about, or fetched, once."""
+        return self
+
+
+@dataclass(frozen=True)
+class RemoteFile(DataFile):
+    options: StorageOptions = field(default=None, compare=False, repr=False)  # may hold secrets
+    known: Stamp | None = field(default=None, compare=False)
+    content: bytes | None = field(default=None, compare=False, repr=False)
+
+    remote: ClassVar[bool] = True
+
+    def open(self, stop: int | None = None) -> BinaryIO:
+        if self.content is not None:
+            return io.BytesIO(self.content)
+        size = self.stamp().size
+        stream = remote.RemoteStream(self.location, self.options, size, stop and min(stop, size))
+        return cast(BinaryIO, stream)
+
+    def stamp(self) -> Stamp:
+        if self.known:
+            return self.known
+        size, version = remote.describe(self.location, self.options)
+        return Stamp(size, native.crc32c(version.encode()), 0)
+
+    def check_unchanged(self, before: Stamp, now: Stamp | None = None) -> None:
+        """Too slow to ask as often as this is called; checksums catch a mixture of versions."""
+
+    def pinned(self, hold_up_to: int = 0) -> DataFile:
+        file = replace(self, known=self.stamp())
+        if file.content is not None or file.stamp().size > hold_up_to:
+            return file
+        with file.open() as stream:
+            return replace(file, content=stream.read())
 
 
 class RangeReader:
@@ -75,12 +120,16 @@ class RangeReader:
         self._files = files
         self._table = native.FileTable(len(files))
         self._descriptors: list[int] = []
+        self._remote: dict[int, DataFile] = {}
         allowed = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         self._budget = _MOST_KEPT_OPEN if allowed < 0 else min(allowed // 4, _MOST_KEPT_OPEN)
 
     def attach(self, index: int, stamp: Stamp) -> None:
         """Make a file readable, provided that it is still the version with this stamp."""
         file, descriptor = self._files[index], -1
+        if isinstance(file, RemoteFile):
+            self._remote[index] = replace(file, known=stamp)
+            return
         if len(_kept_open) < self._budget:
             descriptor = os.open(file.location, os.O_RDONLY)
             self._descriptors.append(descriptor)
@@ -102,6 +151,9 @@ class RangeReader:
 
         With `frames`, each range is checked as a TFRecord frame; a bad one raises `native.Fault`.
         """
+        if self._remote and any(file in self._remote for file in files.tolist()):
+            self._read_one_by_one(files.tolist(), starts.tolist(), offsets.tolist(), out)
+            return
         try:
             self._table.read(files, starts, offsets, out, frames)
         except native.Fault as fault:
@@ -112,6 +164,24 @@ class RangeReader:
             if problem in ("short", "changed"):
                 raise file.changed() from None
             raise
+
+    def _read_one_by_one(
+        self, files: list[int], starts: list[int], offsets: list[int], out: NDArray[Any]
+    ) -> None:
+        flat, first = out.reshape(-1).view(np.uint8), 0
+        for last in range(1, len(files) + 1):
+            stop = starts[first] + offsets[last] - offsets[first]
+            if last < len(files) and (files[last], starts[last]) == (files[first], stop):
+                continue  # neighbours share a request
+            file = self._remote.get(files[first], self._files[files[first]])
+            with file.open(stop) as stream:
+                stream.seek(starts[first])
+                if (
+                    cast(Any, stream).readinto(flat[offsets[first] : offsets[last]])
+                    != stop - starts[first]
+                ):
+                    raise file.changed()
+            first = last
 
     def close(self) -> None:
         while self._descriptors:

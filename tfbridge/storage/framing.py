@@ -86,10 +86,17 @@ def hop(name: str, stream: BinaryIO, size: int) -> Iterator[NDArray[np.int64]]:
         record, offset = record + len(ends), int(ends[-1])
 
 
-def walk(name: str, stream: BinaryIO, size: int, compression: str | None) -> Iterator[Frames]:
-    """Every record of a file, reading it from start to end."""
+def walk(
+    name: str,
+    stream: BinaryIO,
+    size: int,
+    compression: str | None,
+    record: int = 0,
+    offset: int = 0,
+) -> Iterator[Frames]:
+    """Every record from where `stream` stands, which is at this `record` and `offset`."""
     most = size * (_BEST_DEFLATE_RATIO if compression else 1)
-    record = offset = held = 0
+    held = 0
     needed = HEADER_BYTES
     pieces: list[bytes] = []
     try:

@@ -6,10 +6,12 @@ import fnmatch
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator
-from typing import TypeAlias
+from typing import Any, TypeAlias
 from urllib.parse import unquote
 
 from tfbridge.errors import printable
+from tfbridge.storage import remote
+from tfbridge.storage.files import StorageOptions
 
 Files: TypeAlias = str | os.PathLike[str] | Iterable["Files"]
 
@@ -36,15 +38,23 @@ _NON_DATA_NAMES = re.compile(
 _UNFINISHED_FOLDERS = ("_temporary", "beam-temp-")
 
 
-def resolve(files: Files, *, wanted: Callable[[str], bool] | None = None) -> tuple[str, ...]:
-    """List the files that a path, glob, directory, `name@N`, file:// URL or list of them names.
+def resolve(
+    files: Files, options: StorageOptions = None, *, wanted: Callable[[str], bool] | None = None
+) -> tuple[str, ...]:
+    """List the files that a path, glob, directory, `name@N`, URL or list of them names.
 
     Each pattern's matches are sorted bytewise, and lists keep their order. Directories and globs
     leave out hidden files and those whose base name `wanted` refuses (by default, names that are
     not data), unless the glob spells out a suffix. A file that is named outright is always kept.
     """
     paths = tuple(
-        path for pattern in _flatten(files) for path in _expand(pattern, wanted or _is_data_file)
+        path
+        for pattern in _flatten(files)
+        for path in (
+            _expand_url(pattern, options, wanted or _is_data_file)
+            if remote.is_remote(pattern)
+            else _expand(pattern, wanted or _is_data_file)
+        )
     )
     if not paths:
         raise FileNotFoundError("no files were given: the list of files is empty")
@@ -74,7 +84,7 @@ def local_path(path: str | os.PathLike[str]) -> str:
     if url is not None:
         if url[1].lower() != "file":
             raise ValueError(
-                f"only local files are supported, not {url[1]}:// URLs: "
+                f"this must be a local file, not one of the {url[1]}:// URLs: "
                 f"copy or mount {text!r} and give its local path"
             )
         text = url[2].removeprefix("localhost") if url[2].startswith("localhost/") else url[2]
@@ -131,6 +141,38 @@ def _expand(pattern: str, wanted: Callable[[str], bool]) -> Iterable[str]:
     return _choose(pattern, found, (lambda name: True) if _names_its_kind(parts[-1]) else wanted)
 
 
+def _expand_url(url: str, options: StorageOptions, wanted: Callable[[str], bool]) -> Iterable[str]:
+    system, path = remote.locate(url, options)
+    system.invalidate_cache()
+    web, shards = remote.is_web(url), shard_names(url)
+
+    def ask(method: str, target: str = path) -> Any:
+        return remote.with_retries(url, lambda: getattr(system, method)(target))
+
+    if shards != (url,):
+        for shard in (shards[0], shards[-1]):  # any other that is missing is named when read
+            remote.describe(shard, options)
+        return shards
+    # On the web, ? starts a query, and asking whether a file is a folder would download it.
+    if "*" in url.partition("?")[0] if web else _WILDCARD.search(path) and not ask("exists"):
+        wanted = (lambda name: True) if _names_its_kind(path.rpartition("/")[2]) else wanted
+        matches = remote.with_retries(url, lambda: system.glob(path, detail=True))
+        found = [name for name, info in matches.items() if info["type"] != "directory"]
+    elif url.endswith("/") if web else ask("isdir"):
+        found = ask("find")
+    else:
+        remote.describe(url, options)
+        return (url,)
+    fixed = len(_WILDCARD.split(path)[0].rpartition("/")[0])
+    hidden = (".", *_UNFINISHED_FOLDERS)
+    listed = [
+        name for name in found if not any(p.startswith(hidden) for p in name[fixed:].split("/"))
+    ]
+    # Listings drop the scheme, and for some stores the host.
+    prefix = url.rstrip("/").removesuffix(path.rstrip("/").lstrip("/"))
+    return _choose(url, [prefix + name.lstrip("/") for name in listed], wanted)
+
+
 def _is_glob_only(path: str, shards: tuple[str, ...]) -> bool:
     """Whether the @ belongs to a glob, as in `icon@2.*`, and not to a set of shards."""
     return bool(re.search(r"[*?]", path)) and not any(map(os.path.exists, shards))
@@ -162,7 +204,8 @@ def _choose(pattern: str, found: Iterable[str], wanted: Callable[[str], bool]) -
             f"no files match {pattern!r}, except some that seem to be of another kind: "
             f"{_some(paths)}. To read those, give their names or a glob that ends in their suffix"
         )
-    raise FileNotFoundError(f"no files match {pattern!r}{_where(local_path(pattern))}")
+    where = "" if remote.is_remote(pattern) else _where(local_path(pattern))
+    raise FileNotFoundError(f"no files match {pattern!r}{where}")
 
 
 def _glob(folder: str, parts: list[str]) -> Iterator[str]:

@@ -50,14 +50,14 @@ def scanned(file: DataFile, compression: str | None) -> Index:
     ends, damage = [np.zeros(1, np.int64)], None
     with file.open() as stream:
         try:
-            if compression:
+            if compression or file.remote:
                 walk = framing.walk(file.name, stream, stamp.size, compression)
                 ends.extend(frames.bounds[1:] + frames.block_offset for frames in walk)
             else:
                 ends.extend(framing.hop(file.name, stream, stamp.size))
         except CorruptDataError as error:
             damage = error
-    file.check_unchanged(stamp, file.stamp())
+    file.check_unchanged(stamp)
     offsets = np.concatenate(ends)
     del ends
     return Index(offsets if damage else cached.save(offsets), stamp, damage)
@@ -75,14 +75,15 @@ def listed(file: DataFile, compression: str | None, index: DataFile) -> Index:
         if offsets[-1] != stamp.size:
             reason = f"it covers {offsets[-1]:,} bytes and the file has {stamp.size:,}"
             raise wrong_index(index, file, reason)
-        with file.open() as stream:
-            _probe(stream, offsets, file, index)
+        if not file.remote:
+            with file.open() as stream:
+                _probe(stream, offsets, file, index)
     return Index(cached.save(offsets), stamp)
 
 
 def _parse(file: DataFile, index: DataFile) -> NDArray[np.int64]:
     try:
-        lines = read_lines(index.location)
+        lines = read_lines(index)
     except CorruptDataError:
         raise wrong_index(index, file, "it is not a text file") from None
     offsets = [0]

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import codecs
+import io
 import os
 import re
 
 from tfbridge.errors import CorruptDataError
+from tfbridge.storage.files import DataFile
 
 # UTF-32 comes first because its little-endian mark starts with UTF-16's.
 _ENCODINGS = (
@@ -18,14 +20,13 @@ _CHARACTERS_PER_READ = 1 << 16
 _NOT_TEXT = "expected lines of text (UTF-8, or UTF-16 with a byte order mark), but found {}"
 
 
-def read_lines(path: str | os.PathLike[str]) -> list[tuple[int, str]]:
+def read_lines(path: str | os.PathLike[str] | DataFile) -> list[tuple[int, str]]:
     """The lines that are not blank, stripped, each with its line number counted from 1."""
-    name = os.fspath(path)
-    with open(name, "rb") as binary:
-        start = binary.read(4)
+    data = (path if isinstance(path, DataFile) else DataFile.named(os.fspath(path))).pinned()
+    name, start = data.name, data.head(4)
     encoding = next((codec for marks, codec in _ENCODINGS if start.startswith(marks)), "utf-8-sig")
     pieces = []
-    with open(name, encoding=encoding) as file:
+    with io.TextIOWrapper(data.open(), encoding) as file:
         try:
             # In pieces, so that a large data file given by mistake is refused at once.
             while piece := file.read(_CHARACTERS_PER_READ):

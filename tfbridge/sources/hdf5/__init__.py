@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from tfbridge.dataset import Dataset
 from tfbridge.errors import extra, whole_number
+from tfbridge.storage.files import StorageOptions
 from tfbridge.storage.patterns import Files, resolve
 
 
@@ -21,6 +22,7 @@ class HDF5Dataset(Dataset):
         on_error: `"skip"` logs a damaged file or chunk and reads on.
         max_errors: how many different faults one reader may skip in a pass.
         with_key: add `key`, spelled `path:index`.
+        storage_options: for fsspec, such as credentials or an endpoint.
     """
 
     def __init__(
@@ -33,6 +35,7 @@ class HDF5Dataset(Dataset):
         on_error: str = "raise",
         max_errors: int = 100,
         with_key: bool = False,
+        storage_options: StorageOptions = None,
     ) -> None:
         with extra("h5py", "hdf5"):
             from tfbridge.sources.hdf5.source import HDF5Source
@@ -45,5 +48,12 @@ class HDF5Dataset(Dataset):
         named = listed if listed is None or isinstance(listed, Mapping) else {k: k for k in listed}
         if named is not None and not (named and all(isinstance(k, str) for k in named.values())):
             raise ValueError(f"keys must be one or more paths inside the file, not {keys!r}")
-        source = HDF5Source(resolve(files), named, window, stride, on_error == "skip")
+        source = HDF5Source(
+            resolve(files, storage_options),
+            storage_options,
+            named,
+            window,
+            stride,
+            on_error == "skip",
+        )
         super().__init__(source, on_error=on_error, max_errors=max_errors, with_key=with_key)

@@ -29,12 +29,12 @@ os.register_at_fork(
 
 
 def is_io_error(error: BaseException) -> bool:
-    return isinstance(error, OSError) and error.errno is not None
+    return isinstance(error, OSError) and (error.errno is not None or type(error) is not OSError)
 
 
 def _open(file: DataFile) -> h5py.File:
     try:
-        return h5py.File(file.local_path(), "r")
+        return h5py.File(file.pinned().open() if file.remote else file.location, "r")
     except OSError as error:
         if is_io_error(error):
             raise
@@ -67,7 +67,7 @@ class Handles:
     def dataset(self, file: DataFile, stamp: Stamp, path: str) -> Iterator[h5py.Dataset]:
         with _lock:
             # HDF5 reads zeros from beyond the end of a file that has been cut.
-            file.check_unchanged(stamp, file.stamp())
+            file.check_unchanged(stamp)
             if file not in self._open:
                 if len(self._open) == MOST_OPEN:
                     self._open.popitem(last=False)[1][0].close()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from typing import Any
 
@@ -20,6 +20,7 @@ from tfbridge.storage import cache
 from tfbridge.storage.files import DataFile, Stamp
 
 MAX_CHUNK_BYTES = 1 << 30  # also the limit for one row
+_REMOTE_SLAB_BYTES = 1 << 20
 
 _SHUFFLE, _GZIP = h5py.h5z.FILTER_SHUFFLE, h5py.h5z.FILTER_DEFLATE
 
@@ -28,8 +29,9 @@ class Access(IntEnum):
     RANGES = 0  # rows lie in the file as they lie in memory
     GZIP = 1
     SHUFFLED_GZIP = 2
-    H5PY_CHUNKS = 3  # h5py reads a chunk's rows at a time
-    H5PY_ROWS = 4
+    SLABS = 3  # as RANGES, but remote, so fetched many rows at a time
+    H5PY_CHUNKS = 4  # h5py reads a chunk's rows at a time
+    H5PY_ROWS = 5
 
 
 @dataclass(frozen=True)
@@ -68,7 +70,10 @@ def layout_of(file: DataFile, tables: Sequence[Table]) -> Layout:
             problem = "the datasets differ in length; choose some that agree with keys="
             raise SchemaError.at(file.name, f"{problem}. {contents(root)}")
         pairs = zip(datasets, tables, strict=True)
-        layout = Layout(stamp, len(datasets[0]), [_storage(root, *pair) for pair in pairs])
+        storages = [_storage(root, *pair) for pair in pairs]
+        if file.remote:
+            storages = [*map(_in_slabs, storages, tables)]
+        layout = Layout(stamp, len(datasets[0]), storages)
     for storage, table in zip(layout.storages, tables, strict=True):
         if (storage.chunks < 0).any() or (storage.chunks.sum(axis=1) > stamp.size).any():
             raise CorruptDataError.at(file.name, "data lies outside the file", field=table.path)
@@ -76,6 +81,21 @@ def layout_of(file: DataFile, tables: Sequence[Table]) -> Layout:
     if all(storage.access < Access.H5PY_CHUNKS for storage in layout.storages):
         cached.save(_packed(layout))
     return layout
+
+
+def _in_slabs(storage: Storage, table: Table) -> Storage:
+    """A request for each row would be far too slow."""
+    rows = max(_REMOTE_SLAB_BYTES // table.row_bytes, 1)
+    if storage.access == Access.H5PY_ROWS:
+        return Storage(Access.H5PY_CHUNKS, (rows,))
+    if storage.access != Access.RANGES or len(storage.chunks) > 1:
+        return replace(storage, access=Access.SLABS) if storage.access == Access.RANGES else storage
+    start, size = storage.chunks[0].tolist()
+    rows = min(rows, storage.chunk_rows)
+    edges = np.append(np.arange(start, start + size, rows * table.row_bytes), start + size)
+    return Storage(
+        Access.SLABS, (rows, *table.row_shape), np.stack([edges[:-1], np.diff(edges)], 1)
+    )
 
 
 def _packed(layout: Layout) -> Integers:
@@ -116,6 +136,8 @@ def _checked(file: DataFile, root: h5py.File, table: Table) -> h5py.Dataset:
             f"rows are {dataset.dtype} {list(dataset.shape[1:])} here, but "
             f"{table.dtype} {list(table.row_shape)} in the first file"
         )
+    elif file.remote and (dataset.is_virtual or dataset.external or dataset.file != root):
+        problem = "it refers to other files, which only works for local ones"
     elif missing := [code for code in _filters(dataset) if not h5py.h5z.filter_avail(code)]:
         problem = f"it needs HDF5 filter {missing[0]}; `pip install hdf5plugin` adds the usual ones"
     if problem:

@@ -33,7 +33,7 @@ class Slab:
 
 
 def inflated(ranges: RangeReader, file: int, table: Table, storage: Storage, slab: int) -> Array:
-    """One slab of gzip chunks. Raises ValueError if one is damaged."""
+    """One slab, read without h5py. Raises ValueError if one is damaged."""
     shape = storage.chunk_shape
     corners = list(product(*map(range, [0] * len(shape), table.row_shape, shape[1:])))
     chunks = storage.chunks[slab * len(corners) : (slab + 1) * len(corners)]
@@ -51,6 +51,8 @@ def inflated(ranges: RangeReader, file: int, table: Table, storage: Storage, sla
 
 
 def _chunk(stored: Array, table: Table, storage: Storage) -> Array:
+    if storage.access == Access.SLABS:
+        return stored.view(table.dtype).reshape(-1, *table.row_shape)
     itemsize = table.dtype.itemsize
     size = math.prod(storage.chunk_shape) * itemsize
     stream = igzip_lib.IgzipDecompressor(flag=igzip_lib.DECOMP_ZLIB)

@@ -15,18 +15,18 @@ from tfbridge.errors import CorruptDataError, RowError
 from tfbridge.order.refs import Integers, Refs
 from tfbridge.runtime.columns import Columns, blaming, joined
 from tfbridge.runtime.memory import Array, Memory
-from tfbridge.runtime.source import Source
 from tfbridge.sources.hdf5 import schema, slabs
 from tfbridge.sources.hdf5.handles import H5PY_ERRORS, Handles, inspecting, is_io_error
 from tfbridge.sources.hdf5.layout import Access, Layout, layout_of
-from tfbridge.storage.files import DataFile, RangeReader
+from tfbridge.sources.stored import StoredSource
+from tfbridge.storage.files import RangeReader, StorageOptions
 
 _SLABS_IN_A_PIECE = 4
 _LEAST_PIECE_BYTES = 1 << 20
 _RECORDS_IN_A_BLOCK = 4096
 
 
-class HDF5Source(Source):
+class HDF5Source(StoredSource):
     """The first file decides the fields, and whether its compression rules out seeking.
 
     Where it does, a reference holds the slabs that its rows lie in. So a chunk is inflated once,
@@ -36,14 +36,16 @@ class HDF5Source(Source):
     def __init__(
         self,
         files: tuple[str, ...],
+        options: StorageOptions,
         keys: Mapping[str, str] | None,
         window: int | None,
         stride: int,
         skip_errors: bool,
     ) -> None:
-        self.files, self._window, self._stride = files, window, stride
+        super().__init__(files, options)
+        self._window, self._stride = window, stride
         self._span = window or 1
-        self._data = tuple(map(DataFile.named, files))
+        self._data = self.all_files()
         for file in self._data:
             try:
                 with inspecting(file) as root:
@@ -55,7 +57,7 @@ class HDF5Source(Source):
                 if not skip_errors or file is self._data[-1]:
                     raise
         self.features = {name: field.feature(window) for name, field in self._fields.items()}
-        self.seekable = not any(storage.filtered for storage in first.storages)
+        self.seekable = not self.remote and not any(storage.filtered for storage in first.storages)
 
     def open(self) -> None:
         self._ranges, self._handles = RangeReader(self._data), Handles()
@@ -70,6 +72,9 @@ class HDF5Source(Source):
 
     def count(self, file: int) -> int:
         return max((self._layout(file).rows - self._span) // self._stride + 1, 0)
+
+    def describe(self) -> str:
+        return f"hdf5({self._span}, {self._stride})"
 
     def piece_length(self, file: int) -> int:
         storages = self._layout(file).storages

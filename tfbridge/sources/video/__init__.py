@@ -5,6 +5,7 @@ from __future__ import annotations
 from tfbridge.errors import extra, one_of, whole_number
 from tfbridge.sources.labelled import LabelledDataset, Labels, LabelsLike, with_suffixes
 from tfbridge.sources.video.clips import Sampling
+from tfbridge.storage.files import StorageOptions
 from tfbridge.storage.patterns import Files, resolve
 from tfbridge.vision.geometry import checked_size
 
@@ -30,6 +31,7 @@ class VideoDataset(LabelledDataset):
         on_error: `"skip"` logs a damaged video and reads on.
         max_errors: how many different faults one reader may skip in a pass.
         with_key: add `key`, spelled `path:clip`.
+        storage_options: for fsspec, such as credentials or an endpoint.
     """
 
     def __init__(
@@ -46,6 +48,7 @@ class VideoDataset(LabelledDataset):
         on_error: str = "raise",
         max_errors: int = 100,
         with_key: bool = False,
+        storage_options: StorageOptions = None,
     ) -> None:
         with extra("av", "video"):
             from tfbridge.sources.video.source import VideoSource
@@ -56,7 +59,9 @@ class VideoDataset(LabelledDataset):
         if clips == "uniform" and step != 1:
             raise ValueError('clips="uniform" spaces the frames itself, so it takes no frame_step')
         sampling = Sampling(frames, step, clips, short, whole_number("seed", seed, None))
-        paths = resolve(files, wanted=is_video_file)
+        paths = resolve(files, storage_options, wanted=is_video_file)
         self._labels = Labels(labels, paths, files)
-        source = VideoSource(paths, sampling, size and checked_size(size), self._labels)
+        source = VideoSource(
+            paths, storage_options, sampling, size and checked_size(size), self._labels
+        )
         super().__init__(source, on_error=on_error, max_errors=max_errors, with_key=with_key)

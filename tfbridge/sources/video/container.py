@@ -52,7 +52,7 @@ def open_video(file: DataFile) -> tuple[av.container.InputContainer, av.video.st
     name = _demuxer(file.head(HEAD_BYTES), file.stamp().size)
     limit = {"max_pixels": str(MAX_PIXELS)}
     container = av.open(
-        f"file:{file.local_path()}",
+        file.open() if file.remote else f"file:{file.location}",
         "r",
         format=name,
         options=limit,

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import errno
-import os
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, closing, contextmanager
@@ -17,16 +16,17 @@ from tfbridge.order.random import record_words
 from tfbridge.order.refs import Integers, Refs
 from tfbridge.runtime.columns import Columns, Unequal
 from tfbridge.runtime.memory import Array, Memory
-from tfbridge.runtime.source import Source
 from tfbridge.sources.labelled import Labels
+from tfbridge.sources.stored import StoredSource
 from tfbridge.sources.video.clips import Sampling
 from tfbridge.sources.video.container import BadVideoError
 from tfbridge.sources.video.decoder import Decoder
 from tfbridge.sources.video.relay import Relay
 from tfbridge.sources.video.table import FrameTable, frame_table
-from tfbridge.storage.files import DataFile
+from tfbridge.storage.files import DataFile, StorageOptions
 
 _SYSTEM_ERRORS = (errno.EACCES, errno.EIO, errno.EMFILE, errno.ENOENT, errno.ENOMEM, errno.ESTALE)
+_FETCHED_WHOLE_BYTES = 32 << 20  # a larger remote video is read in ranges
 _RANDOM_STREAM = 2**63  # apart from every stage's
 
 
@@ -52,16 +52,17 @@ class _Clips:
         return Unequal(self._apart.get(row, clip) for row, clip in enumerate(self._together))
 
 
-class VideoSource(Source):
+class VideoSource(StoredSource):
     def __init__(
         self,
         files: tuple[str, ...],
+        options: StorageOptions,
         sampling: Sampling,
         size: tuple[int, int] | None,
         labels: Labels,
     ) -> None:
-        self.files, self._sampling, self._size, self._labels = files, sampling, size, labels
-        self._directory = os.getcwd()
+        super().__init__(files, options)
+        self._sampling, self._size, self._labels = sampling, size, labels
         frames = (sampling.frames,)
         self.features = {
             "video": Raw("uint8", (*frames, *size, 3)) if size else Image(3, shape=frames),
@@ -82,7 +83,7 @@ class VideoSource(Source):
     def count(self, file: int) -> int:
         try:
             with _blaming(0):
-                return self._sampling.consecutive_clips(len(frame_table(self._file(file))))
+                return self._sampling.consecutive_clips(len(frame_table(self.file(file).pinned())))
         except RowError as error:
             raise error.kind.at(self.files[file], error.problem, record=0) from None
 
@@ -95,7 +96,9 @@ class VideoSource(Source):
         for file in dict.fromkeys(refs.file.tolist()):
             rows = np.flatnonzero(refs.file == file).tolist()
             with _blaming(rows[0]):
-                table = frame_table(self._file(file))
+                whole = self._sampling.mode != "all"
+                data = self.file(file).pinned(_FETCHED_WHOLE_BYTES * whole)
+                table = frame_table(data)
                 if sampling.short == "raise" and len(table) < sampling.span:
                     problem = f"the video has {len(table)} frames, and a clip spans {sampling.span}"
                     raise RowError(
@@ -104,7 +107,7 @@ class VideoSource(Source):
                 for row in rows:
                     indices[row] = sampling.indices(len(table), int(refs.record[row]), draws[row])
                 seconds[rows] = table.seconds(indices[rows])
-                self._decode(file, table, {row: indices[row].tolist() for row in rows}, clips)
+                self._decode(file, data, table, {row: indices[row].tolist() for row in rows}, clips)
         columns: Columns = {
             "video": clips.column(),
             "frame_indices": indices,
@@ -112,18 +115,24 @@ class VideoSource(Source):
         }
         return columns | self._labels.columns(refs)
 
-    def _file(self, file: int) -> DataFile:
-        return DataFile.named(self.files[file], self._directory)
+    def describe(self) -> str:
+        sampling = self._sampling
+        return f"video({sampling.frames}, {sampling.step}, {sampling.mode}, {sampling.seed})"
 
     def _decode(
-        self, file: int, table: FrameTable, rows: dict[int, list[int]], clips: _Clips
+        self,
+        file: int,
+        data: DataFile,
+        table: FrameTable,
+        rows: dict[int, list[int]],
+        clips: _Clips,
     ) -> None:
         places: dict[int, list[tuple[int, int]]] = defaultdict(list)
         for row, indices in rows.items():
             for place, index in enumerate(indices):
                 places[index].append((row, place))
         wanted = sorted(places)
-        with self._decoder(file, table, wanted) as decoder:
+        with self._decoder(file, data, table, wanted) as decoder:
             for index in wanted:
                 with _blaming(places[index][0][0]):
                     pixels = decoder.read(index)
@@ -131,20 +140,18 @@ class VideoSource(Source):
                     clips.put(row, place, pixels)
 
     def _decoder(
-        self, file: int, table: FrameTable, wanted: list[int]
+        self, file: int, data: DataFile, table: FrameTable, wanted: list[int]
     ) -> AbstractContextManager[Decoder]:
         sampling = self._sampling
         if sampling.mode != "all" or len(table) < sampling.span:
-            return closing(Decoder(self._file(file), table, frozenset(wanted), self._size))
+            return closing(Decoder(data, table, frozenset(wanted), self._size))
         key = table.key_before(wanted[0])
         return self._relay.decoder(
             file,
             0 if key is None else int(key[1]),
             wanted[0],
             wanted[-1],
-            lambda: Decoder(
-                self._file(file), table, range(0, len(table), sampling.step), self._size
-            ),
+            lambda: Decoder(data, table, range(0, len(table), sampling.step), self._size),
             keep=wanted[-1] + sampling.step + sampling.span <= len(table),
         )
 

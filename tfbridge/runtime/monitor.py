@@ -1,0 +1,70 @@
+"""What all parts of one reader's pass share: whether it is cancelled, its faults, its progress."""
+
+from __future__ import annotations
+
+import logging
+import sys
+import threading
+import time
+
+from tfbridge.errors import Error
+
+_QUIET_SECONDS = 2.0
+_REFRESH_SECONDS = 0.2
+
+log = logging.getLogger("tfbridge")
+
+
+class CancelledError(Exception):
+    """The pass was closed while this work was in progress."""
+
+
+class Monitor:
+    """Only the `first` reader shows progress."""
+
+    def __init__(self, *, first: bool) -> None:
+        self.cancelled = False
+        self.skipped = self.replaced = 0
+        self.shuffle_fill: float | None = None
+        self._lock = threading.Lock()
+        self._faults: set[tuple[str | None, int | None]] = set()
+        self._visible = first and bool(sys.stderr) and sys.stderr.isatty()
+        self._next_line = time.monotonic() + _QUIET_SECONDS
+        self._shown = False
+
+    def check_cancelled(self) -> None:
+        if self.cancelled:
+            raise CancelledError
+
+    def skip(self, error: Error, limit: int, *, count: bool = True) -> None:
+        """Pass over a fault. One that comes round again in a later epoch is only counted."""
+        with self._lock:
+            self.skipped += count
+            if (error.path, error.record) in self._faults:
+                return
+            self._faults.add((error.path, error.record))
+            if len(self._faults) > limit:
+                raise type(error)(f"more than max_errors={limit} faults; the last: {error}")
+        if count:
+            log.warning("skipped %s", error)
+
+    def watch_shuffle(self, fill: float) -> None:
+        self.shuffle_fill = fill
+        self.progress("filling the shuffle buffer", fill)
+
+    def progress(self, task: str, done: float) -> None:
+        """Show a line on a terminal, if the wait for the first batch is long."""
+        if self._visible and done < 1 and (now := time.monotonic()) >= self._next_line:
+            self._next_line, self._shown = now + _REFRESH_SECONDS, True
+            bar = "#" * round(20 * done)
+            print(
+                f"\r\x1b[Ktfbridge: {task} [{bar:.<20}] {done:.0%}",
+                end="",
+                file=sys.stderr,
+                flush=True,
+            )
+
+    def end_progress(self) -> None:
+        if self._shown:
+            print("\r\x1b[K", end="", file=sys.stderr, flush=True)
+        self._visible = self._shown = False

@@ -1,0 +1,183 @@
+"""One reader's work on one plan: its order, its threads and its items."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Generator, Iterator
+from contextlib import ExitStack
+from functools import partial
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+
+from tfbridge.errors import Error
+from tfbridge.order.deal import Reader
+from tfbridge.order.mix import Mixed
+from tfbridge.order.records import Order
+from tfbridge.order.refs import Refs
+from tfbridge.order.steps import Batches, Steps, own_batches
+from tfbridge.runtime.catalog import OpenCatalog
+from tfbridge.runtime.loading import Loaded, Loading
+from tfbridge.runtime.memory import Memory
+from tfbridge.runtime.monitor import Monitor
+from tfbridge.runtime.ordering import build_steps, order_of_files, order_over
+from tfbridge.runtime.placement import thread_count
+from tfbridge.runtime.plan import Mix, Plan
+from tfbridge.runtime.pool import OrderedPool
+from tfbridge.runtime.producers import Item, produce
+from tfbridge.runtime.source import Source
+from tfbridge.runtime.values import Values
+
+Task = tuple[Refs, list[Any]]
+
+
+class Opened:
+    """A plan's order and loading, with the files that they hold open."""
+
+    def __init__(
+        self, plan: Plan, reader: Reader, monitor: Monitor, memory: Memory, checkpoint: Any = ()
+    ) -> None:
+        self._plan, self._reader = plan, reader
+        self._resources = ExitStack()
+        self.threads = thread_count(plan, reader)
+        self.values: Values | None = None
+        self._rehearse: Any = lambda skipped: None
+        self.order: Order
+        if isinstance(plan.source, Source):
+            catalog = OpenCatalog(plan.source, plan, reader, self.threads, monitor)
+            self._resources.callback(catalog.close)
+            self._rehearse = catalog.rehearse
+            self.order = order_of_files(plan, catalog, reader, monitor.watch_shuffle)
+            self.loading = Loading(plan, catalog.source, memory, monitor)
+            return
+        origin: Order
+        fetch: Callable[[Refs], Loaded]
+        if isinstance(plan.source, Mix) and plan.seekable:
+            inputs = [Opened(inner, reader, monitor, Memory()) for inner in plan.inputs]
+            for opened in inputs:
+                self._resources.callback(opened.close)
+            first_files = [0, *accumulate(len(inner.files) for inner in plan.inputs)]
+            origin = Mixed([opened.order for opened in inputs], first_files, plan.source.sampler)
+            fetch = partial(_from_inputs, [opened.loading for opened in inputs], first_files)
+        else:
+            read = partial(items, reader, monitor)
+            origin = self.values = Values(partial(produce, plan, reader, read), checkpoint)
+            self._resources.callback(self.values.close)
+            fetch = _held
+        self.order = order_over(plan, origin, reader, monitor.watch_shuffle)
+        self.loading = Loading(plan, fetch, memory, monitor)
+
+    def steps(self) -> Steps:
+        return build_steps(self._plan, self.order, self._reader, self._rehearse)
+
+    def tasks(self, epoch: int, mark: Any) -> Iterator[Task]:
+        """References to load together, with a mark for each item that they make."""
+        steps, loading, values = self.steps(), self.loading, self.values
+        if isinstance(steps, Batches) and not self._plan.batch:
+            tasks = steps.examples(epoch, mark, lambda: loading.group_size)
+        else:
+            tasks = own_batches(steps, epoch, mark)
+        for refs, marks in tasks:
+            if values is None:
+                yield refs, [(mark, ()) for mark in marks]
+                continue
+            with_checkpoints = []
+            for reached, numbers in zip(marks, refs.offset.reshape(len(marks), -1), strict=True):
+                values.note_dealt(numbers.tolist())
+                with_checkpoints.append((reached, values.checkpoint))
+            yield refs, with_checkpoints
+
+    def close(self) -> None:
+        self._resources.close()
+
+
+def _held(refs: Refs) -> Loaded:
+    assert refs.held is not None
+    return Loaded(refs.held.tolist())
+
+
+def _from_inputs(inputs: list[Loading], first_files: list[int], refs: Refs) -> Loaded:
+    mixed = Loaded([None] * len(refs))
+    owners = np.searchsorted(first_files, refs.file, side="right") - 1
+    for owner in np.unique(owners).tolist():
+        rows = np.flatnonzero(owners == owner)
+        own = refs.gather(rows)
+        own.file[:] -= first_files[owner]
+        loaded = inputs[owner].examples(own)
+        if loaded.error:
+            raise loaded.error
+        mixed.skipped += loaded.skipped
+        for row, example in zip(rows.tolist(), loaded.items, strict=True):
+            mixed.items[row] = example
+    return mixed
+
+
+class Reading:
+    """Starts its threads at once. A mark is (the steps' mark, the values' checkpoint)."""
+
+    def __init__(
+        self, plan: Plan, reader: Reader, epoch: int, mark: Any, monitor: Monitor, memory: Memory
+    ) -> None:
+        steps_mark, checkpoint = mark or ((), ())
+        opened = Opened(plan, reader, monitor, memory, checkpoint)
+        self._monitor, self._batched = monitor, plan.batch is not None
+        self._load = load = opened.loading.batch if plan.batch else opened.loading.examples
+        self._in_step = plan.even and reader.world_size > 1 and not plan.is_alone(reader)
+        self._endless = plan.endless
+        self.pool = OrderedPool(
+            opened.tasks(epoch, steps_mark),
+            lambda task: (task, load(task[0])),
+            opened.close,
+            opened.threads,
+            plan.read_ahead or opened.threads + 2,
+        )
+
+    def items(self) -> Iterator[Item]:
+        return self._with_stand_ins(self._loaded()) if self._in_step else self._loaded()
+
+    def _loaded(self) -> Iterator[Item]:
+        barren = 0
+        while result := self.pool.take():
+            (refs, marks), loaded = result
+            for error, limit in loaded.skipped:
+                self._monitor.skip(error, limit)
+                # The same few faults could come round for ever without reaching the limit.
+                barren += 1
+                if self._endless and barren > 10 * limit + len(refs):
+                    raise type(error)(f"every record is being skipped; the last: {error}")
+            for row, value in enumerate(loaded.items):
+                barren *= value is None
+                yield Item(value, marks[row], refs, row, loaded.examples)
+            if loaded.error:
+                raise loaded.error
+            value = loaded = result = None  # type: ignore[assignment]  # release it while waiting
+
+    def _with_stand_ins(self, items: Iterator[Item]) -> Iterator[Item]:
+        """Load the last sound item again in place of an empty one: the user may have changed it."""
+        sound: Refs | None = None
+        owed: list[Item] = []
+        for item in items:
+            if item.value is None:
+                owed.append(item)
+            else:
+                sound = item.refs if self._batched else item.refs.slice(item.row, item.row + 1)
+            while owed and sound is not None:
+                self._monitor.replaced += 1
+                yield owed.pop(0)._replace(value=self._load(sound).items[0])
+            if item.value is not None:
+                yield item
+        if owed:
+            raise Error("every record of this reader was skipped, so ranks cannot stay in step")
+
+
+def items(
+    reader: Reader, monitor: Monitor, plan: Plan, epoch: int, mark: Any
+) -> Generator[Item, None, None]:
+    """The items of a plan inside another."""
+    reading = Reading(plan, reader, epoch, mark, monitor, Memory())
+    try:
+        for item in reading.items():
+            monitor.check_cancelled()
+            yield item
+    finally:
+        reading.pool.close(nested=True)
