@@ -151,8 +151,12 @@ def _collate(items: Sequence[Any], name: str) -> Any:
     if isinstance(first, tuple):
         parts = [_collate(part, name) for part in zip(*items, strict=True)]
         return type(first)(*parts) if hasattr(first, "_fields") else tuple(parts)
-    if isinstance(first, np.ndarray) and first.dtype.kind in "biufc":
-        items = [torch.from_numpy(np.array(item, order="C")) for item in items]
+    if isinstance(first, np.ndarray) and first.dtype.kind not in "biufc":
+        return list(items)
+    if any(isinstance(item, np.ndarray | torch.Tensor) for item in items):
+        items = [
+            item if torch.is_tensor(item) else torch.as_tensor(np.array(item)) for item in items
+        ]
     if isinstance(items[0], torch.Tensor | Ragged):
         return _stack(items, name, all(map(is_variable, items)))
     if isinstance(first, bool | int | float | np.number | np.bool_):

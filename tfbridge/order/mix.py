@@ -26,7 +26,8 @@ class Sampler:
         active = np.delete(np.arange(len(self.weights)), [*retired])
         ends = np.cumsum(np.take(self.weights, active))
         draws = native.philox_words(self.seed % 2**64, stream, start, count) / 2**32
-        return active.take(np.searchsorted(ends, draws * ends[-1], side="right"))
+        chosen: Integers = active[np.searchsorted(ends, draws * ends[-1], side="right")]
+        return chosen
 
     def stream(self, epoch: int) -> int:
         # Stopping at the first, the length depends on the draws, and it must not vary by epoch.

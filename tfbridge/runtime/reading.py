@@ -78,14 +78,11 @@ class Opened:
         else:
             tasks = own_batches(steps, epoch, mark)
         for refs, marks in tasks:
-            if values is None:
+            if values is None or refs.held is None:
                 yield refs, [(mark, ()) for mark in marks]
-                continue
-            with_checkpoints = []
-            for reached, numbers in zip(marks, refs.offset.reshape(len(marks), -1), strict=True):
-                values.note_dealt(numbers.tolist())
-                with_checkpoints.append((reached, values.checkpoint))
-            yield refs, with_checkpoints
+            else:
+                dealt = zip(marks, refs.held.reshape(len(marks), -1), strict=True)
+                yield refs, [(mark, values.checkpoint_after(held)) for mark, held in dealt]
 
     def close(self) -> None:
         self._resources.close()
@@ -93,7 +90,7 @@ class Opened:
 
 def _held(refs: Refs) -> Loaded:
     assert refs.held is not None
-    return Loaded(refs.held.tolist())
+    return Loaded([held.value for held in refs.held])
 
 
 def _from_inputs(inputs: list[Loading], first_files: list[int], refs: Refs) -> Loaded:

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import time
+import weakref
 from collections import deque
-from collections.abc import Callable, Generator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from contextlib import closing
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from tfbridge.order.deal import Share
-from tfbridge.order.refs import Blocks, Computed, Refs
+from tfbridge.order.refs import Block, Blocks, Computed, Refs
 from tfbridge.ragged import Ragged
 
 _BLOCK = 64
@@ -47,84 +49,88 @@ def size_of(value: Any) -> int:
         return 8
 
 
+@dataclass(slots=True, weakref_slot=True)
+class Held:
+    """What a reference to a value holds."""
+
+    value: Any
+    dealt: bool = False
+
+
 class Values:
     """Implements `order.records.Order`, and remembers how far back a resume must go.
 
-    Values are numbered, and the checkpoint is the last mark before the oldest that has not been
-    dealt. On resuming, numbers stand in for the values before it, so the buffers that follow go
-    through the same states without them. A checkpoint is (values in each finished epoch, values
-    before the mark, the mark, what one value weighs in a buffer).
+    That is to the last mark before the oldest value still waiting in some buffer. On resuming,
+    bare references stand in for the values before it, so the buffers go through the same states
+    without them. A checkpoint is (each finished epoch and its count, an epoch, its values before
+    the mark, the mark, what one value weighs in a buffer).
     """
 
     def __init__(self, produce: Produce, checkpoint: Sequence[Any]) -> None:
         self._produce = produce
-        self._resumed = self.checkpoint = checkpoint or ((), 0, (), 0)
-        self._lengths: tuple[int, ...] = ()
-        self._weight: int = self._resumed[3]
-        self._made = 0
-        self._oldest: int = self._resumed[1]
-        self._dealt: set[int] = set()
-        self._marks: deque[tuple[Any, ...]] = deque()
-        self._running: Generator[Any, None, None] | None = None
+        self._resumed = self._checkpoint = checkpoint or ((), -1, 0, (), 0)
+        self._counts: dict[int, int] = dict(self._resumed[0])
+        self._weight: int = self._resumed[4]
+        # A value that is skipped or dropped is never dealt, but it is freed.
+        self._waiting: deque[tuple[weakref.ref[Held], Any]] = deque()
+        self._running: Generator[Block, None, None] | None = None
 
     def length(self) -> int:
         raise TypeError("the number of values is not known before they are made")
 
     def blocks(self, epoch: int, share: Share | None) -> Blocks:
-        self.close()
-        if self._running:  # the last epoch was left early, by a take
-            self._lengths += (self._made - sum(self._lengths),)
+        self.close()  # `take` may have left the last epoch early
         self._running = self._epoch(epoch)
         return self._running
 
-    def note_dealt(self, numbers: Sequence[int]) -> None:
-        self._dealt.update(number for number in numbers if number >= self._oldest)
-        while self._oldest in self._dealt:
-            self._dealt.remove(self._oldest)
-            self._oldest += 1
-        while self._marks and self._marks[0][1] <= self._oldest:
-            self.checkpoint = self._marks.popleft()
+    def checkpoint_after(self, dealt: Iterable[Held]) -> Any:
+        for held in dealt:
+            held.dealt = True
+        while self._waiting:
+            reference, checkpoint = self._waiting[0]
+            self._checkpoint = checkpoint or self._checkpoint
+            if (oldest := reference()) and not oldest.dealt:
+                break
+            self._waiting.popleft()
+        return self._checkpoint
 
     def close(self) -> None:
         if self._running:
             self._running.close()
 
-    def _epoch(self, epoch: int) -> Generator[Any, None, None]:
-        lengths, before, mark, _ = self._resumed
-        turn = len(self._lengths)
-        if turn <= len(lengths):
-            yield self._numbers(lengths[turn] if turn < len(lengths) else before - self._made)
-        if turn < len(lengths):
+    def _epoch(self, epoch: int) -> Generator[Block, None, None]:
+        if epoch in self._counts:
+            yield self._bare(self._counts[epoch])
             return
-        block: list[Value] = []
+        finished = tuple(self._counts.items())
+        made, mark = self._resumed[2:4] if epoch == self._resumed[1] else (0, ())
+        block: list[tuple[Held, tuple[int, int, int]]] = []
         deadline = 0.0
-        with closing(self._produce(epoch, mark if turn == len(lengths) else ())) as values:
-            try:
-                for value in values:
-                    self._weight = self._weight or max(size_of(value.value), 1)
-                    if value.mark is not None:
-                        number = self._made + len(block)
-                        self._marks.append((self._lengths, number, value.mark, self._weight))
-                    block.append(value)
+        try:
+            yield self._bare(made)
+            with closing(self._produce(epoch, mark)) as values:
+                for value, key, before in values:
+                    self._weight = self._weight or max(size_of(value), 1)
+                    block.append((Held(value), key))
+                    checkpoint = (
+                        None if before is None else (finished, epoch, made, before, self._weight)
+                    )
+                    self._waiting.append((weakref.ref(block[-1][0]), checkpoint))
+                    made += 1
                     if len(block) == _BLOCK or time.monotonic() > deadline:
-                        yield self._held(block)
+                        yield self._referred(block)
                         block, deadline = [], time.monotonic() + _BLOCK_SECONDS
-            except Exception:
-                yield self._held(block)  # what came before the error
-                raise
-        yield self._held(block)
+        except Exception:
+            yield self._referred(block)  # what came before the error
+            raise
+        finally:
+            self._counts[epoch] = made
+        yield self._referred(block)
 
-    def _numbers(self, count: int) -> Computed:
-        first, self._made = self._made, self._made + count
-        return Computed(
-            lambda at: Refs.of(0, at, offset=at, size=self._weight), first + count, first
-        )
+    def _bare(self, count: int) -> Computed:
+        return Computed(lambda at: Refs.of(0, at, size=self._weight), count)
 
-    def _held(self, block: list[Value]) -> Refs:
-        keys = np.array([value.key for value in block], np.int64).reshape(-1, 3)
-        numbers = np.arange(self._made, self._made + len(block))
-        self._made += len(block)
-        held = [value.value for value in block]
-        return Refs.of(
-            keys[:, 1], keys[:, 2], epoch=keys[:, 0], offset=numbers, size=self._weight, held=held
-        )
+    def _referred(self, block: list[tuple[Held, tuple[int, int, int]]]) -> Refs:
+        epochs, files, records = np.array([key for _, key in block], np.int64).reshape(-1, 3).T
+        held = [held for held, _ in block]
+        return Refs.of(files, records, epoch=epochs, size=self._weight, held=held)

@@ -1,0 +1,211 @@
+import io
+import json
+import shutil
+from itertools import islice
+
+import pytest
+import torch
+from formats import FORMATS
+from helpers import ID, Arrays, chained, flat, items, numbered, read_as, run_python, write_ids
+from torchdata.stateful_dataloader import StatefulDataLoader
+
+import tfbridge as tb
+from tfbridge.sources.tfrecord import TFRecordSource
+
+
+def stored(state):
+    torch.save(state, stream := io.BytesIO())
+    return torch.load(io.BytesIO(stream.getvalue()), weights_only=True)
+
+
+def state_after(loader, count):
+    batches = iter(loader)
+    return items(islice(batches, count)), stored(loader.state_dict())
+
+
+def resumed(data, state, **options):
+    loader = tb.Loader(data, **options)
+    loader.load_state_dict(state)
+    return loader
+
+
+def counting(shard):
+    return ({"id": value} for value in range(shard.index, 12, shard.count))
+
+
+CHAINS = {
+    **FORMATS,
+    "filter": lambda folder: numbered(folder, [15, 9]).filter(lambda one: one["id"] % 2),
+    "generator": lambda folder: tb.from_generator(counting),
+    "global mix": lambda folder: tb.mix(
+        [numbered(folder, [5]), tb.Dataset(Arrays(id=torch.arange(5, 12).numpy()))]
+    ),
+    "own mix": lambda folder: tb.mix(
+        [numbered(folder, [3], "gzip"), tb.from_generator(counting).skip(3)]
+    ),
+}
+
+
+@pytest.mark.parametrize("name", CHAINS)
+@pytest.mark.parametrize(("workers", "buffer", "stops"), [(0, None, (0, 1, 4, 6)), (2, 4, (3,))])
+def test_every_source_resumes_before_during_and_after_an_epoch(
+    tmp_path, name, workers, buffer, stops
+):
+    data = CHAINS[name](tmp_path).shuffle(buffer).batch(2)
+    straight = tb.Loader(data, num_workers=workers)
+    first = items(straight)
+    between, second = stored(straight.state_dict()), items(straight)
+    assert (len(chained(first)), first != second) == (12, True)
+    for stop in stops:
+        seen, state = state_after(tb.Loader(data, num_workers=workers), stop)
+        loader = resumed(data, state, num_workers=workers)
+        assert [seen + items(loader), items(loader)] == [first, second]
+    assert items(resumed(data, between, num_workers=workers)) == second
+
+
+def test_state_follows_delivery_into_a_new_process(tmp_path):
+    data = numbered(tmp_path, [12]).shuffle(seed=5)
+    seen, state = state_after(tb.Loader(data, num_workers=2, device="cpu"), 3)
+    script = """
+        import json, sys, tfbridge as tb
+        loader = tb.Loader(tb.TFRecordDataset(sys.argv[1]).shuffle(seed=5))
+        loader.load_state_dict(json.loads(sys.argv[2]))
+        print([int(item["id"]) for item in loader])
+    """
+    assert seen + json.loads(run_python(script, data.files[0], json.dumps(state))) == items(data)
+
+
+def test_a_version_1_state_keeps_its_meaning(tmp_path):
+    state = {
+        "version": 1,
+        "files": {"number": 2, "names": "b8dc35c999e055f0", "contents": "66e26d568c522611"},
+        "chain": [
+            "tfrecord",
+            "interleave(1, 1)",
+            "shuffle(None, seed=1, shuffle_files=True)",
+            "batch(drop_last=False)",
+        ],
+        "sharing": {
+            "by": "records",
+            "world_size": 1,
+            "workers": 1,
+            "batch_size": 2,
+            "even": True,
+            "rank": None,
+        },
+        "epoch": 1,
+        "marks": [[[4, 2, 2], []]],
+        "next_worker": 2,
+    }
+    assert items(resumed(numbered(tmp_path, [7, 5]).shuffle(seed=1).batch(2), state)) == [
+        [4, 8],
+        [1, 5],
+        [11, 2],
+        [0, 3],
+    ]
+
+
+@pytest.mark.parametrize("compression", [None, "gzip"])
+@pytest.mark.parametrize(("workers", "persistent"), [(0, False), (2, False), (2, True)])
+def test_stateful_dataloader(tmp_path, compression, workers, persistent):
+    files = write_ids(tmp_path, [100, 28], compression)
+
+    def make():
+        data = tb.TFRecordDataset(files, ID).shuffle().batch(2)
+        return StatefulDataLoader(data, None, num_workers=workers, persistent_workers=persistent)
+
+    straight = make()
+    epochs = [items(straight), items(straight)]
+    between = stored(straight.state_dict())
+    epochs += [items(straight), items(straight)]
+    interrupted = make()
+    items(interrupted)
+    seen, state = state_after(interrupted, 61)
+    later = make()
+    later.load_state_dict(state)
+    assert [seen + items(later), items(later), items(later)] == epochs[1:]
+    later = make()
+    later.load_state_dict(between)
+    assert items(later) == epochs[2]
+
+
+def test_a_global_order_resumes_with_other_ranks_workers_and_batches(tmp_path):
+    data = numbered(tmp_path, [30, 31]).shuffle(seed=2)
+    _, state = state_after(tb.Loader(data.shard(rank=1, world_size=2).batch(4), num_workers=2), 3)
+    ranks = [data.shard(rank=rank, world_size=3).batch(5) for rank in range(3)]
+    steps = zip(
+        *(resumed(one, state, num_workers=rank + 1) for rank, one in enumerate(ranks)), strict=True
+    )
+    assert flat(batch for step in steps for batch in step) == flat(data)[24:]
+
+
+def test_set_epoch_keeps_a_loaded_position_only_for_its_own_epoch(tmp_path):
+    data = numbered(tmp_path, [10]).shuffle().batch(2)
+    state = state_after(tb.Loader(data), 2)[1]
+    for epoch, expected in ((0, items(read_as(data))[2:]), (1, items(read_as(data, epoch=1)))):
+        loader = resumed(data, state)
+        data.set_epoch(epoch)
+        assert items(loader) == expected
+
+
+@pytest.mark.parametrize("buffer", [None, 50])
+def test_resuming_loads_no_skipped_record(tmp_path, monkeypatch, buffer):
+    data = numbered(tmp_path, [400, 600]).shuffle(buffer).repeat(3).batch(10)
+    state = state_after(tb.Loader(data), 290)[1]
+    loaded, load = [], TFRecordSource.load
+    monkeypatch.setattr(TFRecordSource, "load", lambda *a: loaded.append(len(a[1])) or load(*a))
+    assert len(flat(resumed(data, state))) == sum(loaded) == 100
+
+
+@pytest.mark.parametrize("world_size", [1, 2])
+def test_resuming_reads_no_finished_file(tmp_path, monkeypatch, cache, world_size):
+    data = numbered(tmp_path, [100] * 20, "gzip").shuffle(10).repeat(3).batch(10)
+    data = data.shard(rank=0, world_size=world_size)
+    stop = 600 // world_size - 15
+    seen, state = state_after(tb.Loader(data), stop)
+    expected, scanned, scan = items(data), [], TFRecordSource.scan
+    monkeypatch.setattr(TFRecordSource, "scan", lambda *a: scanned.append(a[1]) or scan(*a))
+    assert seen + items(resumed(data, state)) == expected
+    assert len(scanned) <= 3
+    shutil.rmtree(cache / "index")
+    assert seen + items(resumed(data, state)) == expected
+
+
+def test_resuming_after_a_filter_goes_back_only_as_far_as_its_buffer(tmp_path):
+    tested = []
+    data = numbered(tmp_path, [3000]).filter(lambda one: tested.append(1) or one["id"] % 2)
+    data = data.shuffle(10).repeat(2).batch(10)
+    state = state_after(tb.Loader(data), 290)[1]
+    assert len(json.dumps(state)) < 700
+    tested.clear()
+    assert len(flat(resumed(data, state))) == 100
+    assert len(tested) < 450
+
+
+def test_other_files_or_another_chain_are_refused_saying_what_changed(tmp_path):
+    def chain(name, sizes, seed=0, compression=None):
+        (tmp_path / name).mkdir()
+        return numbered(tmp_path / name, sizes, compression).shuffle(seed=seed)
+
+    state = state_after(tb.Loader(chain("a", [4, 4]).batch(2)), 1)[1]
+    assert len(items(resumed(chain("moved", [4, 4]).batch(2), state))) == 3
+    swapped = tb.TFRecordDataset(sorted((tmp_path / "a").iterdir(), reverse=True)).shuffle()
+    for data, words in (
+        (chain("b", [4, 4, 4]), "saved with 2 files, and there are now 3"),
+        (chain("c", [4, 5]), "other sizes or contents"),
+        (swapped, "another order"),
+        (chain("d", [4, 4], seed=1), r"had shuffle\(None, seed=0.* has shuffle\(None, seed=1"),
+        (chain("e", [4, 4]).shard(by="files"), "by='records', not 'files'"),
+    ):
+        with pytest.raises(tb.Error, match=words):
+            resumed(data.batch(2), state)
+    with pytest.raises(tb.Error, match="version 2"):
+        resumed(swapped, {**state, "version": 2})
+
+    zipped = chain("f", [4, 4], compression="gzip").batch(2)
+    with pytest.raises(tb.Error, match="workers=1, not 2"):
+        resumed(zipped, state_after(tb.Loader(zipped), 1)[1], num_workers=2)
+    own = tb.TFRecordDataset(zipped.files).filter(bool).shard(even=False)
+    state = state_after(tb.Loader(own.shard(rank=0, world_size=2)), 1)[1]
+    with pytest.raises(tb.Error, match="each rank must load its own"):
+        resumed(own.shard(rank=1, world_size=2), state)
