@@ -13,6 +13,7 @@ from tfbridge.order.refs import Blocks, Computed, Cursor, Integers, Refs
 
 _EPOCHS_IN_ENDLESS_PASS = 2**32
 _EPOCH_LIMIT = 2**62
+_EMPTY_EPOCHS = 50
 
 
 class Order(Protocol):
@@ -21,6 +22,13 @@ class Order(Protocol):
 
     def blocks(self, epoch: int, share: Share | None) -> Blocks:
         """One epoch: the global order, or with a `share`, one reader's own."""
+
+
+def patience(count: int | None, equal_epochs: bool) -> int:
+    """After how many empty epochs in a row a repeat ends, so that repeating nothing is no hang."""
+    if equal_epochs:
+        return 1
+    return _EMPTY_EPOCHS if count is None else count
 
 
 def repeat_epochs(count: int | None, epoch: int) -> Iterator[int]:
@@ -75,6 +83,7 @@ class Repeated:
 
     upstream: Order
     count: int | None
+    equal_epochs: bool = True  # not so where a reader's share is filtered or uncounted
     passed: int = 0
 
     def length(self) -> int:
@@ -82,12 +91,12 @@ class Repeated:
 
     def blocks(self, epoch: int, share: Share | None) -> Blocks:
         length = self.upstream.length() if share else 0
-        position = 0
+        position = empty = 0
         for done, inner in enumerate(repeat_epochs(self.count, epoch)):
             own = share.after(done * length) if share else None
             # Without a share, the first epoch shows how long they all are.
             size, before = own.among(length)[1] if own else length, position
-            if size and position + size <= self.passed:
+            if self.equal_epochs and size and position + size <= self.passed:
                 position += size
                 yield Passed(unread, size)
                 continue
@@ -95,7 +104,8 @@ class Repeated:
                 position += len(block)
                 yield block
             length = length if share else position - before
-            if not length:
+            empty = 0 if length else empty + 1
+            if empty == patience(self.count, self.equal_epochs):
                 return
 
 

@@ -14,7 +14,7 @@ from typing import Protocol, TypeAlias
 import numpy as np
 
 from tfbridge.order.deal import ENDLESS, Deal, Share
-from tfbridge.order.records import Order, Repeated, Window, repeat_epochs
+from tfbridge.order.records import Order, Repeated, Window, patience, repeat_epochs
 from tfbridge.order.refs import Block, Blocks, Cursor, Refs, concatenate, gather
 
 Mark: TypeAlias = Sequence[int]  # empty at the start
@@ -41,7 +41,6 @@ class Batches:
     by_files: bool
     # Shown what a resumed pass is about to skip, so that finished files need not be read.
     rehearse: Callable[[Callable[[], Blocks]], None]
-    equal_epochs: bool  # whether every epoch gives this reader equally many records
 
     def length(self) -> int:
         return self.deal.steps(self.order.length())
@@ -100,7 +99,7 @@ class Batches:
             share = deal.share(total, first_worker)
             passed = share.among(min(dealt, total))[1]
         if passed:
-            if self.equal_epochs and isinstance(order, Repeated):
+            if isinstance(order, Repeated):
                 order = replace(order, passed=passed)
             self.rehearse(lambda: Cursor(order.blocks(epoch, share)).stream(passed))
         cursor = Cursor(order.blocks(epoch, share))
@@ -116,17 +115,20 @@ class RepeatedSteps:
 
     upstream: Steps
     count: int | None
+    equal_epochs: bool
 
     def length(self) -> int:
         return self.upstream.length() * (ENDLESS if self.count is None else self.count)
 
     def steps(self, epoch: int, first: int, mark: Mark) -> Iterator[Step]:
         start, before, done, *inner_mark = mark or (0, 0, 0)
+        empty = 0
         for turn, inner in islice(enumerate(repeat_epochs(self.count, epoch)), start, None):
             for blocks, reached in self.upstream.steps(inner, first + before, inner_mark):
                 done += 1
                 yield blocks, (turn, before, done, *reached)
-            if not done:
+            empty = 0 if done > before else empty + 1
+            if empty == patience(self.count, self.equal_epochs):
                 return
             before, inner_mark = done, []
 

@@ -37,10 +37,10 @@ def build_steps(
     """The plan's steps. Those of an unbatched plan are `Batches` of one."""
     batch, alone = plan.batch or Batch(1, False), plan.is_alone(reader)
     deal = Deal(Reader() if alone else reader, batch.size, batch.drop_last, plan.even)
-    steps: Steps = Batches(order, deal, _in_runs(plan, reader), rehearse, not alone)
+    steps: Steps = Batches(order, deal, _in_runs(plan, reader), rehearse)
     for stage in _split(plan)[1]:
         if isinstance(stage, Repeat):
-            steps = RepeatedSteps(steps, stage.count)
+            steps = RepeatedSteps(steps, stage.count, not alone)
         elif isinstance(stage, Window):
             steps = WindowedSteps(
                 steps, stage.part(reader.worker, reader.workers) if alone else stage
@@ -58,7 +58,7 @@ def order_over(
     """Apply the plan's stages before `batch`, or what is left of them, to an order."""
     for stage in _split(plan)[0] if stages is None else stages:
         if isinstance(stage, Repeat):
-            order = Repeated(order, stage.count)
+            order = Repeated(order, stage.count, not plan.is_alone(reader))
         elif isinstance(stage, Window):
             # Rank by rank, so that ranks get equally many.
             index = reader.worker * reader.world_size + reader.rank

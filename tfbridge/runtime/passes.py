@@ -38,7 +38,7 @@ def length(plan: Plan, rank: Rank) -> int:
 
 
 def needs_vote(plan: Plan, reader: Reader) -> bool:
-    return plan.even and reader.world_size > 1 and plan.is_alone(reader) and not plan.endless
+    return plan.even and reader.world_size > 1 and plan.is_alone(reader)
 
 
 def warn_of_uneven_ranks(reason: str) -> None:
@@ -117,7 +117,7 @@ class Pass:
             raise StopIteration
         if self._running is None:
             reader = self._find_reader()
-            if needs_vote(self._plan, reader) and not reader.worker:
+            if needs_vote(self._plan, reader) and not reader.worker and not self._plan.endless:
                 warn_of_uneven_ranks("tb.Loader has them agree on when to stop")
             self._running = Running(self._plan, reader, self._begin(), self._mark)
         for item in self._running:

@@ -7,6 +7,8 @@ from enum import IntEnum
 import torch
 import torch.distributed as dist
 
+from tfbridge.errors import Error
+
 
 class Ballot(IntEnum):
     """The least decides."""
@@ -25,5 +27,11 @@ def vote(own: Ballot, group: dist.ProcessGroup | None) -> Ballot:
     ballot = torch.tensor(
         int(own), device="cpu" if on_cpu or not torch.cuda.is_available() else "cuda"
     )
-    dist.all_reduce(ballot, dist.ReduceOp.MIN, group)
+    try:
+        dist.all_reduce(ballot, dist.ReduceOp.MIN, group)
+    except RuntimeError as error:
+        raise Error(
+            "the ranks could not agree on whether to take another step: one has died, or is not "
+            "reading this loader. If ranks need not stay in step, use .shard(even=False)"
+        ) from error
     return Ballot(int(ballot))
