@@ -26,6 +26,7 @@ test-gpu: $(VENV)/.has-dev
 bench: $(VENV)/.has-reference
 	$(INSTALL) --quiet --requirement benchmarks/requirements.txt \
 		|| echo "Some optional peers could not be installed; measuring without them."
+	$(BIN)/python -m benchmarks.scale
 	$(BIN)/python -m benchmarks $(ARGS)
 
 # pip arrives last, so a half-made environment is made again.
