@@ -3,9 +3,10 @@ import os
 import re
 from pathlib import Path
 
+import fsspec
 import pytest
 
-from tfbridge.storage.patterns import is_index_file, resolve, shard_names
+from tfbridge.storage.patterns import is_index_file, local_path, resolve, shard_names
 
 CLUTTER = [
     ".DS_Store",
@@ -123,9 +124,17 @@ def test_file_urls(tmp_path):
     assert resolve(f"file://{tmp_path}/c%20d") == (f"{tmp_path}/c%20d",)
 
 
-def test_other_urls_are_refused():
-    with pytest.raises(ValueError, match=r"only local files.*memory://"):
-        resolve("memory://folder/train-*")
+def test_other_urls_go_through_fsspec(tmp_path):
+    folder = f"memory://{tmp_path.name}"
+    for name in ["train-1", "train-0", "train-0.idx", "test-0"]:
+        fsspec.filesystem("memory").pipe(f"{folder}/{name}", b"")
+    assert resolve(f"{folder}/train-*") == (f"{folder}/train-0", f"{folder}/train-1")
+    assert resolve(folder) == resolve([f"{folder}/test-0", f"{folder}/train-?"])
+
+
+def test_a_url_is_refused_where_only_a_local_file_will_do():
+    with pytest.raises(ValueError, match=r"must be a local file.*memory://"):
+        local_path("memory://folder/list.txt")
 
 
 def test_shard_names():

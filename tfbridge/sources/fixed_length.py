@@ -116,6 +116,7 @@ class FixedLengthSource(StoredSource):
 
     def _detect(self, file: DataFile) -> str | None:
         """Records may begin with any bytes, so gzip's magic alone does not decide."""
+        file = file.pinned()
         head = file.head(4096)
         if not head.startswith(_GZIP_MAGIC):
             return None
@@ -157,7 +158,7 @@ class FixedLengthSource(StoredSource):
         field = next(name for name, end in self._ends.items() if offset + end + self._footer > size)
         problem += '; on_error="skip" reads the records before it'
         return CorruptDataError.at(
-            self.files[file], problem, record=record, offset=offset, field=field
+            self._data[file].name, problem, record=record, offset=offset, field=field
         )
 
 

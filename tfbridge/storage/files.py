@@ -47,13 +47,14 @@ class DataFile:
     def named(name: str, options: StorageOptions = None, directory: str | None = None) -> DataFile:
         """`directory` is what a relative name is relative to, if not the current one."""
         if remote.is_remote(name):
-            return RemoteFile(name, name, options)
+            return RemoteFile(remote.redacted(name), name, options)
         return DataFile(
             name, os.path.join(directory, name) if directory else os.path.realpath(name)
         )
 
-    def open(self, stop: int | None = None) -> BinaryIO:
-        """`stop` promises that nothing from there on is needed."""
+    def open(self, stop: int | None = None, *, read_ahead: bool = True) -> BinaryIO:
+        """`stop` promises that nothing from there on is needed. A reader that cannot say, and
+        may leave off anywhere, turns off `read_ahead`."""
         return open(self.location, "rb", buffering=0)
 
     def stamp(self) -> Stamp:
@@ -86,11 +87,13 @@ class RemoteFile(DataFile):
 
     remote: ClassVar[bool] = True
 
-    def open(self, stop: int | None = None) -> BinaryIO:
+    def open(self, stop: int | None = None, *, read_ahead: bool = True) -> BinaryIO:
         if self.content is not None:
             return io.BytesIO(self.content)
-        size = self.stamp().size
-        stream = remote.RemoteStream(self.location, self.options, size, stop and min(stop, size))
+        size, version, _ = self.stamp()
+        stream = remote.RemoteStream(
+            self.location, self.options, size, version, stop and min(stop, size), read_ahead
+        )
         return cast(BinaryIO, stream)
 
     def stamp(self) -> Stamp:
@@ -100,7 +103,7 @@ class RemoteFile(DataFile):
         return Stamp(size, native.crc32c(version.encode()), 0)
 
     def check_unchanged(self, before: Stamp, now: Stamp | None = None) -> None:
-        """Too slow to ask as often as this is called; checksums catch a mixture of versions."""
+        """Too slow to ask as often as this is called."""
 
     def pinned(self, hold_up_to: int = 0) -> DataFile:
         file = replace(self, known=self.stamp())

@@ -6,7 +6,8 @@ import fnmatch
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, TypeAlias
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeAlias
 from urllib.parse import unquote
 
 from tfbridge.errors import printable
@@ -19,6 +20,8 @@ _URL = re.compile(r"(?:[a-z0-9]+::)*([a-z][a-z0-9+.-]+)://(.*)", re.IGNORECASE |
 # Shard numbers have five digits, so a longer number is part of a name, such as a date.
 _SHARDS = re.compile(r"(.*)@([0-9]{1,5})(\.[^@/]*)?", re.DOTALL)
 _WILDCARD = re.compile(r"[*?]|\[.+\]")
+
+_URLS_AT_A_TIME = 16
 
 _INDEX_SUFFIXES = (".idx", ".index", ".tfindex")
 _NON_DATA_SUFFIXES = (
@@ -47,14 +50,14 @@ def resolve(
     leave out hidden files and those whose base name `wanted` refuses (by default, names that are
     not data), unless the glob spells out a suffix. A file that is named outright is always kept.
     """
-    paths = tuple(
-        path
-        for pattern in _flatten(files)
-        for path in (
-            _expand_url(pattern, options, wanted or _is_data_file)
-            if remote.is_remote(pattern)
-            else _expand(pattern, wanted or _is_data_file)
+    patterns, keep = list(_flatten(files)), wanted or _is_data_file
+    urls = list(dict.fromkeys(filter(remote.is_remote, patterns)))
+    with ThreadPoolExecutor(_URLS_AT_A_TIME) as pool:
+        listed = dict(
+            zip(urls, pool.map(lambda url: _expand_url(url, options, keep), urls), strict=True)
         )
+    paths = tuple(
+        path for pattern in patterns for path in listed.get(pattern) or _expand(pattern, keep)
     )
     if not paths:
         raise FileNotFoundError("no files were given: the list of files is empty")
@@ -143,34 +146,58 @@ def _expand(pattern: str, wanted: Callable[[str], bool]) -> Iterable[str]:
 
 def _expand_url(url: str, options: StorageOptions, wanted: Callable[[str], bool]) -> Iterable[str]:
     system, path = remote.locate(url, options)
-    system.invalidate_cache()
     web, shards = remote.is_web(url), shard_names(url)
-
-    def ask(method: str, target: str = path) -> Any:
-        return remote.with_retries(url, lambda: getattr(system, method)(target))
-
-    if shards != (url,):
-        for shard in (shards[0], shards[-1]):  # any other that is missing is named when read
-            remote.describe(shard, options)
-        return shards
-    # On the web, ? starts a query, and asking whether a file is a folder would download it.
-    if "*" in url.partition("?")[0] if web else _WILDCARD.search(path) and not ask("exists"):
-        wanted = (lambda name: True) if _names_its_kind(path.rpartition("/")[2]) else wanted
-        matches = remote.with_retries(url, lambda: system.glob(path, detail=True))
-        found = [name for name, info in matches.items() if info["type"] != "directory"]
-    elif url.endswith("/") if web else ask("isdir"):
-        found = ask("find")
+    # On the web, ? starts a query, and only a slash tells a folder from a file.
+    is_glob = "*" in url.partition("?")[0] if web else bool(_WILDCARD.search(path))
+    if not (web and (is_glob or url.endswith("/"))):
+        try:
+            if remote.info(url, options)["type"] != "directory":
+                return (url,)
+            is_glob = False
+        except (FileNotFoundError, PermissionError):  # some stores hide what is missing
+            if not is_glob and shards == (url,):
+                raise
+            if not is_glob:
+                for shard in (shards[0], shards[-1]):  # any other is missed when it is read
+                    remote.info(shard, options)
+                return shards
+    folder = _WILDCARD.split(path)[0].rpartition("/")[0] if is_glob else path.rstrip("/")
+    if is_glob and _names_its_kind(path.rpartition("/")[2]):
+        wanted = bool
+    if web:
+        parts = path[len(folder) + 1 :].split("/") if is_glob else ["**"]
+        found = {*_linked(folder + "/", parts, options)}
     else:
-        remote.describe(url, options)
-        return (url,)
-    fixed = len(_WILDCARD.split(path)[0].rpartition("/")[0])
+        method = system.glob if is_glob else system.find
+        listing = remote.with_retries(url, lambda: method(path, detail=True))
+        # Consoles mark a folder with an empty object whose name ends in a slash.
+        found = {n for n, info in listing.items() if info["type"] != "directory" and n[-1] != "/"}
     hidden = (".", *_UNFINISHED_FOLDERS)
     listed = [
-        name for name in found if not any(p.startswith(hidden) for p in name[fixed:].split("/"))
+        n for n in found if not any(p.startswith(hidden) for p in n[len(folder) :].split("/"))
     ]
     # Listings drop the scheme, and for some stores the host.
-    prefix = url.rstrip("/").removesuffix(path.rstrip("/").lstrip("/"))
-    return _choose(url, [prefix + name.lstrip("/") for name in listed], wanted)
+    prefix = url.rstrip("/").removesuffix(path.strip("/"))
+    return _choose(remote.redacted(url), [prefix + name.lstrip("/") for name in listed], wanted)
+
+
+def _linked(folder: str, parts: list[str], options: StorageOptions) -> Iterator[str]:
+    """A glob over index pages. fsspec's own silently leaves out a page that fails to load."""
+    system, _ = remote.locate(folder, options)
+    deep = parts[0] == "**"
+    rest = parts[1:] or ["*"] if deep else parts
+    for link in remote.with_retries(folder, lambda: system.ls(folder, detail=False)):
+        name = link.removeprefix(folder).removeprefix("./")
+        stem = name.removesuffix("/")
+        if stem in ("", ".", "..") or re.search("[/?#]", stem):
+            continue  # a link to elsewhere, or one that sorts the page
+        if name != stem and deep:
+            yield from _linked(folder + name, parts, options)
+        if fnmatch.fnmatchcase(unquote(stem), unquote(rest[0] or "*")):
+            if name == stem and len(rest) == 1:
+                yield folder + name
+            elif name != stem and len(rest) > 1:
+                yield from _linked(folder + name, rest[1:], options)
 
 
 def _is_glob_only(path: str, shards: tuple[str, ...]) -> bool:

@@ -65,7 +65,7 @@ def scanned(file: DataFile, compression: str | None) -> Index:
 
 def listed(file: DataFile, compression: str | None, index: DataFile) -> Index:
     """The index in a file of `offset size` lines, as the tfrecord package and DALI write it."""
-    stamp = file.stamp()
+    stamp, index = file.stamp(), index.pinned()
     version = (tuple(stamp), index.location, tuple(index.stamp()))
     cached = cache.Entry("listed offsets", file.location, version)
     if (offsets := cached.load()) is not None:

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import copy
+import errno
 import io
+import logging
 import os
 import re
 import time
@@ -16,10 +19,17 @@ FIRST_PAUSE_SECONDS = 0.1
 _FIRST_REQUEST_BYTES = 1 << 16
 _LARGEST_REQUEST_BYTES = 8 << 20
 _SMALLEST_REQUEST_BYTES = 1 << 10
+_WHOLE_FILES_BYTES = 256 << 20
 
 _URL = re.compile(r"(?!file://)([a-z0-9]+::)*[a-z][a-z0-9+.-]+://", re.IGNORECASE)
+_PASSWORD = re.compile(r"(://[^/\s:@]*):[^/\s]*@")
+_QUERY = re.compile(r"(https?://[^\s?]*)\?[^\s'\"]*", re.IGNORECASE)
 # By process, because a forked child cannot use its parent's connections.
 _systems: dict[tuple[int, str, str], Any] = {}
+# The latest files from servers that ignore ranges, by URL and version.
+_whole_files: dict[tuple[str, object], bytes] = {}
+
+_log = logging.getLogger("tfbridge")
 
 
 def is_remote(name: str) -> bool:
@@ -30,6 +40,11 @@ def is_web(name: str) -> bool:
     return name.lower().startswith(("http://", "https://"))
 
 
+def redacted(text: str) -> str:
+    """Without the passwords and signatures that URLs may hold."""
+    return _QUERY.sub(r"\1", _PASSWORD.sub(r"\1@", text))
+
+
 def locate(url: str, options: Mapping[str, Any] | None) -> tuple[Any, str]:
     """The file system for a URL, and the path within it."""
     import fsspec
@@ -38,7 +53,13 @@ def locate(url: str, options: Mapping[str, Any] | None) -> tuple[Any, str]:
         return fsspec.core.url_to_fs(url, **(options or {}))  # type: ignore[no-any-return]
     key = os.getpid(), "/".join(url.split("/")[:3]), repr(options)
     if key not in _systems:
-        _systems[key] = fsspec.core.url_to_fs(url, **(options or {}))[0]
+        own = {**(options or {}), "skip_instance_cache": True}
+        if is_web(url):  # ranges must count stored bytes
+            own["headers"] = {"Accept-Encoding": "identity", **own.get("headers", {})}
+        system = fsspec.core.url_to_fs(url, **own)[0]
+        if "s3" in system.protocol:
+            system.retries = 1  # its own would multiply ours, and never ask for less
+        _systems.setdefault(key, system)
     return _systems[key], _systems[key]._strip_protocol(url)
 
 
@@ -49,51 +70,80 @@ def with_retries(
     for attempt in range(RETRIES + 1):
         try:
             return action()
+        except ImportError:
+            raise
         except Exception as error:
-            # fsspec reports a web server that it could not reach as a missing file.
-            cause = (
-                error.__cause__ if isinstance(error, FileNotFoundError) and is_web(url) else None
-            )
-            status = getattr(cause or error, "status", None)
-            refused = isinstance(status, int) and 400 <= status < 500 and status not in (408, 429)
-            if refused or (
-                isinstance(error, FileNotFoundError | PermissionError | ImportError) and not cause
-            ):
-                raise (
-                    error
-                    if isinstance(error, OSError | ImportError)
-                    else OSError(f"{url}: {error}")
-                ) from None
-            if attempt == RETRIES:
-                raise ConnectionError(
-                    f"{url}: giving up after {RETRIES} retries: {cause or error!r}"
-                ) from error
-        failed()
-        time.sleep(FIRST_PAUSE_SECONDS * 2**attempt)
-    raise AssertionError
+            failure = _translated(url, error)
+        # Raised out here, so that the client's error, which holds the request, is not attached.
+        if not isinstance(failure, ConnectionError):
+            raise failure
+        if attempt < RETRIES:
+            _log.info("trying again: %s", failure)
+            failed()
+            time.sleep(FIRST_PAUSE_SECONDS * 2**attempt)
+    raise ConnectionError(f"{failure}; gave up after {RETRIES} retries")
+
+
+def _translated(url: str, error: BaseException) -> OSError:
+    """A ConnectionError if trying again may help."""
+    if isinstance(error, FileNotFoundError) and is_web(url):
+        error = error.__cause__ or error  # fsspec reports any failure as a missing file
+    status = getattr(error, "status", None)
+    if isinstance(error, FileNotFoundError) or status in (404, 410):
+        return FileNotFoundError(f"no such file or directory: {redacted(url)!r}")
+    message = f"{redacted(url)}: {type(error).__name__}: {redacted(str(error))}"
+    if isinstance(error, PermissionError) or status in (401, 403):
+        return PermissionError(f"{message}; check the credentials in storage_options")
+    if isinstance(status, int) and 400 <= status < 500 and status not in (408, 429):
+        return OSError(errno.EIO, message)  # without a number, it would pass for damage in h5py
+    return ConnectionError(message)
+
+
+def info(url: str, options: Mapping[str, Any] | None) -> dict[str, Any]:
+    system, path = locate(url, options)
+    system.invalidate_cache()
+    return with_retries(url, lambda: dict(system.info(path)))
 
 
 def describe(url: str, options: Mapping[str, Any] | None) -> tuple[int, str]:
     """A file's size, and whatever its store changes when it is rewritten."""
-    system, path = locate(url, options)
-    system.invalidate_cache()
-    info = with_retries(url, lambda: system.info(path))
-    if info.get("size") is None:
-        raise OSError(
-            f"{url}: the server does not give the file's size, so it cannot be read in ranges"
-        )
+    found = info(url, options)
+    if found.get("size") is None:
+        problem = "the server does not give the file's size, so it cannot be read in ranges"
+        raise OSError(errno.EIO, f"{redacted(url)}: {problem}")
     names = ("ETag", "etag", "generation", "LastModified", "Last-Modified", "mtime", "created")
-    return int(info["size"]), repr([str(info[name]) for name in names if name in info][:1])
+    return int(found["size"]), repr([str(found[name]) for name in names if name in found][:1])
+
+
+def _keep_whole(url: str, version: object, content: bytes) -> None:
+    if not _whole_files:
+        _log.warning("%s: the server ignores ranges, so whole files are held", redacted(url))
+    room = _WHOLE_FILES_BYTES - len(content)
+    for key, kept in reversed(_whole_files.copy().items()):
+        room -= len(kept)
+        if room < 0:
+            _whole_files.pop(key, None)
+    _whole_files[url, version] = content
 
 
 class RemoteStream(io.RawIOBase):
     """Requests grow while reading is sequential, and shrink while connections drop."""
 
-    def __init__(self, url: str, options: Mapping[str, Any] | None, size: int, stop: int | None):
+    def __init__(
+        self,
+        url: str,
+        options: Mapping[str, Any] | None,
+        size: int,
+        version: object,
+        stop: int | None,
+        read_ahead: bool,
+    ) -> None:
         self._url, self._options, self._size = url, options, size
+        self._version, self._read_ahead = (size, version), read_ahead
         self._stop = size if stop is None else stop  # nothing after this is fetched ahead
         self._position = self._start = 0
         self._block = b""
+        self._failure: OSError | None = None
         self._ahead, self._most = _FIRST_REQUEST_BYTES, _LARGEST_REQUEST_BYTES
 
     def readable(self) -> bool:
@@ -122,10 +172,15 @@ class RemoteStream(io.RawIOBase):
         return count
 
     def _fetch(self, wanted: int) -> None:
+        if self._failure:  # FFmpeg reads on after an error, and would wait out the retries anew
+            raise copy.copy(self._failure)
+        if whole := _whole_files.get((self._url, self._version)):
+            self._block, self._start = whole, 0
+            return
         sequential = self._block and self._position == self._start + len(self._block)
         self._ahead = (
-            min(4 * max(self._ahead, wanted), _LARGEST_REQUEST_BYTES)
-            if sequential
+            min(2 * max(self._ahead, wanted), _LARGEST_REQUEST_BYTES)
+            if sequential and self._read_ahead
             else _FIRST_REQUEST_BYTES
         )
         self._block, self._start = b"", self._position
@@ -134,7 +189,8 @@ class RemoteStream(io.RawIOBase):
         def request() -> bytes:
             system, path = locate(self._url, self._options)
             block: bytes = system.cat_file(path, start=self._start, end=self._start + size)
-            if len(block) == self._size:  # a server that ignores ranges sends everything
+            if size < len(block) == self._size:  # a server that ignores ranges
+                _keep_whole(self._url, self._version, block)
                 self._start = 0
             elif len(block) != size:
                 raise OSError(f"asked for {size} bytes and got {len(block)}")
@@ -142,7 +198,13 @@ class RemoteStream(io.RawIOBase):
 
         def shrink() -> None:
             nonlocal size
-            self._most = size = min(size, max(size // 8, _SMALLEST_REQUEST_BYTES))
+            self._most = max(size // 8, _SMALLEST_REQUEST_BYTES)
+            size = min(size, self._most)
 
-        self._block = with_retries(self._url, request, shrink)
-        self._most = min(self._most + self._most // 8, _LARGEST_REQUEST_BYTES)
+        try:
+            self._block = with_retries(self._url, request, shrink)
+        except OSError as error:
+            # A traceback would tie this stream to h5py in a cycle, which crashes at exit.
+            self._failure = copy.copy(error)
+            raise
+        self._most = min(self._most + self._most // 4, _LARGEST_REQUEST_BYTES)

@@ -17,12 +17,14 @@ _ENCODINGS = (
 )
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0e-\x1f]")
 _CHARACTERS_PER_READ = 1 << 16
+_FETCHED_WHOLE_BYTES = 8 << 20
 _NOT_TEXT = "expected lines of text (UTF-8, or UTF-16 with a byte order mark), but found {}"
 
 
 def read_lines(path: str | os.PathLike[str] | DataFile) -> list[tuple[int, str]]:
     """The lines that are not blank, stripped, each with its line number counted from 1."""
-    data = (path if isinstance(path, DataFile) else DataFile.named(os.fspath(path))).pinned()
+    data = path if isinstance(path, DataFile) else DataFile.named(os.fspath(path))
+    data = data.pinned(_FETCHED_WHOLE_BYTES)
     name, start = data.name, data.head(4)
     encoding = next((codec for marks, codec in _ENCODINGS if start.startswith(marks)), "utf-8-sig")
     pieces = []

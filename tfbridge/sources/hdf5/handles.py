@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import threading
+import traceback
 from collections import OrderedDict
 from collections.abc import Iterator
 
@@ -34,8 +35,10 @@ def is_io_error(error: BaseException) -> bool:
 
 def _open(file: DataFile) -> h5py.File:
     try:
-        return h5py.File(file.pinned().open() if file.remote else file.location, "r")
+        return h5py.File(file.open(read_ahead=False) if file.remote else file.location, "r")
     except OSError as error:
+        # HDF5 would crash at exit if these frames still held its reference to the stream.
+        traceback.clear_frames(error.__traceback__)
         if is_io_error(error):
             raise
         kind = seems_to_be(file.head(HEAD_BYTES))

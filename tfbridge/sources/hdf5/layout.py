@@ -60,6 +60,7 @@ class Layout:
 
 
 def layout_of(file: DataFile, tables: Sequence[Table]) -> Layout:
+    file = file.pinned()
     stamp = file.stamp()
     cached = cache.Entry(f"hdf5 layout {tables!r}", file.location, tuple(stamp))
     if (numbers := cached.load()) is not None:
@@ -77,8 +78,8 @@ def layout_of(file: DataFile, tables: Sequence[Table]) -> Layout:
     for storage, table in zip(layout.storages, tables, strict=True):
         if (storage.chunks < 0).any() or (storage.chunks.sum(axis=1) > stamp.size).any():
             raise CorruptDataError.at(file.name, "data lies outside the file", field=table.path)
-    # What h5py reads may lie in other files, which this one's stamp does not cover.
-    if all(storage.access < Access.H5PY_CHUNKS for storage in layout.storages):
+    # What h5py reads locally may lie in other files, which this one's stamp does not cover.
+    if file.remote or all(storage.access < Access.H5PY_CHUNKS for storage in layout.storages):
         cached.save(_packed(layout))
     return layout
 
@@ -157,13 +158,24 @@ def _absent_sources(dataset: h5py.Dataset) -> list[str]:
     if not dataset.is_virtual or "HDF5_VDS_PREFIX" in os.environ:
         return []
     plist, folder = dataset.id.get_create_plist(), os.path.dirname(dataset.file.filename)
-    names = {plist.get_virtual_filename(number) for number in range(plist.get_virtual_count())}
+    sources = {
+        (plist.get_virtual_filename(number), plist.get_virtual_dsetname(number))
+        for number in range(plist.get_virtual_count())
+    }
+
+    def holds(place: str, path: str) -> bool:
+        if not os.path.isfile(place):
+            return False
+        with h5py.File(place, "r") as source:
+            return path in source
+
     return [
-        name
-        for name in sorted(names - {"."})
-        if "%" not in name
+        f"{path} in {name}"
+        for name, path in sorted(sources)
+        if "%" not in name + path
+        and not (name == "." and path in dataset.file)
         and not any(
-            os.path.exists(os.path.join(base, spelling))
+            holds(os.path.join(base, spelling), path)
             for base in (folder, "")
             for spelling in (name, os.path.basename(name))
         )

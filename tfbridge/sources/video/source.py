@@ -85,7 +85,7 @@ class VideoSource(StoredSource):
             with _blaming(0):
                 return self._sampling.consecutive_clips(len(frame_table(self.file(file).pinned())))
         except RowError as error:
-            raise error.kind.at(self.files[file], error.problem, record=0) from None
+            raise error.kind.at(self.file(file).name, error.problem, record=0) from None
 
     def load(self, refs: Refs, memory: Memory) -> Columns:
         sampling = self._sampling
