@@ -13,18 +13,10 @@ import tfbridge as tb
 FEATURES = {"image": tb.Raw("uint8", (128, 128, 3))}
 
 
-def images(
-    files: list[str],
-    batch_size: int,
-    num_epochs: int | None = None,
-    min_after_dequeue: int | None = None,
-    shuffle: bool = False,
-) -> tb.Dataset:
+def images(files: list[str]) -> tb.Dataset:
+    """What the original's reader gave. Any batch function of `tb.queues` takes it from here."""
     ops = [tb.vision.Resize((64, 64), method="tf1"), tb.vision.Normalize(127.5, 127.5)]
-    data = tb.TFRecordDataset(files, FEATURES).transform({"image": ops}).repeat(num_epochs)
-    if shuffle:
-        data = data.shuffle((min_after_dequeue or 10 * batch_size) + 3 * batch_size)
-    return data.batch(batch_size)
+    return tb.TFRecordDataset(files, FEATURES).transform({"image": ops})
 
 
 def main() -> None:
@@ -33,7 +25,8 @@ def main() -> None:
         with tb.TFRecordWriter(f"{folder}/faces@2", features=FEATURES) as writer:
             for _ in range(50):
                 writer.write({"image": rng.integers(256, size=(128, 128, 3), dtype=np.uint8)})
-        for batch in tb.Loader(images(list(writer.files), 32, num_epochs=2, shuffle=True)):
+        data = tb.queues.shuffle_batch(images(list(writer.files)), 32, num_threads=2, num_epochs=2)
+        for batch in tb.Loader(data):
             print(batch["image"].shape, batch["image"].dtype)
 
 

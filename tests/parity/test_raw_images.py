@@ -45,7 +45,8 @@ def from_queues(tf, files, batcher, threads):
 
 @pytest.mark.parametrize("workers", [0, 2])
 def test_one_thread_gives_the_same_batches_bit_for_bit(tf, files, workers):
-    ours = [batch["image"] for batch in loader(images(files, BATCH, EPOCHS), workers)]
+    data = tb.queues.batch(images(files), BATCH, 1, EPOCHS)
+    ours = [batch["image"] for batch in loader(data, workers)]
     theirs = from_queues(tf, files, "batch", threads=1)
     assert len(ours) == len(theirs) == 7
     assert all(map(same_bits, ours, theirs))
@@ -53,7 +54,7 @@ def test_one_thread_gives_the_same_batches_bit_for_bit(tf, files, workers):
 
 @pytest.mark.parametrize("batcher", ["batch", "shuffle_batch", "batch_join", "shuffle_batch_join"])
 def test_several_threads_give_the_same_images_and_batch_sizes(tf, files, batcher):
-    data = images(files, BATCH, EPOCHS, shuffle="shuffle" in batcher)
+    data = getattr(tb.queues, batcher)(images(files), BATCH, 3, EPOCHS)
     ours, theirs = [batch["image"].numpy() for batch in data], from_queues(tf, files, batcher, 3)
     assert list(map(len, ours)) == list(map(len, theirs))
     ours, theirs = ([image.tobytes() for image in np.concatenate(side)] for side in (ours, theirs))

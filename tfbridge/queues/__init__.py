@@ -1,0 +1,16 @@
+"""TF1's queues and batch functions, for porting code that uses them."""
+
+from tfbridge.queues.batchers import batch, batch_join, shuffle_batch, shuffle_batch_join
+from tfbridge.queues.exchange import CancelledError, OutOfRangeError
+from tfbridge.queues.queue import FIFOQueue, RandomShuffleQueue
+
+__all__ = [
+    "CancelledError",
+    "FIFOQueue",
+    "OutOfRangeError",
+    "RandomShuffleQueue",
+    "batch",
+    "batch_join",
+    "shuffle_batch",
+    "shuffle_batch_join",
+]
