@@ -17,7 +17,7 @@ test: $(VENV)/.has-reference
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
-	$(BIN)/python -m pytest -n 2
+	$(BIN)/python -m pytest -n 2 --dist loadfile
 
 test-gpu: $(VENV)/.has-dev
 	TFBRIDGE_REQUIRE_GPU=1 $(BIN)/python -m pytest -m gpu

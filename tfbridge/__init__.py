@@ -1,7 +1,7 @@
 """TFRecord, HDF5, video and image files as PyTorch datasets, without TensorFlow."""
 
 from tfbridge import native as _native  # noqa: F401  (first, so an unbuilt checkout says so)
-from tfbridge import vision
+from tfbridge import parity, queues, vision
 from tfbridge.combine import from_generator, mix
 from tfbridge.dataset import Dataset
 from tfbridge.errors import CorruptDataError, Error, SchemaError
@@ -13,6 +13,8 @@ from tfbridge.runtime.source import Source
 from tfbridge.sources.fixed_length import FixedLengthDataset
 from tfbridge.sources.hdf5 import HDF5Dataset
 from tfbridge.sources.images import ImageDataset
+from tfbridge.sources.tensorflow import from_tensorflow
+from tfbridge.sources.tfds import TFDSDataset
 from tfbridge.sources.tfrecord import TFRecordDataset
 from tfbridge.sources.video import VideoDataset
 from tfbridge.writer import TFRecordWriter
@@ -34,13 +36,17 @@ __all__ = [
     "SchemaError",
     "SerializedTensor",
     "Source",
+    "TFDSDataset",
     "TFRecordDataset",
     "TFRecordWriter",
     "Text",
     "VideoDataset",
     "collate",
     "from_generator",
+    "from_tensorflow",
     "mix",
+    "parity",
     "prefetch_to_device",
+    "queues",
     "vision",
 ]

@@ -20,6 +20,7 @@ class Error(Exception):
     record: int | None = None
     offset: int | None = None
     field: str | None = None
+    fault: object = None  # the same for all records that one fault spoils, if there are several
     skippable = True  # whether on_error="skip" may pass over it
 
     @classmethod
@@ -69,6 +70,7 @@ class RowError(Exception):
     def __init__(self, kind: type[Error], row: int, problem: str, field: str | None = None):
         super().__init__(problem)
         self.kind, self.row, self.problem, self.field = kind, row, problem, field
+        self.fault: object = None
 
 
 @contextmanager

@@ -6,6 +6,7 @@ import weakref
 from collections.abc import Generator, Iterator, Mapping
 from contextlib import closing
 from dataclasses import replace
+from types import SimpleNamespace
 from typing import Any, Self
 
 import torch
@@ -61,6 +62,9 @@ class Loader:
         # Where the next pass starts, and what `state_dict` describes: the same between passes.
         self._next = self._reached = Position(dataset._epochs.chosen)
         self._choices_seen = dataset._epochs.times_chosen
+        # Where the open pass was one batch ago, and how many it has given.
+        self._previous, self._given = self._reached, 0
+        self._is_read_ahead = False
         self._states, self._stats = States(self._plan), Stats()
         self._open: weakref.WeakSet[Generator[Any, None, None]] = weakref.WeakSet()
 
@@ -85,14 +89,27 @@ class Loader:
             self._next = self._reached = Position(int(epoch))
 
     @property
-    def sampler(self) -> Self:
+    def sampler(self) -> SimpleNamespace:
         """Frameworks such as Lightning call `loader.sampler.set_epoch`."""
-        return self
+        return SimpleNamespace(set_epoch=self._announce_epoch)
+
+    def _announce_epoch(self, epoch: int) -> None:
+        """With no length, Lightning reads a batch before it names the epoch, and stays ahead."""
+        if self._given != 1 or (self._plan.countable and not self._plan.endless) or not self._open:
+            self.set_epoch(epoch)
+            return
+        self._is_read_ahead = True
+        if epoch > self._reached.epoch:
+            raise Error(
+                f"epoch {epoch} was chosen after epoch {self._reached.epoch} had begun. With "
+                "Lightning, give this loader a length through Trainer(limit_train_batches=)"
+            )
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch that you received, or after a pass the next's start."""
         self._follow_dataset()
-        return self._states.save(self._reached, self._reader())
+        behind = self._is_read_ahead and self._given
+        return self._states.save(self._previous if behind else self._reached, self._reader())
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next pass continue from a saved position.
@@ -151,9 +168,11 @@ class Loader:
             passes.warn_of_uneven_ranks("they can only agree through torch.distributed")
             voting = False
         self._stats.begin_pass()
+        self._given = 0
         with closing(self._deliveries(reader, start)) as arrivals:
             while delivery := self._agreed(arrivals) if voting else self._arrival(arrivals):
                 note = delivery.note
+                self._previous, self._given = replace(reached, marks=[*marks]), self._given + 1
                 marks[note.worker * alone] = note.mark
                 # Steps of a shared order go round the workers, however many there are on resuming.
                 reached.next_worker = note.worker + 1 if alone else note.mark[0][-1]
@@ -163,7 +182,7 @@ class Loader:
                 delivery = None
                 self._stats.tick(waited=False)
         if self._reached is reached:
-            self._reached = self._next
+            self._reached, self._given = self._next, 0
 
     def _deliveries(self, reader: Reader, start: Position) -> Any:
         plan, device = self._plan, self._device

@@ -49,7 +49,8 @@ def test_every_layout_gives_h5pys_values(tmp_path, monkeypatch, layout, user_blo
         expected = [stored[at : at + window] for at in range(0, 24 - window, stride or window)]
         data = tb.HDF5Dataset([tmp_path] * 2, "x", window=window, stride=stride)
         assert same_bits(whole(data), expected * 2)
-    assert list(tb.HDF5Dataset(tmp_path, window=24)) == []
+    with pytest.warns(UserWarning, match="23 rows, too few"):
+        assert list(tb.HDF5Dataset(tmp_path, window=24)) == []
 
 
 @pytest.mark.parametrize("step", [1, -1])
@@ -104,13 +105,13 @@ def test_virtual_linked_and_external_datasets(tmp_path):
     for key in ("virtual", "far", "soft", "outside"):
         assert same_bits(whole(tb.HDF5Dataset(tmp_path / "main.h5", key), key), ROWS)
     (tmp_path / part).unlink()
-    with pytest.raises(tb.CorruptDataError, match=r"needs 'part\.h5'"):
+    with pytest.raises(tb.CorruptDataError, match=r"needs 'x in part\.h5'"):
         tb.HDF5Dataset(tmp_path / "main.h5", "virtual")
 
 
 def test_cycles_of_links_end(tmp_path):
     with h5py.File(tmp_path / "data.h5", "w") as root:
-        root["g/x"] = [1, 2]
+        root["g/x"], root["scalar"] = [1, 2], 25
         root["g/up"], root["alias"] = root, h5py.SoftLink("/g/x")
         root["a"], root["b"] = h5py.SoftLink("/b"), h5py.SoftLink("/a")
         root["self"] = h5py.ExternalLink("data.h5", "/")
@@ -131,10 +132,12 @@ def test_a_later_file_of_another_shape_is_named(tmp_path):
         list(tb.HDF5Dataset(files))
 
 
+@pytest.mark.filterwarnings("ignore:.*too few for a window")
 @pytest.mark.parametrize(("window", "buffer"), [(None, None), (None, 300), (3, None)])
 def test_shuffling_inflates_each_chunk_about_once(tmp_path, monkeypatch, window, buffer):
     rows = np.arange(1600).repeat(2048).reshape(1600, -1)
     files = [write_hdf5(tmp_path / "data.h5", {**GZIP, "chunks": (8, 2048)}, x=rows)]
+    files.insert(0, write_hdf5(tmp_path / "empty.h5", x=rows[:0]))
     calls, inflate = Counter(), slabs.inflated
     monkeypatch.setattr(slabs, "inflated", lambda *a: calls.update([a[-1]]) or inflate(*a))
     data = tb.HDF5Dataset(files, window=window, stride=window and 1).shuffle(buffer).batch(16)
@@ -169,7 +172,9 @@ def test_a_damaged_chunk_is_named_or_skipped(tmp_path, layout):
         stream.write(b"junk")
     with pytest.raises(tb.CorruptDataError, match=r"data.h5, record 8, field 'x'.*damaged"):
         drain(loader(tb.HDF5Dataset(path).batch(5), 1))
-    assert same_bits(whole(tb.HDF5Dataset(path, on_error="skip")), np.delete(ROWS, range(8, 12), 0))
+    assert same_bits(
+        whole(tb.HDF5Dataset(path, on_error="skip", max_errors=1)), np.delete(ROWS, range(8, 12), 0)
+    )
 
 
 def test_unreadable_files_are_named(tmp_path):

@@ -22,6 +22,7 @@ def test_folders_are_classes_and_the_format_is_told_from_content(root):
     assert same_bits(batch["image"], [photo(6, 5, seed=number) for number in range(3)])
     assert (batch["index"].tolist(), batch["label"].tolist()) == ([0, 1, 2], [0, 0, 1])
     assert (data.classes, batch["key"]) == (["cat", "dog"], [str(root / name) for name in NAMES])
+    assert tb.ImageDataset([root], labels="folder").classes == ["cat", "dog"]
     assert tb.ImageDataset(root / "**/*.*g", labels="folder").classes == ["dog", "more"]
 
 
@@ -43,7 +44,7 @@ def test_labels_follow_their_files_through_a_shuffle(root):
         ("dog/c.jpg 7\ncat/a 1.JPEG 3", [7, 3]),
         ("\ufeffdog/c.jpg\t7\r\n\r\n# a note\r\ncat\\a 1.JPEG  3 \r\n", [7, 3]),
         ('dog/c.jpg,7\n"cat/a 1.JPEG",3\n,\n', [7, 3]),
-        ("dog/c.jpg woof\ncat/a 1.JPEG meow", [1, 0]),
+        ("dog/c.jpg,very woof\ncat/a 1.JPEG meow", [1, 0]),
         ("dog/c.jpg 0.5\ncat/a 1.JPEG 2", [0.5, 2]),
         ("dog/c.jpg\ncat/a 1.JPEG\n", None),
     ],

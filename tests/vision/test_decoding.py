@@ -68,6 +68,9 @@ IMAGES = {
     "jpeg cmyk": (encoded(PIL.Image.frombytes("CMYK", (53, 37), RGBA.tobytes()), "JPEG"), [0, 3]),
     "jpeg cmyk unmarked": (without_adobe_marker(encoded(RGB, "JPEG", "CMYK")), [0, 3]),
     "jpeg stray bytes": (encoded(RGB, "JPEG").replace(b"\xff\xc0", b"\0\0\0\xff\xc0", 1), [0, 3]),
+    "jpeg later version": (encoded(RGB, "JPEG").replace(b"JFIF\0\1", b"JFIF\0\2"), [3]),
+    "jpeg odd scan": (encoded(RGB, "JPEG").replace(b"\x11\x00\x3f\x00", b"\x11\0\0\0", 1), [3]),
+    "jpeg bytes before end": (encoded(RGB, "JPEG")[:-2] + bytes(40) + b"\xff\xd9", [3]),
     "jpeg trailing bytes": (encoded(RGB, "JPEG") + b"more", [3]),
 }
 
@@ -137,7 +140,14 @@ def test_damage_inside_an_image_is_an_error(tmp_path, monkeypatch):
     monkeypatch.setattr(PIL.ImageFile, "LOAD_TRUNCATED_IMAGES", True)
     whole, png = encoded(photo(80, 64), "JPEG"), bytearray(encoded(RGB, "PNG"))
     png[-30] ^= 1
-    for data in (whole[:900] + b"\xff\xd9", bytes(png), bytes(png[:-40]), b"<html>"):
+    odd_scan = whole.replace(b"\x11\x00\x3f\x00", b"\x11\0\0\0", 1)
+    for data in (
+        whole[:900] + b"\xff\xd9",
+        odd_scan[:900] + b"\xff\xd9",
+        bytes(png),
+        bytes(png[:-40]),
+        b"<html>",
+    ):
         for ops in ([], [CenterCrop((40, 4))]):
             with pytest.raises(tb.CorruptDataError, match="cannot be decoded"):
                 list(image_records(tmp_path, [data]).transform({"image": ops}))

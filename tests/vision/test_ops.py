@@ -168,6 +168,7 @@ def test_a_mask_at_another_scale_stays_aligned(scale, crop):
         (noise((1, 4, 4, 3)), v.RandomCrop((5, 4)), r"smaller than the crop \[5, 4\]"),
         (noise((1, 4, 4, 4)), v.Grayscale(), "needs an RGB image"),
         (noise((1, 4, 4, 1)), v.Normalize([1, 2, 3], 1), "values for 3 channels"),
+        (noise((1, 3, 32, 32)), v.Flip(), "channels first"),
         (np.zeros((1, 4, 4, 3), np.int64), v.Flip(), "uint8 or float32"),
     ],
 )
@@ -179,3 +180,10 @@ def test_an_op_that_does_not_fit_names_the_record(images, op, message):
 def test_brightness_in_levels_is_refused_on_uint8():
     with pytest.raises(ValueError, match="32 / 255"):
         transformed(noise((1, 4, 4, 3), np.uint8), [v.RandomBrightness(32)])
+
+
+def test_each_field_may_have_its_own_method():
+    masks = noise((4, 30, 30), np.uint8) // 128 * 10
+    ops = {("image", "mask"): [v.RandomResizedCrop((17, 17), method=("bilinear", "nearest"))]}
+    (batch,) = tb.Dataset(Arrays(image=masks, mask=masks)).transform(ops).batch(4)
+    assert (len(batch["image"].unique()), batch["mask"].unique().tolist()) == (11, [0, 10])

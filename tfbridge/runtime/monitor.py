@@ -27,7 +27,7 @@ class Monitor:
         self.skipped = self.replaced = 0
         self.shuffle_fill: float | None = None
         self._lock = threading.Lock()
-        self._faults: set[tuple[str | None, int | None]] = set()
+        self._faults: set[tuple[str | None, object]] = set()
         self._visible = first and bool(sys.stderr) and sys.stderr.isatty()
         self._next_line = time.monotonic() + _QUIET_SECONDS
         self._shown = False
@@ -40,9 +40,9 @@ class Monitor:
         """Pass over a fault. One that comes round again in a later epoch is only counted."""
         with self._lock:
             self.skipped += count
-            if (error.path, error.record) in self._faults:
+            if (error.path, error.fault or error.record) in self._faults:
                 return
-            self._faults.add((error.path, error.record))
+            self._faults.add((error.path, error.fault or error.record))
             if len(self._faults) > limit:
                 raise type(error)(f"more than max_errors={limit} faults; the last: {error}")
         if count:

@@ -21,7 +21,7 @@ from tfbridge.storage.text import read_lines
 
 LabelsLike: TypeAlias = Sequence[Any] | Array | str | None
 
-_LAST_WORD = re.compile(r"(.*?[^\s,;])[\s,;]+([^\s,;]+)")
+_GAP = re.compile(r"[\s,;]+")
 _INTEGER = re.compile(r"[-+]?[0-9]{1,18}")
 _DECIMAL = re.compile(r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?")
 
@@ -45,6 +45,8 @@ class Labels:
             raise ValueError(
                 f"there are {len(np.atleast_1d(values))} labels for {len(files)} files"
             )
+        if values.dtype.kind == "O" and not all(isinstance(one, str) for one in values.flat):
+            raise ValueError("labels must be all numbers or all names, with none missing")
         if values.dtype.kind in "OSU":
             names, values = np.unique(values.astype(str), return_inverse=True)
             self.classes = names.tolist()
@@ -65,19 +67,23 @@ class Labels:
         return columns
 
 
-def _folders(files: Sequence[str], pattern: Files) -> list[str]:
+def _folders(files: Sequence[str], patterns: Files) -> list[str]:
     """Each file's class: the first folder below a given directory, or else the one it is in."""
-    root = os.fspath(pattern) if isinstance(pattern, str | os.PathLike) else "*"
-    root = root if is_remote(root) else local_path(root)
-    if not files[0].startswith(root.rstrip("/") + "/"):
-        return [os.path.basename(os.path.dirname(os.path.abspath(file))) for file in files]
-    below = [file.removeprefix(root).lstrip("/").partition("/") for file in files]
-    for file, (_, slash, _) in zip(files, below, strict=True):
+    listed = patterns if isinstance(patterns, list | tuple) else [patterns]
+    named = {os.fspath(one) for one in listed if isinstance(one, str | os.PathLike)} - set(files)
+    roots = [(root if is_remote(root) else local_path(root)).rstrip("/") + "/" for root in named]
+    roots.sort(key=len, reverse=True)
+    folders = []
+    for file in files:
+        root = next((root for root in roots if file.startswith(root)), None)
+        if root is None:
+            folders.append(os.path.basename(os.path.dirname(os.path.abspath(file))))
+            continue
+        folder, slash, _ = file.removeprefix(root).lstrip("/").partition("/")
         if not slash:
-            raise ValueError(
-                f'labels="folder" needs a folder for each class, but {file!r} is in none'
-            )
-    return [folder for folder, _, _ in below]
+            raise ValueError(f'labels="folder" needs a folder for each class; {file!r} is in none')
+        folders.append(folder)
+    return folders
 
 
 def read_list(
@@ -91,7 +97,7 @@ def read_list(
         entry = _entry(folder, line)
         if entry:
             entries.append((number, *entry))
-        elif line.strip(",;") and not line.startswith("#"):
+        elif line.strip(",;") and not line.startswith(("#", "sep=")):
             raise FileNotFoundError(
                 f"{name!r}, line {number}: {line[:200]!r} names no file under "
                 f"{os.path.abspath(folder)!r}. Lines are `path` or `path label`, with no header; "
@@ -119,8 +125,8 @@ def _kind(label: str) -> type | None:
 def _entry(folder: str, line: str) -> tuple[str, str] | None:
     """Paths may hold spaces, so a line is split where that gives a file that exists."""
     line = line.rstrip(",; \t")
-    split = _LAST_WORD.fullmatch(line)
-    for path, label in [*([split.groups()] if split else []), (line, "")]:
+    gaps = reversed(list(_GAP.finditer(line)))
+    for path, label in [*((line[: gap.start()], line[gap.end() :]) for gap in gaps), (line, "")]:
         for spelling in dict.fromkeys((path, path.strip('"').replace("\\", "/"))):
             if os.path.isfile(file := os.path.join(folder, spelling)):
                 return file, label.strip('"')

@@ -26,7 +26,7 @@ def checked_size(size: Sequence[int]) -> tuple[int, int]:
 
 
 @dataclass
-class Resize(FieldOp):
+class Resize(Op):
     """Resize to `size`, (height, width), with the pixels that TensorFlow gives.
 
     | `method` | TensorFlow |
@@ -36,18 +36,25 @@ class Resize(FieldOp):
     | `nearest` | `tf.image.resize(method="nearest")` |
     | `tf1` | `tf.compat.v1.image.resize_bilinear` |
     | `tf1_nearest` | `tf.compat.v1.image.resize_nearest_neighbor` |
+
+    For a tuple of fields, `method` may be a tuple too: `("bilinear", "nearest")` suits a mask.
     """
 
     size: tuple[int, int]
-    method: str = "bilinear"
+    method: str | tuple[str, ...] = "bilinear"
 
     def __post_init__(self) -> None:
         self.size = checked_size(self.size)
-        one_of("method", self.method, METHODS)
+        for method in self.method if isinstance(self.method, tuple) else [self.method]:
+            one_of("method", method, METHODS)
 
-    def compile_field(self, program: Program, draws: Draws) -> None:
-        program.add(Code.RESIZE, *self.size, METHODS.index(self.method))
-        program.sizes[:, AREA] = self.size
+    def compile(self, programs: Sequence[Program], draws: Draws) -> None:
+        methods = self.method if isinstance(self.method, tuple) else (self.method,) * len(programs)
+        if len(methods) != len(programs):
+            raise ValueError(f"{len(programs)} fields cannot take the methods {methods}")
+        for program, method in zip(programs, methods, strict=True):
+            program.add(Code.RESIZE, *self.size, METHODS.index(method))
+            program.sizes[:, AREA] = self.size
 
 
 class _Crop(Op):
@@ -117,7 +124,7 @@ class RandomResizedCrop(_Crop):
     size: tuple[int, int]
     scale: tuple[float, float] = (0.08, 1.0)
     ratio: tuple[float, float] = (3 / 4, 4 / 3)
-    method: str = "bilinear"
+    method: str | tuple[str, ...] = "bilinear"
 
     steps = 2
     draws = 2 * _ATTEMPTS + 2

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import struct
 
 import numpy as np
@@ -14,8 +15,7 @@ _SEQUENTIAL_FRAMES = (0xC0, 0xC1)
 _FRAMES = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
 _SCAN, _RESTART_INTERVAL, _ADOBE = 0xDA, 0xDD, 0xEE
 _WITHOUT_LENGTH = frozenset((0x00, 0x01, *range(0xD0, 0xDA)))
-# libjpeg's warnings that lose no pixels. TensorFlow reads such files, and real sets hold them.
-_HARMLESS = ("extraneous bytes", "Invalid SOS parameters")
+_JFIF_VERSION = re.compile(rb"\A(\xff\xe0..JFIF\x00).", re.DOTALL)
 _DATA_LEFT_OVER = "extraneous bytes before marker 0xd9"
 _CONTEXT_ROWS = 2  # chroma upsampling looks this far down
 
@@ -26,9 +26,9 @@ class Jpeg:
     def __init__(self, data: bytes, accurate: bool) -> None:
         self._accurate = accurate
         self._adobe, self._can_stop_early, self._components = False, True, 0
-        # simplejpeg gives up on stray bytes between headers, so those are left out.
+        # simplejpeg gives up on harmless flaws in the headers, so those are mended in a copy.
         headers = bytearray(data[:2])
-        at = 2
+        at, sequential = 2, False
         while (at := data.find(b"\xff", at) + 1) and at + 3 < len(data):
             marker = data[at]
             if marker == 0xFF or marker in _WITHOUT_LENGTH:
@@ -36,19 +36,24 @@ class Jpeg:
             if marker in _FRAMES and at + 9 <= len(data):
                 self._height_at = len(headers) + 5
                 self.height, self.width, self._components = struct.unpack_from(">HHB", data, at + 4)
-                self._can_stop_early &= marker in _SEQUENTIAL_FRAMES
+                sequential = marker in _SEQUENTIAL_FRAMES
+                self._can_stop_early &= sequential
             elif marker == _SCAN:
                 # Checked here, so that it is found however few rows are decoded.
                 if not self._components or data.rfind(b"\xff\xd9", at) < 0:
                     break
                 self._can_stop_early &= data[at + 3] == self._components
                 self.channels = 1 if self._components == 1 else 3
-                self._data = data if len(headers) == at - 1 else bytes(headers) + data[at - 1 :]
+                end = at + 1 + int.from_bytes(data[at + 1 : at + 3])
+                headers += data[at - 1 : end]
+                if sequential:  # which ignores these three bytes, yet complains of them
+                    headers[-3:] = b"\x00\x3f\x00"
+                self._data = data if data.startswith(headers) else bytes(headers) + data[end:]
                 return
             self._can_stop_early &= marker != _RESTART_INTERVAL
             self._adobe |= marker == _ADOBE and data.startswith(b"Adobe", at + 3)
             start, at = at - 1, at + 1 + int.from_bytes(data[at + 1 : at + 3])
-            headers += data[start:at]
+            headers += re.sub(_JFIF_VERSION, b"\\1\x01", data[start:at])
         raise ValueError("it is cut short")
 
     def decode(self, out: NDArray[np.uint8], rows: int) -> None:
@@ -77,7 +82,8 @@ class Jpeg:
         try:
             simplejpeg.decode_jpeg(self._data, colours, not self._accurate, buffer=out)
         except ValueError as error:
-            if not any(warning in str(error) for warning in _HARMLESS):
+            # TensorFlow allows these, and real sets have them. No damage can follow the end.
+            if _DATA_LEFT_OVER not in str(error):
                 raise
             simplejpeg.decode_jpeg(
                 self._data, colours, not self._accurate, buffer=out, strict=False

@@ -79,6 +79,9 @@ def _as_clip(shape: Sequence[int], dtype: np.dtype[Any], row: int) -> tuple[int,
             "transform needs uint8 or float32 of shape [H, W], [H, W, C] or [T, H, W, C], not "
             f"{dtype} {list(shape)}",
         )
+    if len(shape) > 2 and shape[-3] in (1, 3, 4) and min(shape[-2:]) > 16:
+        problem = f"{list(shape)} seems to have its channels first, and transform needs them last"
+        raise RowError(SchemaError, row, f"{problem}; permute it in a map before")
     return (1, *shape, 1) if len(shape) == 2 else (1, *shape)[-4:]
 
 

@@ -147,9 +147,10 @@ def contents(root: h5py.File) -> str:
 
 def select(name: str, root: h5py.File, keys: Mapping[str, str] | None) -> dict[str, Field]:
     """The fields that `keys` name. A compound dataset gives one for each column."""
-    keys = {path: path for path in datasets_in(root)} if keys is None else keys
+    if keys is None:  # scalars have no rows, so are not data
+        keys = {path: path for path, dataset in datasets_in(root).items() if dataset.shape}
     if not keys:
-        raise SchemaError.at(name, "the file has no datasets")
+        raise SchemaError.at(name, f"no dataset has rows. {contents(root)}")
     fields: dict[str, Field] = {}
     for label, key in keys.items():
         field = _field_at(root, key)

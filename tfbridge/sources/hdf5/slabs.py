@@ -23,12 +23,17 @@ class Slab:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._rows: Array | None = None
+        self._rows: Array | str | None = None
 
     def rows(self, read: Callable[[], Array]) -> Array:
         with self._lock:
             if self._rows is None:
-                self._rows = read()
+                try:
+                    self._rows = read()
+                except ValueError as damage:  # remembered, since each of its rows will ask
+                    self._rows = str(damage)
+            if isinstance(self._rows, str):
+                raise ValueError(self._rows)
             return self._rows
 
 

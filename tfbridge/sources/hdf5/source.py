@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+import warnings
+from collections import deque
 from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any
@@ -11,7 +13,7 @@ from weakref import WeakValueDictionary
 import numpy as np
 
 from tfbridge import native
-from tfbridge.errors import CorruptDataError, RowError
+from tfbridge.errors import CorruptDataError, Error, RowError
 from tfbridge.order.refs import Integers, Refs
 from tfbridge.runtime.columns import Columns, blaming, joined
 from tfbridge.runtime.memory import Array, Memory
@@ -19,15 +21,16 @@ from tfbridge.sources.hdf5 import schema, slabs
 from tfbridge.sources.hdf5.handles import H5PY_ERRORS, Handles, inspecting, is_io_error
 from tfbridge.sources.hdf5.layout import Access, Layout, layout_of
 from tfbridge.sources.stored import StoredSource
-from tfbridge.storage.files import RangeReader, StorageOptions
+from tfbridge.storage.files import DataFile, RangeReader, StorageOptions
 
+_FILES_SAMPLED = 16
 _SLABS_IN_A_PIECE = 4
 _LEAST_PIECE_BYTES = 1 << 20
 _RECORDS_IN_A_BLOCK = 4096
 
 
 class HDF5Source(StoredSource):
-    """The first file decides the fields, and whether its compression rules out seeking.
+    """The first file decides the fields, and a sample whether compression rules out seeking.
 
     Where it does, a reference holds the slabs that its rows lie in. So a chunk is inflated once,
     however far a shuffle buffer parts its rows.
@@ -53,11 +56,23 @@ class HDF5Source(StoredSource):
                 self._tables = list({f.table.path: f.table for f in self._fields.values()}.values())
                 first = layout_of(file, self._tables)
                 break
-            except CorruptDataError:
+            except Error:
                 if not skip_errors or file is self._data[-1]:
                     raise
         self.features = {name: field.feature(window) for name, field in self._fields.items()}
-        self.seekable = not self.remote and not any(storage.filtered for storage in first.storages)
+        self.seekable = not self.remote and not any(
+            map(self._is_compressed, self._data[:: len(files) // _FILES_SAMPLED + 1])
+        )
+        if window and first.rows < window:
+            warnings.warn(
+                f"{file.name!r} has {first.rows} rows, too few for a window", stacklevel=3
+            )
+
+    def _is_compressed(self, file: DataFile) -> bool:
+        try:
+            return any(storage.filtered for storage in layout_of(file, self._tables).storages)
+        except Error:
+            return False  # reading reports it
 
     def open(self) -> None:
         self._ranges, self._handles = RangeReader(self._data), Handles()
@@ -65,6 +80,8 @@ class HDF5Source(StoredSource):
         # Where each table starts in each file, if it is contiguous there.
         self._starts = np.full((len(self._tables), len(self.files)), -1)
         self._slabs: WeakValueDictionary[tuple[int, ...], slabs.Slab] = WeakValueDictionary()
+        # References that can seek hold no slabs, and the sample may have missed a compressed file.
+        self._recent: deque[slabs.Slab] = deque(maxlen=4 * len(self._tables) * self.seekable)
 
     def close(self) -> None:
         self._ranges.close()
@@ -125,7 +142,10 @@ class HDF5Source(StoredSource):
         return self._layouts[file]
 
     def _slab(self, file: int, place: int, number: int) -> slabs.Slab:
-        return self._slabs.setdefault((file, place, number), slabs.Slab())
+        slab = self._slabs.setdefault((file, place, number), new := slabs.Slab())
+        if slab is new:
+            self._recent.append(slab)
+        return slab
 
     def _held(self, file: int, records: Integers, chunked: Mapping[int, int]) -> list[Any]:
         """For each record, the slabs that it keeps alive. Neighbours share one list."""
@@ -171,7 +191,9 @@ class HDF5Source(StoredSource):
                 if is_io_error(error):
                     raise
                 problem = f'a chunk is damaged ({error}); restore the file, or pass on_error="skip"'
-                raise RowError(CorruptDataError, row, problem) from None
+                damage = RowError(CorruptDataError, row, problem)
+                damage.fault = place, (first + self._span - 1) // storages[row].chunk_rows
+                raise damage from None
         if table.dtype.hasobject or any(part.dtype != table.dtype for part in parts):
             return np.concatenate(parts).reshape(shape)  # which also widens strings as needed
         return joined(native.Spans.of(parts), shape, table.dtype, memory)

@@ -62,6 +62,10 @@ class VideoDataset(LabelledDataset):
         paths = resolve(files, storage_options, wanted=is_video_file)
         self._labels = Labels(labels, paths, files)
         source = VideoSource(
-            paths, storage_options, sampling, size and checked_size(size), self._labels
+            paths,
+            storage_options,
+            sampling,
+            None if size is None else checked_size(size),
+            self._labels,
         )
         super().__init__(source, on_error=on_error, max_errors=max_errors, with_key=with_key)

@@ -27,10 +27,10 @@ class Sampling:
 
     def indices(self, length: int, clip: int, draw: float) -> Integers:
         offsets, spare = np.arange(self.frames) * self.step, length - self.span
-        if spare < 0:
-            return offsets % length if self.short == "loop" else np.minimum(offsets, length - 1)
         if self.mode == "uniform" and self.frames > 1:
             return np.linspace(0, length - 1, self.frames).round().astype(np.int64)
+        if spare < 0:
+            return offsets % length if self.short == "loop" else np.minimum(offsets, length - 1)
         if self.mode == "all":
             return offsets + clip * self.frames * self.step
         return offsets + (int(draw * (spare + 1)) if self.mode == "random" else spare // 2)
