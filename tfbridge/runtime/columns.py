@@ -1,7 +1,7 @@
 """What a source loads, and how that becomes a batch or single examples.
 
 A column has one row for each record. It is a NumPy array, a list of Python values, `Rows`, or
-`Deferred`.
+`Deferred`. Columns are flat; one whose name is `Nested` is delivered inside nested dicts.
 """
 
 from __future__ import annotations
@@ -21,6 +21,29 @@ from tfbridge.errors import RowError, SchemaError
 from tfbridge.order.refs import Integers
 from tfbridge.ragged import Ragged, mark_variable, unequal_shapes
 from tfbridge.runtime.memory import Array, Memory
+
+
+class Nested(str):
+    """A column's name, `a/b`, with the keys that lead to it. A key may itself hold a slash."""
+
+    parts: tuple[str, ...]
+
+    @staticmethod
+    def of(keys: tuple[str, ...]) -> Nested:
+        name = Nested("/".join(keys))
+        name.parts = keys
+        return name
+
+
+def _nest(flat: dict[str, Any]) -> dict[str, Any]:
+    tree: dict[str, Any] = {}
+    for name, value in flat.items():
+        *parents, last = name.parts if isinstance(name, Nested) else (name,)
+        branch = tree
+        for key in parents:
+            branch = branch.setdefault(key, {})
+        branch[last] = value
+    return tree
 
 
 @dataclass(slots=True)
@@ -83,13 +106,21 @@ class Grouped(Deferred):
 
     def around(self, items: Column) -> Column:
         """These rows, of items that are no longer deferred."""
-        if isinstance(items, Unequal):
-            return Unequal(map(_stacked, count(), split_list(items, self.offsets)))
-        assert isinstance(items, np.ndarray | Rows)
-        if self.fixed and isinstance(items, np.ndarray):
-            size = int(self.offsets[1]) if len(self.offsets) > 1 else 0
-            return items.reshape(len(self.offsets) - 1, size, *items.shape[1:])
-        return Rows(items, self.offsets)
+        return grouped(items, self.offsets, self.fixed)
+
+
+def grouped(items: Column, offsets: Integers, fixed: bool = False) -> Column:
+    """Rows of several items each. If `fixed`, every row has equally many."""
+    if isinstance(items, Deferred):
+        return Grouped(items, offsets, fixed)
+    if isinstance(items, Unequal):
+        return Unequal(map(_stacked, count(), split_list(items, offsets)))
+    if isinstance(items, list):
+        return split_list(items, offsets)
+    if fixed and isinstance(items, np.ndarray):
+        size = int(offsets[1]) if len(offsets) > 1 else 0
+        return items.reshape(len(offsets) - 1, size, *items.shape[1:])
+    return Rows(items, offsets)
 
 
 def _stacked(row: int, arrays: list[Array]) -> Array:
@@ -128,10 +159,11 @@ def split_list(items: list[Any], offsets: Integers) -> list[list[Any]]:
 
 def as_batch(columns: Columns, memory: Memory) -> dict[str, Any]:
     tensor = memory.tensor
-    return {
+    batch = {
         name: tensor(column) if type(column) is np.ndarray else _whole(name, column, memory)
         for name, column in columns.items()
     }
+    return _nest(batch) if Nested in map(type, columns) else batch
 
 
 def _whole(name: str, column: Column, memory: Memory) -> Any:
@@ -152,7 +184,8 @@ def as_examples(columns: Columns, rows: int, memory: Memory) -> list[dict[str, A
     if not columns:
         return [{} for _ in range(rows)]
     values = [_each_row(resolved(column, memory), memory) for column in columns.values()]
-    return [dict(zip(columns, row, strict=True)) for row in zip(*values, strict=True)]
+    examples = [dict(zip(columns, row, strict=True)) for row in zip(*values, strict=True)]
+    return list(map(_nest, examples)) if Nested in map(type, columns) else examples
 
 
 def _each_row(column: Any, memory: Memory) -> list[Any]:

@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 
 from tfbridge import native
 from tfbridge.errors import RowError, SchemaError
-from tfbridge.runtime.columns import Column, Deferred, Rows, Scattered, Unequal, resolved
+from tfbridge.runtime.columns import Column, Deferred, Grouped, Rows, Scattered, Unequal, resolved
 from tfbridge.runtime.memory import Array, Memory
 from tfbridge.vision.decoding import encoded_clips
 from tfbridge.vision.program import Clips, Program, compile_ops, run
@@ -30,6 +31,32 @@ class Encoded(Deferred):
     def resolve(self, memory: Memory) -> Column:
         clips = self.clips()
         return computed(compile_ops((), [clips], ())[0], clips, self, memory)
+
+
+class KeptEncoded(Encoded):
+    """Images that are delivered as their bytes, unless a transform decodes them."""
+
+    def resolve(self, memory: Memory) -> Column:
+        return self.images.copies() if isinstance(self.images, native.Spans) else list(self.images)
+
+
+def holds_bytes(value: Any) -> bool:
+    """Whether this is bytes, or lists with nothing else in them."""
+    if isinstance(value, list | tuple):
+        return not isinstance(value, Unequal) and all(map(holds_bytes, value))
+    return isinstance(value, bytes)
+
+
+def as_encoded(rows: Sequence[Any]) -> Deferred:
+    """Rows of image bytes, or of lists of them. Lists of one length will be stacked."""
+    single = [isinstance(row, bytes) for row in rows]
+    if all(single):
+        return Encoded(rows, None, accurate_dct=False)
+    if any(single):
+        raise RowError(SchemaError, 0, "some rows hold one image, and others a list of them")
+    lengths = [len(row) for row in rows]
+    items = as_encoded([item for row in rows for item in row])
+    return Grouped(items, np.cumsum([0, *lengths]), fixed=min(lengths) == max(lengths))
 
 
 def as_clips(column: Column, memory: Memory) -> Clips:

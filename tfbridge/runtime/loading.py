@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar, runtime_checkable
 
 import numpy as np
 
@@ -18,13 +18,25 @@ from tfbridge.runtime.memory import Memory
 from tfbridge.runtime.monitor import Monitor
 from tfbridge.runtime.plan import Batch, Map, Plan, Stage, Transform
 from tfbridge.runtime.source import Source
-from tfbridge.runtime.transforms import transform_batch, transform_columns, transform_examples
+from tfbridge.runtime.transforms import (
+    only_decodes,
+    transform_batch,
+    transform_columns,
+    transform_examples,
+)
 
 Value = TypeVar("Value")
 
 # Unbatched records are loaded in groups that take about this long, which also bounds their memory.
 _GROUP_SECONDS = 0.004
 _LARGEST_GROUP = 512
+
+
+@runtime_checkable
+class Sliced(Protocol):
+    """A source that may start partway into a file. Errors count records from the file's start."""
+
+    def first_record(self, file: int) -> int: ...
 
 
 @dataclass(slots=True)
@@ -69,6 +81,7 @@ class Loading:
             stream += _is_random(stage)
         # Arrays that are split into examples first are not the ones that get delivered.
         self._memory = memory if plan.batch and not self._per_example else Memory()
+        self._delivered = memory
         self.group_size = 1
 
     def batch(self, refs: Refs) -> Loaded:
@@ -87,9 +100,9 @@ class Loading:
         if by_example is None:
             batch = self._placed(refs, lambda: as_batch(columns, self._memory))
         else:
-            batch = collate(self._mapped(by_example, refs))
+            batch = self._collated(by_example, refs)
         for stream, stage in self._per_batch:
-            batch = self._batch_stage(stream, stage, batch, refs)
+            batch = self._batch_stage(stream, stage, batch, refs, Memory())
         return Loaded([batch], loaded.skipped, len(refs))
 
     def examples(self, refs: Refs) -> Loaded:
@@ -166,6 +179,17 @@ class Loading:
             columns["key"] = source.keys(refs)
         return columns
 
+    def _collated(self, examples: list[Any], refs: Refs) -> Any:
+        if not self._per_example:
+            return collate(examples)
+        *earlier, (stream, last) = self._per_example
+        for stage in earlier:
+            examples = self._example_stage(*stage, examples, refs)
+        if isinstance(last, Transform) and only_decodes(last, examples):
+            # Decoding straight into the batch saves a copy of every image.
+            return self._batch_stage(stream, last, collate(examples), refs, self._delivered)
+        return collate(self._example_stage(stream, last, examples, refs))
+
     def _mapped(self, examples: list[Any], refs: Refs) -> list[Any]:
         for stream, stage in self._per_example:
             examples = self._example_stage(stream, stage, examples, refs)
@@ -178,9 +202,11 @@ class Loading:
             return self._placed(refs, lambda: transform_examples(stage, stream, examples, refs))
         return [self._call(stage, stream, item, refs, row) for row, item in enumerate(examples)]
 
-    def _batch_stage(self, stream: int, stage: Map | Transform, batch: Any, refs: Refs) -> Any:
+    def _batch_stage(
+        self, stream: int, stage: Map | Transform, batch: Any, refs: Refs, memory: Memory
+    ) -> Any:
         if isinstance(stage, Transform):
-            return self._placed(refs, lambda: transform_batch(stage, stream, batch, refs))
+            return self._placed(refs, lambda: transform_batch(stage, stream, batch, refs, memory))
         return self._call(stage, stream, batch, refs, 0)
 
     def _call(self, stage: Map, stream: int, value: Any, refs: Refs, row: int) -> Any:
@@ -195,7 +221,7 @@ class Loading:
             raise RuntimeError("a map function raised StopIteration") from error
         except Exception as error:
             file = self._file(refs.file[row])
-            error.add_note(f"in a map function, from record {refs.record[row]} of {file!r}")
+            error.add_note(f"in a map function, from record {self._record(refs, row)} of {file!r}")
             raise
         if result is None:
             raise TypeError(f"the map function {stage.function!r} returned None, not its result")
@@ -203,6 +229,11 @@ class Loading:
 
     def _file(self, number: int) -> str:
         return self._files[number] if number < len(self._files) else "a generator"
+
+    def _record(self, refs: Refs, row: int) -> int:
+        source, file = self._source, int(refs.file[row])
+        first = source.first_record(file) if isinstance(source, Sliced) else 0
+        return first + int(refs.record[row])
 
     def _placed(self, refs: Refs, action: Callable[[], Value]) -> Value:
         """Run `action`, and give an error about one of its rows the file and record."""
@@ -214,10 +245,11 @@ class Loading:
             placed = error.kind.at(
                 self._file(ref.file[0]),
                 error.problem,
-                record=int(ref.record[0]),
+                record=self._record(ref, 0),
                 offset=offsets[0] if offsets else None,
                 field=error.field,
             )
+            placed.fault = error.fault
         raise placed
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -23,7 +23,7 @@ from tfbridge.runtime.columns import (
     as_examples,
     blaming,
 )
-from tfbridge.runtime.images import as_clips, computed
+from tfbridge.runtime.images import as_clips, as_encoded, computed, holds_bytes
 from tfbridge.runtime.memory import Array, Memory
 from tfbridge.runtime.plan import Transform
 from tfbridge.vision.program import Program, compile_ops
@@ -36,6 +36,9 @@ class _Field:
         self._name, self._memory = name, memory
         self._levels: list[Grouped] = []
         self.rows = np.arange(rows)  # the row of each item
+        if isinstance(column, list) and holds_bytes(column):
+            with blaming(name):
+                column = as_encoded(column)
         while isinstance(column, Grouped):
             self._levels.append(column)
             self.rows = self.rows.repeat(np.diff(column.offsets))
@@ -88,19 +91,24 @@ def transform_columns(
 def transform_examples(stage: Transform, stream: int, examples: list[Any], refs: Refs) -> list[Any]:
     names, memory = _names(stage), Memory()
     columns: Columns = {
-        name: Unequal(_array(_field(example, name)) for example in examples) for name in names
+        name: _listed([_field(example, name) for example in examples]) for name in names
     }
     changed = as_examples(
         transform_columns(stage, stream, columns, refs, memory), len(refs), memory
     )
     for example, new in zip(examples, changed, strict=True):
         for name in names:
-            if is_variable(example[name]) and new[name].ndim == 4:
+            if is_variable(_field(example, name)) and new[name].ndim == 4:
                 mark_variable(new[name])
-    return [{**example, **new} for example, new in zip(examples, changed, strict=True)]
+    return [_updated(example, new) for example, new in zip(examples, changed, strict=True)]
 
 
-def transform_batch(stage: Transform, stream: int, batch: Any, refs: Refs) -> Any:
+def only_decodes(stage: Transform, examples: list[Any]) -> bool:
+    """Whether all that the stage reads is encoded, and so can be batched before it runs."""
+    return all(holds_bytes(_field(one, name)) for name in _names(stage) for one in examples)
+
+
+def transform_batch(stage: Transform, stream: int, batch: Any, refs: Refs, memory: Memory) -> Any:
     columns: Columns = {}
     for name in _names(stage):
         value = _field(batch, name)
@@ -112,22 +120,59 @@ def transform_batch(stage: Transform, stream: int, batch: Any, refs: Refs) -> An
         if isinstance(value, Ragged):
             columns[name] = Rows(_array(value.values), _array(value.offsets))
         else:
-            columns[name] = (
-                Unequal(map(_array, value)) if isinstance(value, list) else _array(value)
-            )
-    memory = Memory()
-    return {**batch, **as_batch(transform_columns(stage, stream, columns, refs, memory), memory)}
+            columns[name] = _listed(value) if isinstance(value, list | tuple) else _array(value)
+    changed = transform_columns(stage, stream, columns, refs, memory)
+    return _updated(batch, as_batch(changed, memory))
+
+
+def _listed(rows: Sequence[Any]) -> Column:
+    return list(rows) if holds_bytes(rows) else Unequal(map(_array, rows))
 
 
 def _names(stage: Transform) -> list[str]:
     return [name for names, _ in stage.groups for name in names]
 
 
+def _keys(item: Any, name: str) -> tuple[str, ...]:
+    """The keys that lead to a field through nested dicts; none if it is not there."""
+    if not isinstance(item, Mapping):
+        return ()
+    if name in item:
+        return () if isinstance(item[name], Mapping) else (name,)
+    for key, inner in item.items():
+        leads_there = isinstance(name, str) and name.startswith(f"{key}/")
+        if leads_there and (rest := _keys(inner, name.removeprefix(f"{key}/"))):
+            return (key, *rest)
+    return ()
+
+
+def _paths(item: Mapping[Any, Any], prefix: str = "") -> Iterator[str]:
+    for key, value in item.items():
+        path = f"{prefix}{key}"
+        yield from _paths(value, f"{path}/") if isinstance(value, Mapping) else (path,)
+
+
 def _field(item: Any, name: str) -> Any:
-    if not isinstance(item, Mapping) or name not in item:
-        has = list(item) if isinstance(item, Mapping) else type(item).__name__
+    keys = _keys(item, name)
+    if not keys:
+        has = list(_paths(item)) if isinstance(item, Mapping) else type(item).__name__
         raise ValueError(f"transform names the field {name!r}, but its input is {has}")
-    return item[name]
+    for key in keys:
+        item = item[key]
+    return item
+
+
+def _updated(item: Any, fields: Mapping[str, Any]) -> Any:
+    """A copy with these fields replaced. The dicts on the way may be shared, so they are copied."""
+    copy = dict(item)
+    for name, value in fields.items():
+        *parents, last = _keys(item, name)
+        branch = copy
+        for key in parents:
+            branch[key] = dict(branch[key])
+            branch = branch[key]
+        branch[last] = value
+    return copy
 
 
 def _array(value: Any) -> Array:

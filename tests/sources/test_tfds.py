@@ -1,0 +1,408 @@
+import json
+import pickle
+import shutil
+from pathlib import Path
+
+import fsspec
+import numpy as np
+import pytest
+import torch
+from helpers import encoded, flat, loader, photo, read_as, run_python
+
+import tfbridge as tb
+from tfbridge.sources.tfds.folder import Folder
+from tfbridge.sources.tfds.schema import described_fields
+from tfbridge.vision import RandomCrop, Resize
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+LENGTHS = {"train": [7, 11, 0, 7], "test": [5]}
+
+
+@pytest.fixture(scope="module")
+def tfds(tf):
+    import tensorflow_datasets
+
+    tensorflow_datasets.core.utils.gcs_utils._is_gcs_disabled = True
+    return tensorflow_datasets
+
+
+def prepare(tfds, folder, features, examples):
+    """Have the real package write a folder."""
+
+    class Made(tfds.core.GeneratorBasedBuilder, skip_registration=True):
+        VERSION = tfds.core.Version("1.0.0")
+        # Left to itself, it looks for the package that this class came from.
+        pkg_dir_path, code_path, url_infos = tfds.core.Path(folder), None, None
+
+        def _info(self):
+            return tfds.core.DatasetInfo(
+                builder=self, features=tfds.features.FeaturesDict(features)
+            )
+
+        def _split_generators(self, manager):
+            return {"train": self._generate_examples()}
+
+        def _generate_examples(self):
+            yield from enumerate(examples)
+
+    builder = Made(data_dir=folder)
+    builder.download_and_prepare(
+        download_config=tfds.download.DownloadConfig(try_download_gcs=False)
+    )
+    return Path(builder.data_dir)
+
+
+def reference(tfds, folder, split="train"):
+    config = tfds.ReadConfig(interleave_cycle_length=1, try_autocache=False)
+    return tfds.builder_from_directory(folder).as_dataset(split=split, read_config=config)
+
+
+def comparable(value):
+    """Either library's values as nested lists, with each number's type."""
+    if isinstance(value, dict):
+        return {key: comparable(inner) for key, inner in value.items()}
+    if hasattr(value, "element_spec"):
+        return transposed([comparable(step) for step in value])
+    if isinstance(value, str | bytes):
+        return value.encode() if isinstance(value, str) else value
+    if isinstance(value, list | tb.Ragged) or hasattr(value, "row_splits"):
+        return [comparable(row) for row in value]
+    array = np.asarray(value)
+    if array.dtype.kind in "OS":
+        return array.tolist()
+    return [comparable(row) for row in array] if array.ndim > 1 else row_of(array)
+
+
+def row_of(array):
+    typed = np.ravel(array).tolist()
+    typed = [(array.dtype.name, number) for number in typed]
+    return typed if array.ndim else typed[0]
+
+
+def transposed(rows):
+    if not isinstance(rows[0], dict):
+        return rows
+    return {key: transposed([row[key] for row in rows]) for key in rows[0]}
+
+
+@pytest.fixture(scope="module")
+def kinds(tfds, tmp_path_factory):
+    f, rng = tfds.features, np.random.default_rng(0)
+
+    def tensor(shape, dtype, encoding="none", **options):
+        return f.Tensor(shape=shape, dtype=dtype, encoding=encoding, **options)
+
+    def numbers(dtype, *shape):
+        return (rng.random(shape) * 100).astype(dtype)
+
+    table = {
+        "id": (np.int64, lambda n: n),
+        "flag": (f.Scalar(np.bool_), lambda n: n % 2 == 0),
+        "huge": (tensor((2,), np.uint64), lambda n: np.array([2**64 - 1, n], np.uint64)),
+        "double": (tensor((2, 3), np.float64), lambda n: numbers(np.float64, 2, 3)),
+        "half": (tensor((None, 2), np.float16), lambda n: numbers(np.float16, n, 2)),
+        "wide": (tensor((2, None), np.int32), lambda n: numbers(np.int32, 2, n)),
+        "raw": (tensor((2, 3), np.int16, "bytes"), lambda n: numbers(np.int16, 2, 3)),
+        "zlib": (tensor((None, 3), np.float64, "zlib"), lambda n: numbers(np.float64, n, 3)),
+        "free": (tensor((None, None), np.uint8, "zlib"), lambda n: numbers(np.uint8, n, n + 1)),
+        "maybe": (tensor((), np.int32, optional=True), lambda n: n if n % 2 else None),
+        "strings": (tensor((2,), np.str_), lambda n: ["a", "b" * n]),
+        "file/name": (f.Text(), lambda n: f"café {n}"),
+        "label": (f.ClassLabel(names=["cat", "dog"]), lambda n: n % 2),
+        "jpeg": (f.Image(encoding_format="jpeg"), lambda n: photo(16, 24, seed=n)),
+        "grey": (f.Image(shape=(8, 8, 3)), lambda n: encoded(photo(8, 8, 1, n), "PNG")),
+        "mask": (f.LabeledImage(labels=["sky", "sea"]), lambda n: numbers(np.uint8, 4, 4, 1) % 2),
+        "depth": (
+            f.Image(shape=(4, 5, 1), dtype=np.uint16),
+            lambda n: numbers(np.uint16, 4, 5, 1) * 600,
+        ),
+        "metres": (
+            f.Image(shape=(4, 5, 1), dtype=np.float32),
+            lambda n: numbers(np.float32, 4, 5, 1),
+        ),
+        "video": (f.Video((None, 6, 6, 3)), lambda n: [photo(6, 6, seed=s) for s in range(n)]),
+        "audio": (f.Audio(sample_rate=8000), lambda n: numbers(np.int64, 5 * n)),
+        "pair": (f.Translation(["de", "en"]), lambda n: {"de": "ja", "en": "yes" * n}),
+        "many": (f.TranslationVariableLanguages(), lambda n: {"de": ["a"] * n, "en": "b"}),
+        "three": (f.Sequence(np.int32, length=3), lambda n: [n, 2, 3]),
+        "objects": (
+            f.Sequence({"box": f.BBoxFeature(), "kind": f.ClassLabel(names=["x", "y"])}),
+            lambda n: [{"box": f.BBox(0.0, 0.1, 0.5, 1.0), "kind": "y"}] * (n - 1),
+        ),
+        "words": (f.Sequence(f.Sequence(f.Text())), lambda n: [["w"] * k for k in range(n + 1)]),
+        "deep": (
+            f.Sequence(f.Sequence(f.Sequence(np.int64))),
+            lambda n: [[[n] * j for j in range(k + 1)] for k in range(n)],
+        ),
+        "steps": (
+            f.Dataset(
+                {
+                    "seen": {"image": f.Image(shape=(8, 8, 3), encoding_format="jpeg")},
+                    "packed": tensor((2,), np.float32, "zlib"),
+                    "points": tensor((None,), np.int32, "bytes"),
+                    "tags": f.Sequence(np.int64),
+                }
+            ),
+            lambda n: [
+                {
+                    "seen": {"image": photo(8, 8, seed=n + k)},
+                    "packed": numbers(np.float32, 2),
+                    "points": numbers(np.int32, k + 1),
+                    "tags": [k] * k,
+                }
+                for k in range(n + 1)
+            ],
+        ),
+    }
+    features = {name: feature for name, (feature, _) in table.items()}
+    examples = [{name: make(n) for name, (_, make) in table.items()} for n in range(1, 5)]
+    return prepare(tfds, tmp_path_factory.mktemp("kinds"), features, examples)
+
+
+def write_ids(folder, lengths=LENGTHS, claimed=None):
+    first = 0
+    for split, sizes in lengths.items():
+        for shard, size in enumerate(sizes):
+            with tb.TFRecordWriter(
+                folder / f"ids-{split}.tfrecord-{shard:05}-of-{len(sizes):05}"
+            ) as out:
+                for value in range(first, first + size):
+                    out.write({"id": value})
+            first += size
+    splits = [{"name": name, "shardLengths": sizes} for name, sizes in (claimed or lengths).items()]
+    info = {"name": "ids", "version": "1.0.0", "fileFormat": "tfrecord", "splits": splits}
+    (folder / "dataset_info.json").write_text(json.dumps(info))
+    describe(folder)
+    return folder
+
+
+def describe(folder, **more):
+    """In the layout that older versions wrote."""
+    content = {"id": old("tensor_feature.Tensor", shape=[], dtype="int64"), **more}
+    (folder / "features.json").write_text(json.dumps(old("features_dict.FeaturesDict", **content)))
+
+
+def old(name, **content):
+    return {"type": f"tensorflow_datasets.core.features.{name}", "content": content}
+
+
+@pytest.fixture(params=["local", "remote"])
+def published(request, tmp_path):
+    """Gives a folder as it is, or as a URL."""
+    files = fsspec.filesystem("memory")
+
+    def publish(folder):
+        if request.param == "local":
+            return folder
+        files.pipe({f"/{tmp_path.name}/{one.name}": one.read_bytes() for one in folder.iterdir()})
+        return f"memory://{tmp_path.name}"
+
+    yield publish
+    if files.exists(f"/{tmp_path.name}"):
+        files.rm(f"/{tmp_path.name}", recursive=True)
+
+
+def test_every_kind_equals_tfds_alone_and_in_batches(tfds, kinds):
+    theirs = [comparable(example) for example in reference(tfds, kinds)]
+    data = pickle.loads(pickle.dumps(tb.TFDSDataset(kinds)))
+    assert [comparable(example) for example in data] == theirs
+    for batches in (data.batch(4), loader(data.batch(4), 1)):
+        assert [comparable(batch) for batch in batches] == [transposed(theirs)]
+    for example in theirs:  # after a map, only a first size may differ within a batch
+        del example["free"], example["wide"]
+    mapped = tb.TFDSDataset(kinds, fields=list(theirs[0])).map(dict).batch(4)
+    assert [comparable(batch) for batch in mapped] == [transposed(theirs)]
+    assert data.class_names == {
+        "label": ["cat", "dog"],
+        "mask": ["sky", "sea"],
+        "objects/kind": ["x", "y"],
+    }
+
+
+def test_the_real_rlds_folder_equals_tfds(tfds, corpus):
+    folder, split = corpus / "tfds/bridge_dataset/1.0.0", "train[:20%]+val[-3:]"
+    data = tb.TFDSDataset(folder, split)
+    assert len(data) == 8
+    for ours, theirs in zip(data, reference(tfds, folder, split), strict=True):
+        theirs["steps"] = next(iter(theirs["steps"].batch(100)))
+        for camera in [name for name in ours["steps"]["observation"] if "image" in name]:
+            pixels = [one["steps"]["observation"].pop(camera) for one in (ours, theirs)]
+            np.testing.assert_array_equal(*pixels, strict=True)
+        assert comparable(ours) == comparable(theirs)
+
+
+def test_slices_equal_tfds(tfds, tmp_path):
+    folder = write_ids(tmp_path, {"train": [7, 11, 7], "test": [5]})
+    slices = [
+        ":10%",
+        "10%:30%",
+        "-10%:",
+        "2.5%:50%",
+        "5:20",
+        "-9:-1",
+        "1shard",
+        "1shard:",
+        ":2shard",
+    ]
+    for split in ["all", "test + train[:3]+test", *(f"train[{one}]" for one in slices)]:
+        theirs = [int(example["id"]) for example in reference(tfds, folder, split)]
+        data = tb.TFDSDataset(folder, split)
+        assert (flat(data), len(data)) == (theirs, len(theirs)), split
+
+
+@pytest.mark.parametrize(
+    ("split", "words"),
+    [
+        ("val", r"no split 'val'; there are \['train', 'test'\]"),
+        ("train[3]", "write it like"),
+        ("train[1%:2shard]", "write it like"),
+        ("train[:26]", "25 records"),
+        ("train[:101%]", "between"),
+        ("train[9shard]", "4 shards"),
+        ("train[4:4]", "no records"),
+        ("all[:1]", "cannot be sliced"),
+    ],
+)
+def test_a_bad_split_is_explained(tmp_path, split, words):
+    with pytest.raises(ValueError, match=words):
+        tb.TFDSDataset(write_ids(tmp_path), split)
+
+
+def test_readers_share_a_slice_and_resume_it(tmp_path, published):
+    data = tb.TFDSDataset(published(write_ids(tmp_path)), "train[3:21]+test[1:]")
+    data, wanted = data.shuffle(seed=1).batch(2), [*range(3, 21), *range(26, 30)]
+    ranks = [read_as(data, rank, 2, workers=2) for rank in range(2)]
+    assert len(ranks[0]) == len(ranks[1])
+    assert sorted(flat(ranks[0] + ranks[1])) == wanted
+    first, second = tb.Loader(data), tb.Loader(data)
+    batches = iter(first)
+    begun = [next(batches) for _ in range(4)]
+    second.load_state_dict(first.state_dict())
+    first.close()
+    assert sorted(flat(begun) + flat(second)) == wanted
+
+
+def test_len_reads_no_shard(tmp_path, published):
+    for shard in write_ids(tmp_path).glob("*.tfrecord-*"):
+        shard.write_bytes(b"not records")
+    assert len(tb.TFDSDataset(published(tmp_path), "train[2:]").batch(4)) == 6
+
+
+@pytest.mark.parametrize("claimed", [4, 6])
+def test_a_wrong_count_cannot_be_skipped(tmp_path, published, claimed):
+    folder = published(write_ids(tmp_path, {"train": [5]}, {"train": [claimed]}))
+    with pytest.raises(tb.CorruptDataError, match=f"gives this shard {claimed} records"):
+        flat(tb.TFDSDataset(folder, on_error="skip"))
+
+
+def test_damage_is_placed_in_its_shard_and_can_be_skipped(tmp_path):
+    shard = next(write_ids(tmp_path, {"train": [6]}).glob("*.tfrecord-*"))
+    content = bytearray(shard.read_bytes())
+    size = len(content) // 6
+    content[4 * size - 1] ^= 1
+    shard.write_bytes(content[:-3])
+    with pytest.raises(tb.CorruptDataError, match=f"record 3, offset {3 * size}"):
+        flat(tb.TFDSDataset(tmp_path, "train[2:]"))
+    data = tb.TFDSDataset(tmp_path, "train[2:]", on_error="skip", with_key=True)
+    assert flat(data.batch(4)) == [2, 4]
+    assert next(iter(data))["key"] == f"{shard}:{2 * size}"
+
+
+def test_what_is_missing_or_unsupported_is_named(tmp_path):
+    folder = tmp_path / "1.0.0"
+    folder.mkdir()
+    (write_ids(folder) / "ids-train.tfrecord-00003-of-00004").unlink()
+    with pytest.raises(FileNotFoundError, match=r"ids-train\.tfrecord-00003-of-00004"):
+        tb.TFDSDataset(folder)
+    with pytest.raises(FileNotFoundError, match=r"such as .*1\.0\.0"):
+        tb.TFDSDataset(tmp_path)
+    describe(folder, mesh=old("custom.Mesh"))
+    with pytest.raises(tb.SchemaError, match=r"field 'mesh'.*'Mesh'"):
+        tb.TFDSDataset(folder, "test")
+    with pytest.raises(ValueError, match="did you mean 'id'"):
+        tb.TFDSDataset(folder, "test", fields=["ids"])
+    assert flat(tb.TFDSDataset(folder, "train[:2]", fields="id")) == [0, 1]
+    (folder / "features.json").write_text("[1]")
+    with pytest.raises(tb.CorruptDataError, match=r"features\.json"):
+        tb.TFDSDataset(folder, "test")
+    (folder / "dataset_info.json").write_text('{"name": "ids", "fileFormat": "array_record"}')
+    with pytest.raises(tb.SchemaError, match="array_record"):
+        tb.TFDSDataset(folder)
+
+
+def test_fields_picks_paths_and_subtrees(kinds):
+    example = next(iter(tb.TFDSDataset(kinds, fields=["steps/seen", "file/name", "pair/de"])))
+    assert set(example) == {"steps", "file/name", "pair"}
+    assert (list(example["steps"]), list(example["pair"])) == (["seen"], ["de"])
+
+
+@pytest.mark.parametrize("decode", [True, False])
+def test_transform_reaches_nested_and_encoded_images_wherever_it_stands(kinds, decode):
+    ops = {("steps/seen/image", "video"): [Resize((7, 7))], "jpeg": [RandomCrop((5, 5))]}
+    fields = ["steps/seen", "video", "jpeg"]
+    wanted = [comparable(one) for one in tb.TFDSDataset(kinds, fields=fields).transform(ops)]
+    data = tb.TFDSDataset(kinds, fields=fields, decode_images=decode)
+    assert isinstance(next(iter(data))["video"][0], torch.Tensor if decode else bytes)
+    assert [comparable(one) for one in data.map(dict).transform(ops)] == wanted
+    for batches in (
+        data.transform(ops).batch(4),
+        data.map(dict).transform(ops).batch(4),
+        data.batch(4).map(dict).transform(ops),
+    ):
+        assert [comparable(batch) for batch in batches] == [transposed(wanted)]
+    with pytest.raises(ValueError, match="steps/seen/image"):
+        list(data.map(dict).transform({"steps/seen": []}))
+
+
+def test_a_folder_with_no_features_file_is_read_from_its_side_files(kinds, tmp_path):
+    folder = shutil.copytree(kinds, tmp_path / "old")
+    (folder / "features.json").unlink()
+    (folder / "jpeg.image.json").write_text('{"shape": [-1, -1, 3]}')
+    info = json.loads((folder / "dataset_info.json").read_text())
+    shape = {"dim": [{"size": "-1"}, {"size": "-1"}, {"size": "3"}]}
+    listed = [{"name": "jpeg", "type": "INT", "shape": shape}, {"name": "label", "type": "INT"}]
+    info["schema"] = {"feature": [*listed, {"name": "objects"}, {"name": "words"}]}
+    info["splits"] = [{"name": "train", "numShards": "1"}]
+    (folder / "dataset_info.json").write_text(json.dumps(info))
+    fields = ["jpeg", "label", "objects/kind", "words"]
+    ours, new = (tb.TFDSDataset(one, "train[1:]", fields=fields) for one in (folder, kinds))
+    assert list(map(comparable, ours)) == list(map(comparable, new))
+    assert ours.class_names == new.class_names
+
+
+def test_the_real_old_folders_open_or_name_a_shard(corpus):
+    squad = tb.TFDSDataset(corpus / "tfds/squad/v1.1/3.0.0", "all")
+    examples = list(squad)
+    assert len(squad) == len(examples) == 20
+    for example in examples:
+        assert example["answers"]["text"][0] in example["context"]
+        assert len(example["answers"]["text"]) == len(example["answers"]["answer_start"])
+    bare = [info.parent for info in (corpus / "tfds/metadata_only").rglob("dataset_info.json")]
+    assert len(bare) == 7
+    for folder in bare:
+        with pytest.raises(FileNotFoundError, match=r"missing: .*-train\.tfrecord-00000-of-"):
+            tb.TFDSDataset(folder)
+    fields = described_fields(Folder(corpus / "tfds/metadata_only/para_crawl/ende/1.2.0", None))
+    assert [(field.path, field.kind) for field in fields] == [("de", "text"), ("en", "text")]
+
+
+def test_the_rlds_example_has_flat_memory_and_no_tensorflow(tmp_path):
+    code = """
+        import sys, tracemalloc
+        sys.path.insert(0, sys.argv[1])
+        import rlds_windows
+
+        rlds_windows.write_folder(sys.argv[2], episodes=100, size=256)
+        data = rlds_windows.windows(sys.argv[2], length=2, buffer=200, batch=8)
+        data = data.options(threads=1, read_ahead=1)
+        tracemalloc.start()
+        held = [tracemalloc.get_traced_memory()[0] for batch in data]
+        assert "tensorflow" not in sys.modules
+        third = len(held) // 3
+        print(len(held), max(held[:third]), max(held[third:]))
+    """
+    batches, early, late = map(int, run_python(code, EXAMPLES, tmp_path).split())
+    decoded_buffer = 200 * 2 * 256 * 256 * 3
+    assert batches > 250
+    assert late < 1.5 * early
+    assert late < decoded_buffer / 4

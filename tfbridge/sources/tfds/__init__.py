@@ -1,0 +1,69 @@
+"""Folders prepared by TensorFlow Datasets, RLDS among them."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable
+
+from tfbridge.dataset import Dataset
+from tfbridge.errors import SchemaError
+from tfbridge.sources.tfds import schema
+from tfbridge.sources.tfds.folder import Folder
+from tfbridge.sources.tfds.layout import Layout
+from tfbridge.sources.tfds.legacy import recovered_fields
+from tfbridge.sources.tfds.source import TFDSSource
+from tfbridge.sources.tfds.splits import pieces_of
+from tfbridge.storage.files import StorageOptions
+
+
+class TFDSDataset(Dataset):
+    """Nested dicts from a prepared TFDS or RLDS folder, as its own metadata describes them.
+
+    Args:
+        directory: the path or URL of the folder that holds dataset_info.json.
+        split: such as `"train"`, `"train[:10%]"`, `"train[5:20]"`, `"train+test"` or `"all"`.
+        fields: the paths to read, such as `"steps/action"`. The path of a dict takes all below it.
+        decode_images: False gives images and video frames as bytes, which `transform` decodes.
+        on_error: `"skip"` logs a damaged or mismatched record and reads on.
+        max_errors: how many different faults one reader may skip in a pass.
+        with_key: add `key`, spelled `path:offset` as by TensorFlow's `TFRecordReader`.
+        storage_options: for fsspec, such as credentials or an endpoint.
+
+    Attributes:
+        class_names: the names of each label field's classes, by the field's path.
+    """
+
+    class_names: dict[str, list[str]]
+
+    def __init__(
+        self,
+        directory: str | os.PathLike[str],
+        split: str = "train",
+        *,
+        fields: str | Iterable[str] | None = None,
+        decode_images: bool = True,
+        on_error: str = "raise",
+        max_errors: int = 100,
+        with_key: bool = False,
+        storage_options: StorageOptions = None,
+    ) -> None:
+        folder = Folder(directory, storage_options)
+        source = TFDSSource(pieces_of(folder, split), storage_options, on_error == "skip")
+        found = schema.described_fields(folder)
+        kept = schema.chosen(
+            recovered_fields(folder, source.survey) if found is None else found, fields
+        )
+        if with_key and any(field.keys[:1] == ("key",) for field in kept):
+            raise ValueError("with_key=True would hide the stored field that is also named 'key'")
+        layouts = [_layout(folder, field, decode_images) for field in kept]
+        source.lay_out(layouts, {field.path: field for field in kept})
+        self.class_names = schema.class_names(folder, kept)
+        super().__init__(source, on_error=on_error, max_errors=max_errors, with_key=with_key)
+
+
+def _layout(folder: Folder, field: schema.Field, decode_images: bool) -> Layout:
+    try:
+        return Layout(field, decode_images)
+    except ValueError as error:
+        problem = f"this is not supported: {error}. Choose the other fields with fields="
+        raise SchemaError.at(folder.shown(schema.FEATURES), problem, field=field.path) from None

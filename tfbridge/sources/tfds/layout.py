@@ -1,0 +1,152 @@
+"""How TFDS lays a field out in an Example, and how to make its column from what was parsed."""
+
+from __future__ import annotations
+
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import torch
+
+from tfbridge.errors import RowError, SchemaError
+from tfbridge.features import Bytes, Feature, Float, Image, Int, Raw, Shape
+from tfbridge.order.refs import Integers
+from tfbridge.runtime.columns import Column, Columns, Grouped, Nested, Rows, grouped, row_of
+from tfbridge.runtime.images import Encoded, KeptEncoded
+from tfbridge.runtime.memory import Memory
+from tfbridge.sources.tfds import items
+from tfbridge.sources.tfds.schema import Field
+
+_VALUES, _LENGTHS = "/ragged_flat_values", "/ragged_row_lengths_"
+
+
+class Layout:
+    """`stored` declares the Example's keys. A field that cannot be read raises ValueError."""
+
+    def __init__(self, field: Field, decode_images: bool) -> None:
+        if field.kind not in ("tensor", "text", "label", "image"):
+            raise ValueError(field.kind)
+        if not field.keys:
+            raise ValueError("a top-level feature that is not a dict")
+        if field.encoding not in ("none", "bytes", "zlib"):
+            raise ValueError(f"the encoding {field.encoding!r}")
+        self.name, self._field, self._decode = Nested.of(field.keys), field, decode_images
+        self._dtype = None if field.dtype == "bytes" else Raw(field.dtype, ()).dtype
+        self._packed = field.encoding != "none"
+        self._own_shapes = self._packed and field.shape.count(None) > 1
+        self._key = field.path + "/value" * self._own_shapes
+        self._lengths = field.lengths
+        self._reshape: Shape | None = None
+        shape = () if self._packed or field.kind == "image" else field.shape
+        if None in shape:
+            whole = self._lengths + shape
+            if whole.count(None) > 1 or len(self._lengths) > 1:
+                raise ValueError("several unknown sizes with no encoding")
+            if whole[0] is not None and self._dtype is None:
+                raise ValueError("strings with an unknown size that is not the first")
+            self._reshape = None if whole[0] is None else whole
+            self._lengths, shape = (None,), () if self._reshape else shape[1:]
+        self.stored: dict[str, Feature] = {}
+        outer = (None,) if self._lengths else ()
+        self._declare(self._key, self._feature(outer, shape))
+        if self._own_shapes:
+            self._declare(f"{field.path}/shape", Int((*outer, len(field.shape))))
+
+    def column(self, parsed: Columns, memory: Memory) -> Column:
+        values, offsets = self._items(parsed, self._key)
+        shapes = None
+        if self._own_shapes:
+            shapes, own = self._items(parsed, f"{self._field.path}/shape")
+            if offsets is not None:
+                _require(np.diff(own) == np.diff(offsets), "the tensors and shapes do not pair up")
+        try:
+            column = self._converted(values, shapes, memory)
+        except RowError as error:
+            error.row = error.row if offsets is None else row_of(offsets, error.row)
+            raise
+        if offsets is None:
+            return column
+        if self._reshape:
+            assert isinstance(column, np.ndarray)
+            rows = enumerate(pairwise(offsets))
+            return [items.shaped(column[a:b], self._reshape, row) for row, (a, b) in rows]
+        for level, length in zip(self._levels(parsed, offsets), self._lengths[::-1], strict=True):
+            column = grouped(column, level, fixed=length is not None)
+        return column
+
+    def _declare(self, key: str, feature: Feature) -> None:
+        self.stored[key + _VALUES * (len(self._lengths) > 1)] = feature
+        for level in range(len(self._lengths) - 1):
+            self.stored[f"{key}{_LENGTHS}{level}"] = Int((None,))
+
+    def _feature(self, outer: Shape, shape: Shape) -> Feature:
+        field, dtype = self._field, self._dtype
+        if field.kind == "image":
+            channels = field.shape[-1] if len(field.shape) == 3 else 0
+            wide = field.dtype in ("uint16", "float32") and channels == 1
+            if not wide and (field.dtype != "uint8" or channels not in (None, 1, 3, 4)):
+                if self._decode:
+                    raise ValueError(f"decoding {field.dtype} images of shape {field.shape}")
+                channels = None
+            return Image(channels, shape=outer)
+        # TFDS fills an absent optional value with its type's least.
+        filled = field.optional and not outer and not self._packed
+        sizes = [size or 0 for size in shape]
+        if dtype is None or self._packed:
+            return Bytes(outer + shape, default=np.full(sizes, b"", object) if filled else None)
+        if dtype.is_floating_point:
+            least = np.full(sizes, torch.finfo(dtype).min) if filled else None
+            return Float(outer + shape, dtype=dtype, default=least)
+        least = np.full(sizes, 0 if dtype is torch.bool else torch.iinfo(dtype).min)
+        stored = torch.int64 if dtype is torch.uint64 else dtype
+        return Int(outer + shape, dtype=stored, default=least if filled else None)
+
+    def _items(self, parsed: Columns, key: str) -> tuple[Any, Any]:
+        """A key's innermost items, and where each record's start; None if each has one."""
+        column = parsed[key + _VALUES * (len(self._lengths) > 1)]
+        if not self._lengths:
+            return column, None
+        if isinstance(column, list):
+            return [item for row in column for item in row], np.cumsum([0, *map(len, column)])
+        assert isinstance(column, Rows | Grouped)
+        return column.values if isinstance(column, Rows) else column.items, column.offsets
+
+    def _converted(self, values: Any, shapes: Any, memory: Memory) -> Column:
+        field = self._field
+        if isinstance(values, Encoded):
+            if not self._decode:
+                return KeptEncoded(values.images, values.channels, values.accurate_dct)
+            if field.dtype == "float32":
+                return items.float_images(values, memory)
+            return items.uint16_images(values) if field.dtype == "uint16" else values
+        if self._packed:
+            zlib = field.encoding == "zlib"
+            return items.tensors(values, self._dtype, field.shape, shapes, zlib, memory)
+        if field.kind == "text":
+            # TFDS lets any bytes into Text, and this keeps them all.
+            return [value.decode(errors="surrogateescape") for value in values]
+        column: Column = values.view(np.uint64) if field.dtype == "uint64" else values
+        return column
+
+    def _levels(self, parsed: Columns, offsets: Integers) -> list[Integers]:
+        """The offsets of each sequence, from the innermost out."""
+        levels = []
+        for level in reversed(range(len(self._lengths) - 1)):
+            lengths = parsed[f"{self._key}{_LENGTHS}{level}"]
+            assert isinstance(lengths, Rows)
+            sizes, fixed = np.asarray(lengths.values), self._lengths[level + 1]
+            sound = (sizes >= 0) & (sizes <= offsets[-1]) if fixed is None else sizes == fixed
+            _require(sound, "a nested sequence has an impossible length", lengths.offsets)
+            levels.append(np.concatenate([[0], np.cumsum(sizes)]))
+            adds_up = (levels[-1][lengths.offsets] == offsets)[1:]
+            _require(adds_up, "the lengths of the nested sequences do not match their values")
+            offsets = lengths.offsets
+        if (length := self._lengths[0]) is not None:
+            _require(np.diff(offsets) == length, f"the sequence does not have {length} items")
+        return [*levels, offsets]
+
+
+def _require(sound: Any, problem: str, offsets: Integers | None = None) -> None:
+    if not sound.all():
+        place = int(sound.argmin())
+        raise RowError(SchemaError, place if offsets is None else row_of(offsets, place), problem)

@@ -1,0 +1,128 @@
+"""Runs of TFRecord shards whose lengths the metadata gives."""
+
+from __future__ import annotations
+
+import copy
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import closing
+from itertools import islice
+from typing import Any
+
+import numpy as np
+
+from tfbridge.errors import CorruptDataError, Error, SchemaError
+from tfbridge.order.refs import Integers, Refs
+from tfbridge.runtime.columns import Columns, blaming
+from tfbridge.runtime.memory import Memory
+from tfbridge.sources.example.parser import ExampleParser
+from tfbridge.sources.example.survey import INFERENCE_RECORDS, Survey
+from tfbridge.sources.tfds.folder import INFO
+from tfbridge.sources.tfds.layout import Layout
+from tfbridge.sources.tfds.splits import Piece
+from tfbridge.sources.tfrecord import TFRecordSource
+from tfbridge.storage.files import DataFile, StorageOptions
+from tfbridge.storage.record_index import Index
+
+
+class WrongCountError(CorruptDataError):
+    """A shard does not hold as many records as the metadata says."""
+
+    skippable = False  # slices and the readers' shares rest on the counts
+
+
+class TFDSSource(TFRecordSource):
+    """Each of `files` stands for one piece, and its records are numbered from the piece's start."""
+
+    def __init__(self, pieces: list[Piece], options: StorageOptions, skip_errors: bool) -> None:
+        super().__init__(tuple(piece.path for piece in pieces), options, None, skip_errors)
+        self._pieces, self.countable = pieces, True
+        self._layouts: list[Layout] = []
+
+    def lay_out(self, layouts: list[Layout], features: Mapping[str, Any]) -> None:
+        self._layouts, self.features = layouts, features
+
+    def survey(self) -> Survey:
+        """The keys of the first records."""
+        survey = Survey()
+        with closing(self.first_payloads()) as payloads:
+            for name, record, payload in islice(payloads, INFERENCE_RECORDS):
+                if (problem := survey.add(payload)) and not self._skip_errors:
+                    raise SchemaError.at(name, problem, record=record)
+        return survey
+
+    def open(self) -> None:
+        super().open()
+        stored = {key: one for layout in self._layouts for key, one in layout.stored.items()}
+        self._parser = ExampleParser(stored)
+        self._indexes: dict[int, Index] = {}
+        self._locks = [threading.Lock() for _ in self.files]
+
+    def first_record(self, file: int) -> int:
+        return self._pieces[file].start
+
+    def count(self, file: int) -> int:
+        return self._pieces[file].stop - self._pieces[file].start
+
+    def known_counts(self) -> Integers:
+        return np.array([self.count(file) for file in range(len(self.files))], np.int64)
+
+    def scan(self, file: int, start: int, stop: int | None) -> Iterator[Refs]:
+        piece = self._pieces[file]
+        reached, end = piece.start + start, piece.stop if stop is None else piece.start + stop
+        # At a shard's end, read on, to see that the count left nothing out.
+        for refs in super().scan(file, reached, None if end == piece.length else end):
+            reached += len(refs)
+            if reached > end:
+                raise self._wrong_count(file, "more")
+            refs.record[:] -= piece.start
+            yield refs
+        if reached < end:
+            raise self._wrong_count(file, "fewer")
+
+    def load(self, refs: Refs, memory: Memory) -> Columns:
+        if refs.held is None:
+            for file in set(refs.file.tolist()):
+                index = self._indexes.get(file) or self._attach(file)
+                intact = len(index.offsets) - 1 - self.first_record(file)
+                if index.damage and refs.record[refs.file == file].max() >= intact:
+                    raise copy.copy(index.damage)
+        parsed = super().load(refs, memory)
+        columns: Columns = {}
+        for layout in self._layouts:
+            with blaming(layout.name):
+                columns[layout.name] = layout.column(parsed, memory)
+        return columns
+
+    def sizes(self, file: int) -> Integers:
+        return super().sizes(file)[self._pieces[file].start : self._pieces[file].stop]
+
+    def describe(self) -> str:
+        return "tfds"
+
+    def fingerprint(self, file: int) -> object:
+        return super().fingerprint(file), self._pieces[file].start, self._pieces[file].stop
+
+    def _detect(self, file: DataFile) -> None:
+        """TFDS never compresses a shard, so none is opened to see."""
+
+    def _attach(self, file: int) -> Index:
+        """Index a shard when its first record is wanted."""
+        with self._locks[file]:
+            if file not in self._indexes:
+                index, piece = self._index(file), self._pieces[file]
+                found = len(index.offsets) - 1
+                if found > piece.length or (found < piece.length and not index.damage):
+                    raise self._wrong_count(file, f"{found:,}")
+                if found > piece.start:
+                    self._offsets.set(file, index.offsets[piece.start : piece.stop + 1])
+                    self._ranges.attach(file, index.stamp)
+                self._indexes[file] = index
+            return self._indexes[file]
+
+    def _wrong_count(self, file: int, found: str) -> Error:
+        return WrongCountError.at(
+            self._data[file].name,
+            f"{INFO} gives this shard {self._pieces[file].length:,} records, but it has {found}; "
+            "copy or prepare the folder again",
+        )
