@@ -1,23 +1,28 @@
 """TFRecord, HDF5, video and image files as PyTorch datasets, without TensorFlow."""
 
-from tfbridge import native as _native  # noqa: F401  (first, so an unbuilt checkout says so)
-from tfbridge import parity, queues, vision
-from tfbridge.combine import from_generator, mix
-from tfbridge.dataset import Dataset
-from tfbridge.errors import CorruptDataError, Error, SchemaError
-from tfbridge.features import Bytes, Float, Image, Int, Raw, SerializedTensor, Text
-from tfbridge.loader import Loader
-from tfbridge.ragged import Ragged, collate
-from tfbridge.runtime.device import prefetch_to_device
-from tfbridge.runtime.source import Source
-from tfbridge.sources.fixed_length import FixedLengthDataset
-from tfbridge.sources.hdf5 import HDF5Dataset
-from tfbridge.sources.images import ImageDataset
-from tfbridge.sources.tensorflow import from_tensorflow
-from tfbridge.sources.tfds import TFDSDataset
-from tfbridge.sources.tfrecord import TFRecordDataset
-from tfbridge.sources.video import VideoDataset
-from tfbridge.writer import TFRecordWriter
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from tfbridge import native as _native  # noqa: F401  (at once, so an unbuilt checkout says so)
+
+if TYPE_CHECKING:
+    from tfbridge import parity, queues, vision
+    from tfbridge.combine import from_generator, mix
+    from tfbridge.dataset import Dataset
+    from tfbridge.errors import CorruptDataError, Error, SchemaError
+    from tfbridge.features import Bytes, Float, Image, Int, Raw, SerializedTensor, Text
+    from tfbridge.loader import Loader
+    from tfbridge.ragged import Ragged, collate
+    from tfbridge.runtime.device import prefetch_to_device
+    from tfbridge.runtime.source import Source
+    from tfbridge.sources.fixed_length import FixedLengthDataset
+    from tfbridge.sources.hdf5 import HDF5Dataset
+    from tfbridge.sources.images import ImageDataset
+    from tfbridge.sources.tensorflow import from_tensorflow
+    from tfbridge.sources.tfds import TFDSDataset
+    from tfbridge.sources.tfrecord import TFRecordDataset
+    from tfbridge.sources.video import VideoDataset
+    from tfbridge.writer import TFRecordWriter
 
 __all__ = [
     "Bytes",
@@ -50,3 +55,36 @@ __all__ = [
     "queues",
     "vision",
 ]
+
+# Names load on first use, so that `tfbridge --help` does not wait for torch.
+_HOMES = {
+    "combine": ["from_generator", "mix"],
+    "dataset": ["Dataset"],
+    "errors": ["CorruptDataError", "Error", "SchemaError"],
+    "features": ["Bytes", "Float", "Image", "Int", "Raw", "SerializedTensor", "Text"],
+    "loader": ["Loader"],
+    "ragged": ["Ragged", "collate"],
+    "runtime.device": ["prefetch_to_device"],
+    "runtime.source": ["Source"],
+    "sources.fixed_length": ["FixedLengthDataset"],
+    "sources.hdf5": ["HDF5Dataset"],
+    "sources.images": ["ImageDataset"],
+    "sources.tensorflow": ["from_tensorflow"],
+    "sources.tfds": ["TFDSDataset"],
+    "sources.tfrecord": ["TFRecordDataset"],
+    "sources.video": ["VideoDataset"],
+    "writer": ["TFRecordWriter"],
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name):
+        if name not in __all__:
+            raise AttributeError(f"module 'tfbridge' has no attribute {name!r}")
+        home = next((module for module, names in _HOMES.items() if name in names), None)
+        module = import_module(f"tfbridge.{home or name}")
+        globals()[name] = getattr(module, name) if home else module
+        return globals()[name]
+
+    def __dir__():
+        return __all__

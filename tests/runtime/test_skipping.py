@@ -123,7 +123,8 @@ def test_stats_count_what_was_delivered(tmp_path):
 def test_long_waits_show_progress_on_the_first_ranks_terminal_only(tmp_path):
     script = """if True:
         import sys, tfbridge as tb
-        tb.runtime.monitor._QUIET_SECONDS = tb.runtime.monitor._REFRESH_SECONDS = 0
+        from tfbridge.runtime import monitor
+        monitor._QUIET_SECONDS = monitor._REFRESH_SECONDS = 0
         for rank in (1, 0):
             print("rank", rank, file=sys.stderr)
             data = tb.TFRecordDataset(sys.argv[1]).shard(rank=rank, world_size=2)

@@ -1,3 +1,4 @@
+import shutil
 import traceback
 from itertools import islice, pairwise
 from pathlib import Path
@@ -326,13 +327,15 @@ def test_consecutive_clips_are_fetched_once_when_shared_by_files(web, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["tfrecord", "tfrecord index", "tfrecord gzip", "fixed", "hdf5"])
-def test_resuming_fetches_no_finished_file(name, web, tmp_path):
+def test_resuming_fetches_no_finished_file(name, web, tmp_path, cache):
     data, ids = large(name, tmp_path, web)
     with tb.Loader(data.batch(10)) as first:
         seen = flat(islice(first, len(ids) * 3 // 40))
         state = first.state_dict()
     assert SECRET not in repr(state)
     web.reset()
+    if name != "hdf5":  # whose counts are in each file's own header
+        shutil.rmtree(cache)  # as on another machine
     second = tb.Loader(data.batch(10))
     second.load_state_dict(state)
     assert seen + flat(second) == ids

@@ -99,6 +99,11 @@ void bind_storage(nb::module_& module) {
     released.end();
     return std::pair(to_array(std::move(bounds)), std::string(problem ? problem : ""));
   });
+  module.def("next_header", [](nb::handle object) {
+    const Buffer block(object);
+    WithoutGil released;
+    return next_header(block.span());
+  });
   module.def("checked_payloads", [](const Spans& frames) {
     Spans payloads{std::vector<Span>(frames.items.size()), frames.owner};
     WithoutGil released;

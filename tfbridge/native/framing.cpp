@@ -28,6 +28,14 @@ const char* find_frames(Span block, size_t start, uint64_t max_payload,
   return nullptr;
 }
 
+int64_t next_header(Span block) {
+  for (size_t at = 0; at + kHeaderBytes <= block.size; ++at) {
+    const bool plausible = load<uint64_t>(block.data + at) <= INT32_MAX;
+    if (plausible && header_is_intact(block.data + at)) return static_cast<int64_t>(at);
+  }
+  return -1;
+}
+
 Span checked_payload(Span frame, int64_t row) {
   if (frame.size < kFrameOverhead || !header_is_intact(frame.data)) throw Fault{row, "header"};
   const Span payload{frame.data + kHeaderBytes, frame.size - kFrameOverhead};

@@ -14,6 +14,9 @@ constexpr size_t kFrameOverhead = 16;
 // last may end beyond the block. Returns the problem that stopped the walk, or nullptr.
 const char* find_frames(Span block, size_t start, uint64_t max_payload, std::vector<int64_t>& ends);
 
+// The first place in `block` that holds an intact header, or -1.
+int64_t next_header(Span block);
+
 // Checks a whole frame's length and both checksums, and returns its payload.
 Span checked_payload(Span frame, int64_t row);
 

@@ -4,21 +4,22 @@ from __future__ import annotations
 
 import copy
 from collections import Counter, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from tfbridge.errors import Error, FileChangedError
+from tfbridge.errors import Error
 from tfbridge.order.deal import Reader
 from tfbridge.order.files import TO_END, numbered
 from tfbridge.order.records import Passed
 from tfbridge.order.refs import Blocks, Computed, Integers, Refs
 from tfbridge.runtime.monitor import Monitor
-from tfbridge.runtime.plan import Plan
+from tfbridge.runtime.plan import Plan, Shuffle
 from tfbridge.runtime.pool import THREAD_PREFIX
 from tfbridge.runtime.source import Source
 from tfbridge.runtime.streams import Scan, Streams
+from tfbridge.storage.files import DataFile
 from tfbridge.storage.remote import is_remote
 
 _UNCOUNTED = -1
@@ -37,6 +38,9 @@ class OpenCatalog:
         known = self.source.known_counts()
         self.free_to_list = known is not None and source.seekable
         self._counts = np.full(self.file_count, _UNCOUNTED) if known is None else known
+        # Counts that were too costly to ask for, learnt by reading. They go into saved state, so
+        # that resuming on a machine with an empty cache does not fetch those files again.
+        self.learnt: tuple[tuple[int, int], ...] = ()
         self._streams: Streams | None = None
         # While resuming: the runs that a rehearsal opened, and then those that it also finished.
         self._rehearsed: dict[tuple[int, int, int], int] | None = None
@@ -114,6 +118,12 @@ class OpenCatalog:
         self._finished = {run for run in self._rehearsed if not left[run[:2]]}
         self._rehearsed = None
 
+    def recall(self, learnt: Iterable[Sequence[int]]) -> None:
+        for file, count in learnt:
+            if self._counts[file] == _UNCOUNTED:
+                self._counts[file] = count
+                self.learnt += ((file, count),)
+
     def close(self) -> None:
         if self._streams:
             self._streams.close()
@@ -147,7 +157,10 @@ class OpenCatalog:
         if self._rehearsed is not None:
             self._rehearsed[epoch, file, start] = stop - start
         if start < stop:
-            sizes = self.source.sizes(file)
+            weighed = any(
+                isinstance(stage, Shuffle) and not stage.buffer_size for stage in self._plan.stages
+            )
+            sizes = self.source.sizes(file) if weighed else np.broadcast_to(np.int64(0), stop)
             yield Computed(lambda at: Refs.of(file, at, epoch=epoch, size=sizes[at]), stop, start)
 
     def _scan(self, file: int, start: int, stop: int, epoch: int) -> Scan:
@@ -158,13 +171,15 @@ class OpenCatalog:
                 refs.epoch[:] = epoch
                 reached += len(refs)
                 yield refs
+            if stop == TO_END and not self.source.countable:
+                self.recall([(file, reached)] if reached > start or not start else [])
         except Error as error:
             if reached < stop and self._plan.skip_errors:
                 error.add_note("This cannot be skipped: the readers' shares rest on the counts.")
                 raise
             self._pass_over(error, count=self._plan.by_files or self._reader.index == 0)
         if reached < stop:
-            raise FileChangedError.at(self.source.files[file], FileChangedError.PROBLEM)
+            raise DataFile.named(self.source.files[file]).changed()
 
     def _pass_over(self, error: Error, *, count: bool) -> None:
         if not (self._plan.skip_errors and error.skippable):

@@ -24,6 +24,7 @@ from tfbridge.runtime.transforms import (
     transform_columns,
     transform_examples,
 )
+from tfbridge.storage.files import DataFile
 
 Value = TypeVar("Value")
 
@@ -228,7 +229,8 @@ class Loading:
         return result
 
     def _file(self, number: int) -> str:
-        return self._files[number] if number < len(self._files) else "a generator"
+        name = self._files[number] if number < len(self._files) else "a generator"
+        return DataFile.named(name).name  # which leaves out a URL's secrets
 
     def _record(self, refs: Refs, row: int) -> int:
         source, file = self._source, int(refs.file[row])

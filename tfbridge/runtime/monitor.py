@@ -6,6 +6,8 @@ import logging
 import sys
 import threading
 import time
+from collections.abc import Callable
+from functools import partial
 
 from tfbridge.errors import Error
 
@@ -20,9 +22,10 @@ class CancelledError(Exception):
 
 
 class Monitor:
-    """Only the `first` reader shows progress."""
+    """Only the `first` reader shows progress. Skipped faults are logged, or go to `report_to`."""
 
-    def __init__(self, *, first: bool) -> None:
+    def __init__(self, *, first: bool, report_to: Callable[[Error], None] | None = None) -> None:
+        self._report = report_to or partial(log.warning, "skipped %s")
         self.cancelled = False
         self.skipped = self.replaced = 0
         self.shuffle_fill: float | None = None
@@ -46,7 +49,7 @@ class Monitor:
             if len(self._faults) > limit:
                 raise type(error)(f"more than max_errors={limit} faults; the last: {error}")
         if count:
-            log.warning("skipped %s", error)
+            self._report(error)
 
     def watch_shuffle(self, fill: float) -> None:
         self.shuffle_fill = fill

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, Self
 
 from torch.utils.data import get_worker_info
 
+from tfbridge.errors import Error
 from tfbridge.order.deal import Reader
 from tfbridge.runtime.epochs import Epochs
 from tfbridge.runtime.memory import Memory, SharedMemory
@@ -68,9 +69,15 @@ class Running(Iterator[Item]):
     """A reader's items. Its threads stop when it ends, fails, is closed or is dropped."""
 
     def __init__(
-        self, plan: Plan, reader: Reader, epoch: int, mark: Any = (), memory: Memory | None = None
+        self,
+        plan: Plan,
+        reader: Reader,
+        epoch: int,
+        mark: Any = (),
+        memory: Memory | None = None,
+        report_to: Callable[[Error], None] | None = None,
     ) -> None:
-        self._monitor = Monitor(first=reader.index == 0)
+        self._monitor = Monitor(first=reader.index == 0, report_to=report_to)
         memory = memory or (SharedMemory() if get_worker_info() else Memory())
         reading = Reading(plan, reader, epoch, mark, self._monitor, memory)
         self._items, self._fill = reading.items(), reading.pool.fill

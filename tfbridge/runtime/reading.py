@@ -42,11 +42,13 @@ class Opened:
         self.threads = thread_count(plan, reader)
         self.values: Values | None = None
         self._rehearse: Any = lambda skipped: None
+        self._learnt: Callable[[], Any] = tuple
         self.order: Order
         if isinstance(plan.source, Source):
             catalog = OpenCatalog(plan.source, plan, reader, self.threads, monitor)
             self._resources.callback(catalog.close)
-            self._rehearse = catalog.rehearse
+            self._rehearse, self._learnt = catalog.rehearse, lambda: catalog.learnt
+            catalog.recall(checkpoint)
             self.order = order_of_files(plan, catalog, reader, monitor.watch_shuffle)
             self.loading = Loading(plan, catalog.source, memory, monitor)
             return
@@ -79,7 +81,7 @@ class Opened:
             tasks = own_batches(steps, epoch, mark)
         for refs, marks in tasks:
             if values is None or refs.held is None:
-                yield refs, [(mark, ()) for mark in marks]
+                yield refs, [(mark, self._learnt()) for mark in marks]
             else:
                 dealt = zip(marks, refs.held.reshape(len(marks), -1), strict=True)
                 yield refs, [(mark, values.checkpoint_after(held)) for mark, held in dealt]
@@ -110,7 +112,7 @@ def _from_inputs(inputs: list[Loading], first_files: list[int], refs: Refs) -> L
 
 
 class Reading:
-    """Starts its threads at once. A mark is (the steps' mark, the values' checkpoint)."""
+    """Starts its threads at once. A mark is (the steps' mark, what its origin must remember)."""
 
     def __init__(
         self, plan: Plan, reader: Reader, epoch: int, mark: Any, monitor: Monitor, memory: Memory

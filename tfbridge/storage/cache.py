@@ -29,6 +29,16 @@ def directory() -> Path:
     return Path(os.path.expanduser(chosen or default))
 
 
+def entries() -> list[Path]:
+    """Only files that this module names, since the directory may be shared with others."""
+    return list((directory() / "index").glob("[0-9a-f]" * 32))
+
+
+def clear() -> None:
+    for path in entries():
+        path.unlink(missing_ok=True)
+
+
 class Entry:
     """One cached array of integers: a `kind` of index of the file at `location`.
 

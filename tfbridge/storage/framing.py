@@ -51,7 +51,7 @@ def foreign_file(name: str, head: bytes) -> CorruptDataError | None:
     return CorruptDataError.at(name, problem, record=0, offset=0)
 
 
-def _broken(name: str, record: int, offset: int, rest: bytes) -> CorruptDataError:
+def broken(name: str, record: int, offset: int, rest: bytes) -> CorruptDataError:
     """The error for where the framing stops making sense; `rest` is the data from there."""
     if record == 0 and (foreign := foreign_file(name, rest)):
         return foreign
@@ -80,7 +80,7 @@ def hop(name: str, stream: BinaryIO, size: int) -> Iterator[NDArray[np.int64]]:
         bounds, _ = native.find_frames(block, 0, MAX_RECORD_BYTES)
         ends = bounds[1:][bounds[1:] <= size - offset] + offset
         if not len(ends):
-            raise _broken(name, record, offset, block)
+            raise broken(name, record, offset, block)
         yield ends
         wanted = HEADER_BYTES if ends[-1] - offset > len(ends) * BLOCK_BYTES // 4 else BLOCK_BYTES
         record, offset = record + len(ends), int(ends[-1])
@@ -122,4 +122,4 @@ def walk(
             name, f"{error}; {REMEDY}", record=record, offset=offset
         ) from None
     if held:
-        raise _broken(name, record, offset, b"".join(piece[:1024] for piece in pieces))
+        raise broken(name, record, offset, b"".join(piece[:1024] for piece in pieces))

@@ -32,6 +32,7 @@ class Seen:
 
     sequence: bool
     records: int = 0
+    without_kind: int = 0
     kinds: set[int] = field(default_factory=set)
     counts: set[int] = field(default_factory=set)
 
@@ -67,6 +68,7 @@ class Survey:
                 return NOT_AN_EXAMPLE
             seen = self.keys.setdefault(name, Seen(sequence))
             seen.records += 1
+            seen.without_kind += not sequence and not cells[0][0]
             seen.kinds.update(kind for kind, _ in cells if kind)
             seen.counts.update(count for _, count in cells)
             if seen.sequence != sequence:

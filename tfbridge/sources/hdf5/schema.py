@@ -167,6 +167,12 @@ def select(name: str, root: h5py.File, keys: Mapping[str, str] | None) -> dict[s
     return fields
 
 
+def is_readable(root: h5py.File, path: str) -> bool:
+    """Whether a dataset has rows, all of whose columns have a tensor or string form."""
+    field = _field_at(root, path)
+    return field is not None and all(one.feature(None) for _, one in _columns(path, field))
+
+
 def _field_at(root: h5py.File, key: str) -> Field | None:
     parts = key.strip("/").split("/")
     for depth in range(1, len(parts) + 1):

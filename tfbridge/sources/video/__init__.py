@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from tfbridge.errors import extra, one_of, whole_number
 from tfbridge.sources.labelled import LabelledDataset, Labels, LabelsLike, with_suffixes
 from tfbridge.sources.video.clips import Sampling
@@ -69,3 +71,5 @@ class VideoDataset(LabelledDataset):
             self._labels,
         )
         super().__init__(source, on_error=on_error, max_errors=max_errors, with_key=with_key)
+        if source.remote and clips == "all":  # or every reader would fetch every video
+            self._plan = replace(self._plan, by="files")

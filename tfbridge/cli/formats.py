@@ -1,0 +1,71 @@
+"""Tells which format some files are, from their content."""
+
+from __future__ import annotations
+
+import os
+from collections import Counter
+from typing import NamedTuple
+
+from tfbridge.errors import Error
+from tfbridge.sources.images import is_image_file
+from tfbridge.sources.video import is_video_file
+from tfbridge.storage import framing
+from tfbridge.storage.files import DataFile
+from tfbridge.storage.patterns import local_path, resolve
+from tfbridge.storage.remote import is_remote
+from tfbridge.storage.signatures import HEAD_BYTES, seems_to_be
+
+TFRECORD, HDF5, VIDEO, IMAGES, TFDS = "TFRecord", "HDF5", "video", "images", "TFDS"
+
+_FILES_SNIFFED = 32
+_BY_DESCRIPTION = {"HDF5": HDF5, "video": VIDEO, "image": IMAGES}
+
+
+class Found(NamedTuple):
+    """`argument` is what to give a dataset for just these files."""
+
+    format: str
+    files: tuple[str, ...]
+    argument: str | list[str]
+
+
+def _format_of(name: str) -> str | None:
+    head = DataFile.named(name).head(HEAD_BYTES)
+    if framing.declared_length(head) is not None:
+        return TFRECORD
+    kind = seems_to_be(head) or ""
+    for word, format in _BY_DESCRIPTION.items():
+        if word in kind:
+            return format
+    if not kind and (is_image_file(name) or is_video_file(name)):
+        return IMAGES if is_image_file(name) else VIDEO
+    named = "tfr" in os.path.basename(name).lower()  # which finds one with a damaged start
+    return (
+        TFRECORD if not kind and (not head or named or framing.detect_compression(head)) else None
+    )
+
+
+def find(patterns: list[str], *, tfds: bool = False) -> Found:
+    """With `tfds`, a prepared TFDS folder counts as that, and not as its shards."""
+    argument = patterns[0] if len(patterns) == 1 else patterns
+    folder = local_path(argument) if isinstance(argument, str) and not is_remote(argument) else None
+    if tfds and folder and os.path.isfile(os.path.join(folder, "dataset_info.json")):
+        return Found(TFDS, resolve(folder), folder)
+    files = resolve(patterns)
+    sample = files[:: len(files) // _FILES_SNIFFED + 1]
+    formats = Counter(filter(None, map(_format_of, sample)))
+    if not formats:
+        kind = seems_to_be(DataFile.named(files[0]).head(HEAD_BYTES))
+        hint = (
+            f"it seems to be {kind}"
+            if kind
+            else "for fixed-length records, use tb.FixedLengthDataset"
+        )
+        raise Error.at(files[0], f"this is not a TFRecord, HDF5, video or image file; {hint}")
+    if len(formats) > 1:
+        raise Error(
+            f"these files are of several formats ({', '.join(formats)}); choose with a glob"
+        )
+    (format,) = formats
+    wanted = {IMAGES: is_image_file, VIDEO: is_video_file}.get(format)
+    return Found(format, resolve(patterns, wanted=wanted), argument)

@@ -1,0 +1,33 @@
+"""`tfbridge index`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import tfbridge as tb
+from tfbridge.cli import formats
+from tfbridge.cli.inspecting import inspect
+from tfbridge.storage import cache
+
+
+def index(patterns: list[str]) -> dict[str, Any]:
+    found = formats.find(patterns)
+    data: tb.Dataset
+    if found.format == formats.TFRECORD:
+        data = tb.TFRecordDataset(found.files, parse=False)
+    elif found.format == formats.VIDEO:
+        data = tb.VideoDataset(found.files, frames=1, clips="all")
+    else:
+        data = inspect(patterns, 1, tfds=False).dataset
+    return {
+        "files": len(found.files),
+        "records": record_count(data),
+        "cache": str(cache.directory()),
+    }
+
+
+def record_count(data: tb.Dataset) -> int:
+    """All records, on any rank, and also of remote files, which `len` will not count."""
+    source = data._plan.sources[0]
+    source.countable = True
+    return len(data.shard(world_size=1))

@@ -1,0 +1,228 @@
+"""`tfbridge inspect`: what files hold, and how to read them."""
+
+from __future__ import annotations
+
+import json
+import reprlib
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sized
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import Any
+
+import torch
+
+import tfbridge as tb
+from tfbridge.cli import formats
+from tfbridge.cli.guessing import guessed_schema
+from tfbridge.errors import extra
+from tfbridge.features import FeatureList
+from tfbridge.sources.example.survey import NOT_AN_EXAMPLE, Survey
+from tfbridge.storage.files import DataFile
+from tfbridge.storage.framing import HEADER_BYTES, detect_compression
+
+_VALUES_SHOWN = 3
+_MEDIA_SAMPLED = 16
+
+
+@dataclass
+class Inspection:
+    """The declaration is a call, so the dataset that is shown is the one that gets pasted."""
+
+    found: formats.Found
+    kind: str
+    options: dict[str, Any] = field(default_factory=dict)
+    facts: dict[str, Any] = field(default_factory=dict)
+    fields: list[dict[str, Any]] = field(default_factory=list)
+
+    @property
+    def dataset(self) -> tb.Dataset:
+        build: Callable[..., tb.Dataset] = getattr(tb, self.kind)
+        return build(self.found.argument, **self.options)
+
+    def summary(self) -> dict[str, Any]:
+        data = self.dataset
+        return {
+            "format": self.found.format,
+            "files": len(data.files),
+            "bytes": sum(DataFile.named(name).stamp().size for name in data.files),
+            "records": len(data) if data._plan.countable else None,
+            **self.facts,
+            "fields": self.fields,
+            "declaration": declaration(self.kind, self.found.argument, self.options),
+        }
+
+
+def declaration(kind: str, files: object, options: Mapping[str, Any]) -> str:
+    lines = [f"    {files!r},"]
+    for name, value in options.items():
+        if isinstance(value, dict):
+            entries = [f"        {key!r}: {one!r}," for key, one in value.items()]
+            lines += [f"    {name}={{", *entries, "    },"]
+        else:
+            lines.append(f"    {name}={value!r},")
+    return "\n".join([f"data = tb.{kind}(", *lines, ")"])
+
+
+def feature_options(schema: Mapping[str, Any]) -> dict[str, Any]:
+    lists = {name: one.step for name, one in schema.items() if isinstance(one, FeatureList)}
+    plain = {name: one for name, one in schema.items() if name not in lists}
+    return {"features": plain} | ({"sequence_features": lists} if lists else {})
+
+
+def inspect(patterns: list[str], records: int, *, tfds: bool = True) -> Inspection:
+    found = formats.find(patterns, tfds=tfds)
+    if found.format == formats.TFRECORD:
+        return _tfrecord(found, records)
+    if found.format == formats.HDF5:
+        return _hdf5(found)
+    inspection = _tfds(found) if found.format == formats.TFDS else _media(found)
+    inspection.fields = _observed(inspection.dataset, min(records, _MEDIA_SAMPLED))
+    return inspection
+
+
+def _tfrecord(found: formats.Found, records: int) -> Inspection:
+    heads = (DataFile.named(name).head(HEADER_BYTES) for name in found.files)
+    compressions = sorted({detect_compression(head) or "none" for head in heads})
+    inspection = Inspection(
+        found, "TFRecordDataset", facts={"compression": ", ".join(compressions)}
+    )
+    survey, problem, sizes = Survey(), None, []
+    for item in islice(iter(tb.TFRecordDataset(found.files, parse=False)), records):
+        problem = problem or survey.add(item["record"])
+        sizes.append(len(item["record"]))
+    inspection.facts["records_looked_into"] = len(sizes)
+    if problem or (sizes and not survey.keys):
+        inspection.options = {"parse": False}
+        inspection.facts["note"] = problem or NOT_AN_EXAMPLE
+        inspection.fields = _observed(inspection.dataset, records)
+        return inspection
+    schema = guessed_schema(found.files, survey.schema(), records)
+    inspection.options = feature_options(schema)
+    observed = {row["name"]: row for row in _observed(inspection.dataset, _VALUES_SHOWN)}
+    for name, feature in schema.items():
+        seen, cell = survey.keys[name], getattr(feature, "step", feature)
+        inspection.fields.append(
+            {
+                "name": name,
+                "type": ("steps of " if seen.sequence else "") + type(cell).__name__,
+                "length": _span(seen.counts),
+                "absent": survey.records - seen.records + seen.without_kind,
+                "values": observed[name]["values"],
+            }
+        )
+    return inspection
+
+
+def _hdf5(found: formats.Found) -> Inspection:
+    with extra("h5py", "hdf5"):
+        from tfbridge.sources.hdf5 import handles, schema
+
+    fields, by_length = [], defaultdict(list)
+    with handles.inspecting(DataFile.named(found.files[0])) as root:
+        for path, dataset in schema.datasets_in(root).items():
+            shape = list(dataset.shape or ())
+            kind = "compound" if dataset.dtype.names else str(dataset.dtype)
+            filters = dataset.compression or "none"
+            fields.append(
+                {
+                    "name": path,
+                    "type": kind,
+                    "shape": str(shape),
+                    "compression": filters,
+                    "values": "",
+                }
+            )
+            if shape and schema.is_readable(root, path):
+                by_length[shape[0]].append((path, dataset.nbytes))
+    if not by_length:
+        raise tb.Error.at(found.files[0], "no dataset has rows that can become tensors or strings")
+    # Datasets of one length make examples; take the group that holds the most.
+    chosen = max(by_length.values(), key=lambda group: sum(size for _, size in group))
+    inspection = Inspection(
+        found, "HDF5Dataset", {"keys": [path for path, _ in chosen]}, fields=fields
+    )
+    observed = {row["name"]: row["values"] for row in _observed(inspection.dataset, _VALUES_SHOWN)}
+    for row in fields:
+        row["values"] = observed.get(row["name"], "")
+    if len(chosen) < len(fields):
+        inspection.facts["note"] = (
+            "the declaration takes the largest group of datasets of one length"
+        )
+    return inspection
+
+
+def _media(found: formats.Found) -> Inspection:
+    inspection = Inspection(
+        found, "VideoDataset" if found.format == formats.VIDEO else "ImageDataset"
+    )
+    inspection.options = {"labels": "folder"}
+    try:
+        classes = getattr(inspection.dataset, "classes", None) or []
+    except ValueError:  # some file is in no class folder
+        classes = []
+    if len(classes) > 1:
+        inspection.facts["classes"] = f"{len(classes)}: {reprlib.repr(classes)}"
+    else:
+        inspection.options = {}
+    return inspection
+
+
+def _tfds(found: formats.Found) -> Inspection:
+    with DataFile.named(f"{found.argument}/dataset_info.json").open() as stream:
+        splits = [str(split.get("name")) for split in json.load(stream).get("splits", ())]
+    split = "train" if "train" in splits or not splits else splits[0]
+    return Inspection(found, "TFDSDataset", {"split": split}, {"splits": ", ".join(splits)})
+
+
+def leaves(example: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in example.items():
+        if isinstance(value, Mapping):
+            yield from leaves(value, f"{prefix}{name}/")
+        else:
+            yield prefix + name, value
+
+
+def _observed(data: tb.Dataset, count: int) -> list[dict[str, Any]]:
+    """A row for each field of the first examples."""
+    types: defaultdict[str, Counter[str]] = defaultdict(Counter)
+    lengths: defaultdict[str, set[int]] = defaultdict(set)
+    values: defaultdict[str, list[str]] = defaultdict(list)
+    for example in data.take(count):
+        for name, value in leaves(example):
+            types[name][
+                str(getattr(value, "dtype", type(value).__name__)).removeprefix("torch.")
+            ] += 1
+            lengths[name].add(
+                len(value) if isinstance(value, Sized) and getattr(value, "ndim", True) else 1
+            )
+            if len(values[name]) < _VALUES_SHOWN:
+                values[name].append(brief(value))
+    return [
+        {
+            "name": name,
+            "type": ", ".join(kinds),
+            "length": _span(lengths[name]),
+            "values": ", ".join(dict.fromkeys(values[name])),
+        }
+        for name, kinds in types.items()
+    ]
+
+
+def brief(value: Any) -> str:
+    if isinstance(value, torch.Tensor):
+        if value.numel() > 4:
+            return f"<{'x'.join(map(str, value.shape))}>"
+        shown = [
+            f"{one:.4g}" if isinstance(one, float) else str(one)
+            for one in value.reshape(-1).tolist()
+        ]
+        return f"[{', '.join(shown)}]" if value.ndim else shown[0]
+    if isinstance(value, bytes) and len(value) > 24:
+        return f"{len(value):,} bytes"
+    return f"{len(value)} rows" if isinstance(value, tb.Ragged) else reprlib.repr(value)
+
+
+def _span(numbers: set[int]) -> str:
+    low, high = min(numbers, default=0), max(numbers, default=0)
+    return str(low) if low == high else f"{low} to {high}"
