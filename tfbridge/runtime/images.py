@@ -42,9 +42,9 @@ class KeptEncoded(Encoded):
 
 def holds_bytes(value: Any) -> bool:
     """Whether this is bytes, or lists with nothing else in them."""
-    if isinstance(value, list | tuple):
-        return not isinstance(value, Unequal) and all(map(holds_bytes, value))
-    return isinstance(value, bytes)
+    if isinstance(value, bytes):
+        return True
+    return type(value) in (list, tuple) and all(map(holds_bytes, value))
 
 
 def as_encoded(rows: Sequence[Any]) -> Deferred:
