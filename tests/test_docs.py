@@ -13,6 +13,7 @@ from helpers import encoded, moving, photo, write_hdf5, write_video
 from servers import S3
 
 import tfbridge as tb
+from examples import rlds_windows
 from tfbridge import cli
 
 ROOT = Path(__file__).parents[1]
@@ -34,6 +35,8 @@ def folder(tmp_path, monkeypatch):
     Path("train.txt").write_text("cat/1.jpg 0\ndog/2.jpg 1\n")
     Path("data_batch_1.bin").write_bytes(bytes(2 * 3073))
     write_hdf5("episodes-1.h5", **{"camera/front": moving(6), "action": np.ones((6, 2))})
+    Path("robot/1.0.0").mkdir(parents=True)
+    rlds_windows.write_folder("robot/1.0.0", size=16)
     np.save("points.npy", np.ones((5, 3), np.float32))
     return tmp_path
 

@@ -103,7 +103,7 @@ class Loading:
         else:
             batch = self._collated(by_example, refs)
         for stream, stage in self._per_batch:
-            batch = self._batch_stage(stream, stage, batch, refs, Memory())
+            batch = self._batch_stage(stream, stage, batch, refs, self._delivered)
         return Loaded([batch], loaded.skipped, len(refs))
 
     def examples(self, refs: Refs) -> Loaded:

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -35,15 +34,10 @@ def check_pixels(height: int, width: int) -> None:
         raise ValueError(f"it is {height:,} by {width:,}, and the limit is {MAX_PIXELS:,} pixels")
 
 
-@contextmanager
-def _blaming(row: int) -> Iterator[None]:
-    try:
-        yield
-    except MemoryError:
-        raise
-    except Exception as error:  # decoders raise many classes for bad bytes, and do no I/O here
-        problem = f'the image cannot be decoded: {error}; replace it, or pass on_error="skip"'
-        raise RowError(CorruptDataError, row, problem) from None
+def _undecodable(row: int, error: Exception) -> Exception:
+    """Decoders raise many classes for bad bytes, and do no I/O here."""
+    problem = f'the image cannot be decoded: {error}; replace it, or pass on_error="skip"'
+    return error if isinstance(error, MemoryError) else RowError(CorruptDataError, row, problem)
 
 
 def encoded_clips(
@@ -52,14 +46,18 @@ def encoded_clips(
     """Images whose sizes are known, and which are decoded as they are transformed."""
     images, sizes = [], np.empty((len(encoded), 4), np.int64)
     for row in range(len(encoded)):
-        with _blaming(row):
+        try:
             image = open_image(encoded[row], accurate_dct)
             check_pixels(image.height, image.width)
+        except Exception as error:
+            raise _undecodable(row, error) from None
         images.append(image)
         sizes[row] = 1, image.height, image.width, channels or image.channels
 
     def decode(row: int, out: Pixels, rows: int) -> None:
-        with _blaming(row):
+        try:
             images[row].decode(out[0], rows)
+        except Exception as error:
+            raise _undecodable(row, error) from None
 
     return Clips(decode, sizes, is_float=False, rank=3)
