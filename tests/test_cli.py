@@ -23,6 +23,7 @@ from helpers import (
 )
 
 import tfbridge as tb
+from examples import rlds_windows
 from tfbridge import cli
 
 PAYLOADS = [bytes([number]) * (20 + number) for number in range(8)]
@@ -238,3 +239,16 @@ def test_a_failure_is_one_line(tmp_path, run):
     for path, words in ((tmp_path / "data", "Git LFS"), (tmp_path / "none-*", "no files match")):
         status, out, err = run("inspect", path)
         assert (status, out, err.count("\n"), words in err) == (1, "", 1, True)
+
+
+def test_a_tfds_folder_is_held_to_its_metadata(tmp_path, report, run):
+    (folder := tmp_path / "robot" / "1.0.0").mkdir(parents=True)
+    rlds_windows.write_folder(str(folder), episodes=3, size=8)
+    assert len(pasted(report("inspect", folder.parent)["declaration"]).features) == 4
+    assert "merge its splits" in run("convert", folder, "--to", tmp_path / "out")[2]
+    assert report("verify", folder)["faults"] == []
+    (shard,) = folder.glob("*.tfrecord-*")
+    shard.write_bytes(framed(payloads_of(shard)[:2]))
+    assert "2 records, and its metadata lists 3" in run("verify", folder)[1]
+    shard.rename(folder / "other.tfrecord")
+    assert shard.name in report("verify", folder, status=1)["faults"][0]["message"]

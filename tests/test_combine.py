@@ -125,3 +125,27 @@ def test_a_wrong_mix_is_explained():
     ):
         with pytest.raises(ValueError, match=words):
             tb.mix(*arguments)
+
+
+def test_a_generator_may_reuse_its_arrays():
+    def reusing(shard):
+        array = np.zeros(2)
+        for number in range(4):
+            array[:] = number
+            yield {"id": array}
+
+    assert flat(tb.from_generator(reusing).batch(4)) == [0, 0, 1, 1, 2, 2, 3, 3]
+
+
+def test_a_reader_that_runs_short_of_its_part_of_a_take_says_so(caplog):
+    assert len(read_as(span(0, 40).filter(lambda one: one["id"] % 2).take(8), workers=2)) == 4
+    assert "ran out 4 short" in caplog.text
+
+
+def test_a_source_that_loses_a_row_is_caught():
+    class Lossy(Arrays):
+        def load(self, refs, memory):
+            return {"id": refs.record[1:]}
+
+    with pytest.raises(ValueError, match=r"Lossy\.load gave 3 rows of 'id' for 4 records"):
+        list(tb.Dataset(Lossy(id=np.arange(8))).batch(4))

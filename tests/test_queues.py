@@ -387,3 +387,14 @@ def test_batchers_refuse_bad_arguments(files):
     ]:
         with pytest.raises(ValueError, match=message):
             tb.queues.shuffle_batch(*arguments, **options)
+
+
+def test_an_open_queue_delivers_what_it_has_and_its_dataset_is_read_once():
+    queue, threads = tb.queues.FIFOQueue(50, ["int64"], [()], ["id"]), threading.active_count()
+    queue.enqueue_many({"id": list(range(20))})
+    with tb.Loader(queue.dataset().batch(2)) as batches:
+        opened = iter(batches)
+        assert flat(next(opened) for _ in range(10)) == list(range(20))
+    assert threading.active_count() <= threads
+    with pytest.raises(tb.Error, match="read once"):
+        next(iter(batches))

@@ -17,9 +17,10 @@ def from_generator(fn: Callable[[Shard], Iterable[Any]]) -> Dataset:
     """The examples that `fn(shard)` yields.
 
     Every reader calls `fn` in every epoch, and must yield only part `shard.index` of
-    `shard.count`. `shard.epoch` and `shard.seed` are the same for all readers.
+    `shard.count`. `shard.epoch` and `shard.seed` are the same for all readers. Arrays are
+    copied as they are yielded, so `fn` may reuse them.
     """
-    return Dataset._of(Plan(Generated(checked_function(fn))))
+    return Dataset._of(Plan(Generated(checked_function(fn), copied=True)))
 
 
 def mix(

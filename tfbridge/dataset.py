@@ -46,6 +46,8 @@ class Dataset(IterableDataset[Any]):
     ) -> None:
         if not isinstance(source, Source):
             raise TypeError(f"Dataset takes a Source, not {source!r}; try tb.TFRecordDataset")
+        if not source.files:
+            raise ValueError("a Source must name at least one file, if only as a label")
         one_of("on_error", on_error, ("raise", "skip"))
         if with_key and "key" in source.features:
             raise ValueError("with_key=True would hide the stored field that is also named 'key'")

@@ -125,3 +125,8 @@ def test_a_users_own_tf_data_pipeline_is_a_reference(tf, tmp_path):
     numbers = tf.data.Dataset.range(9).batch(4)
     assert compare(tb.Loader(data), numbers.map(lambda n: {"id": n}))
     assert "only ours has it" in str(compare(data, numbers.map(lambda n: {"other": n})))
+
+
+def test_single_vectors_are_not_taken_for_batches(files):
+    data = tb.TFRecordDataset(files, FEATURES).map(lambda one: {"x": one["image"][0, 0]})
+    assert compare(data, list(data))

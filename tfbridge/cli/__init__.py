@@ -1,5 +1,6 @@
 """The `tfbridge` command. Each command imports its own work, so that `--help` needs no torch."""
 
+import re
 from pathlib import Path
 from typing import Annotated
 
@@ -85,7 +86,7 @@ def convert(
     files: Files,
     to: Annotated[str, typer.Option(help="The shards to write, such as out/train@16.tfrecord.")],
     shuffle: Annotated[bool, typer.Option("--shuffle", help="Shuffle the records.")] = False,
-    seed: int = 0,
+    seed: Annotated[int | None, typer.Option(help="Shuffle with this seed.")] = None,
     compression: Annotated[str | None, typer.Option(help="gzip or zlib.")] = None,
     key: Annotated[
         list[str] | None, typer.Option(help="An HDF5 dataset to take; repeatable.")
@@ -95,7 +96,9 @@ def convert(
     """Write HDF5 files, image folders or TFRecords as even TFRecord shards."""
     from tfbridge.cli import converting
 
-    output.report(converting.convert(files, to, seed if shuffle else None, compression, key), json)
+    output.report(
+        converting.convert(files, to, (seed or 0) if shuffle else seed, compression, key), json
+    )
 
 
 @app.command()
@@ -131,5 +134,5 @@ def main() -> None:
     try:
         app()
     except (Error, OSError, ValueError, ImportError) as error:
-        output.fail(str(error))
+        output.fail(re.sub(r'pass on_error="skip".*', "see `tfbridge verify --help`", str(error)))
         raise SystemExit(1) from None

@@ -57,6 +57,10 @@ def convert(
 
 
 def _conversion(patterns: list[str], keys: list[str] | None) -> Conversion:
+    if any(map(formats.tfds_folders, patterns)):
+        raise tb.Error(
+            "converting a TFDS folder would merge its splits; give one's shards as a glob"
+        )
     found = formats.find(patterns)
     if keys and found.format != formats.HDF5:
         raise tb.Error(f"--key chooses HDF5 datasets, and these files are {found.format}")

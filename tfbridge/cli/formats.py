@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections import Counter
+from pathlib import Path
 from typing import NamedTuple
 
 from tfbridge.errors import Error
@@ -45,12 +46,23 @@ def _format_of(name: str) -> str | None:
     )
 
 
+def tfds_folders(pattern: str) -> list[str]:
+    """The prepared TFDS folders in a directory: itself, or its configurations and versions."""
+    if is_remote(pattern):
+        return []
+    root = Path(local_path(pattern))
+    found = (root.glob(f"{'*/' * depth}dataset_info.json") for depth in range(3))
+    return sorted(str(path.parent) for paths in found for path in paths)
+
+
 def find(patterns: list[str], *, tfds: bool = False) -> Found:
     """With `tfds`, a prepared TFDS folder counts as that, and not as its shards."""
     argument = patterns[0] if len(patterns) == 1 else patterns
-    folder = local_path(argument) if isinstance(argument, str) and not is_remote(argument) else None
-    if tfds and folder and os.path.isfile(os.path.join(folder, "dataset_info.json")):
-        return Found(TFDS, resolve(folder), folder)
+    prepared = tfds_folders(argument) if tfds and isinstance(argument, str) else []
+    if len(prepared) == 1:
+        return Found(TFDS, resolve(prepared[0]), prepared[0])
+    if prepared:
+        raise Error(f"there are several TFDS folders here, such as {prepared[0]!r}; choose one")
     files = resolve(patterns)
     sample = files[:: len(files) // _FILES_SNIFFED + 1]
     formats = Counter(filter(None, map(_format_of, sample)))

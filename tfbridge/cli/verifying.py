@@ -12,9 +12,12 @@ from typing import Any
 import tfbridge as tb
 from tfbridge.cli import formats
 from tfbridge.cli.output import progress
+from tfbridge.errors import extra
 from tfbridge.order.deal import Reader
 from tfbridge.runtime.passes import Running
 from tfbridge.runtime.placement import usable_cores
+from tfbridge.sources.tfds.folder import Folder
+from tfbridge.sources.tfds.splits import pieces_of
 from tfbridge.storage import framing
 from tfbridge.storage.files import DataFile
 from tfbridge.storage.recovery import recovered
@@ -44,6 +47,8 @@ def verify(patterns: list[str], salvage: Path | None) -> dict[str, Any]:
         finally:
             stop.set()
             pool.shutdown(cancel_futures=True)
+    for folder in (one for pattern in patterns for one in formats.tfds_folders(pattern)):
+        faults += _against_metadata(folder, {error.path for error in faults})
     return {
         "format": found.format,
         "files": len(files),
@@ -60,6 +65,22 @@ def verify(patterns: list[str], salvage: Path | None) -> dict[str, Any]:
             for error in faults
         ],
     }
+
+
+def _against_metadata(directory: str, damaged: set[str | None]) -> list[tb.Error]:
+    """Shards of a TFDS folder that are missing, or are intact but of another length."""
+    try:
+        files = pieces_of(Folder(directory, None), "all")
+    except (tb.Error, FileNotFoundError) as error:
+        return [error if isinstance(error, tb.Error) else tb.Error.at(directory, str(error))]
+    faults = []
+    for name, _, _, listed in (piece for piece in files if piece.path not in damaged):
+        found = len(tb.TFRecordDataset(name, parse=False).shard(world_size=1))
+        if found != listed:
+            faults.append(
+                tb.Error.at(name, f"it has {found} records, and its metadata lists {listed}")
+            )
+    return faults
 
 
 def _copies(files: list[str], folder: Path) -> list[Path | None]:
@@ -98,7 +119,8 @@ def _datasets(format: str, name: str) -> list[tb.Dataset]:
         return [tb.ImageDataset(name, **options)]
     if format == formats.VIDEO:
         return [tb.VideoDataset(name, frames=1, clips="all", size=(8, 8), **options).batch(256)]
-    from tfbridge.sources.hdf5 import handles, schema
+    with extra("h5py", "hdf5"):
+        from tfbridge.sources.hdf5 import handles, schema
 
     with handles.inspecting(DataFile.named(name)) as root:
         keys = [path for path in schema.datasets_in(root) if schema.is_readable(root, path)]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import logging
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Protocol
@@ -134,6 +135,7 @@ class Window:
 class Windowed:
     upstream: Order
     window: Window
+    divided: bool = False  # whether this is one reader's part of a larger window
 
     def length(self) -> int:
         return self.window.clip(self.upstream.length())[1]
@@ -147,4 +149,10 @@ class Windowed:
             start, size, share = even.among(start)[1], share.among(size)[1], widened
         cursor = Cursor(self.upstream.blocks(epoch, share))
         cursor.skip(start)
-        yield from cursor.stream(size)
+        for block in cursor.stream(size):
+            size -= len(block)
+            yield block
+        if self.divided and 0 < size < ENDLESS // 2**64:
+            logging.getLogger("tfbridge").warning(
+                "take() is divided evenly among readers, and this one ran out %d short", size
+            )

@@ -34,7 +34,9 @@ def compare(
         raise ValueError("an endless dataset cannot be compared; end both sides with take(n)")
     collated = getattr(ours, "batch_size", None) is not None
     mine, my_sizes = records.read(ours, (bool(plan.batch) or collated) if plan else None)
-    theirs, their_sizes = records.read(reference, None)
+    theirs, their_sizes = records.read(reference, None, like=mine[0] if mine else None)
+    if not mine and not theirs:
+        raise ValueError("neither side gave a record; has an iterator been read already?")
     names, their_names = [*map(records.identity, mine)], [*map(records.identity, theirs)]
 
     partners, surplus = _match_equal(names, their_names)

@@ -58,13 +58,19 @@ def _add(row: Row, name: str, value: Any) -> None:
         row[name] = np.array(value, object if isinstance(leaf, bytes) else None)
 
 
-def read(items: Iterable[Any], batched: bool | None) -> tuple[list[Row], list[int] | None]:
+def read(
+    items: Iterable[Any], batched: bool | None, like: Row | None = None
+) -> tuple[list[Row], list[int] | None]:
     """The records and batch sizes. Unless told, fields of one length make an item a batch."""
     rows: list[Row] = []
     sizes = []
     for item in items:
         fields = dict(_leaves(item))
         lengths = {len(v) if isinstance(v, list) or np.ndim(v) else None for v in fields.values()}
+        if batched is None and like is not None:
+            arrays = [(k, v) for k, v in fields.items() if isinstance(v, np.ndarray) and k in like]
+            if arrays and all(like[name].ndim == array.ndim for name, array in arrays):
+                batched = False  # it has the axes of one of the other side's records
         batched = len(lengths) == 1 and None not in lengths if batched is None else batched
         records = zip(*fields.values(), strict=True) if batched else [tuple(fields.values())]
         before = len(rows)

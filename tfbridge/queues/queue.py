@@ -4,18 +4,21 @@ from __future__ import annotations
 
 import secrets
 from collections.abc import Iterator, Sequence
+from functools import partial
+from itertools import count
 from typing import Any, NoReturn, Self
 
 from torch.utils.data import IterableDataset
 
-from tfbridge.combine import from_generator
 from tfbridge.dataset import Dataset, checked_function
 from tfbridge.errors import Error, whole_number
 from tfbridge.queues.elements import Declared, Undeclared
 from tfbridge.queues.exchange import ONE_PROCESS, Exchange, OutOfRangeError
 from tfbridge.queues.producers import Producer, Producers
 from tfbridge.queues.stores import AtRandom, InOrder
-from tfbridge.runtime.plan import Shard
+from tfbridge.runtime.plan import Generated, Plan, Shard
+
+_WAIT_SECONDS = 0.05  # between looks at whether the pass was closed
 
 
 class Queue(IterableDataset[Any]):
@@ -97,7 +100,7 @@ class Queue(IterableDataset[Any]):
 
     def dataset(self) -> Dataset:
         """The elements as a `tb.Dataset`, for `batch`, `map` and `tb.Loader`, to be read once."""
-        return from_generator(self._for_reader)
+        return Dataset._of(Plan(Generated(partial(self._for_reader, count()))))
 
     def __iter__(self) -> Iterator[Any]:
         """Dequeue until the queue is closed and empty."""
@@ -127,8 +130,19 @@ class Queue(IterableDataset[Any]):
         state = "closed" if self.is_closed() else "open"
         return f"<{type(self).__name__}, {state}, holding {self.size()}/{self._exchange.capacity}>"
 
-    def _for_reader(self, shard: Shard) -> Iterator[Any]:
-        return iter(self)  # each rank has its own queue, so takes all of it
+    def _for_reader(self, passes: Iterator[int], shard: Shard) -> Iterator[Any]:
+        """Each rank has its own queue, so takes all of it."""
+        if next(passes):
+            raise Error("a queue's dataset can be read once: the last pass took elements ahead")
+        while True:
+            try:
+                yield self.dequeue(timeout=_WAIT_SECONDS)
+            except TimeoutError:
+                if self._exchange.failure is not None:
+                    raise
+                yield Generated.WAITING
+            except OutOfRangeError:
+                return
 
 
 class FIFOQueue(Queue):

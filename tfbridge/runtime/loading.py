@@ -31,6 +31,7 @@ Value = TypeVar("Value")
 # Unbatched records are loaded in groups that take about this long, which also bounds their memory.
 _GROUP_SECONDS = 0.004
 _LARGEST_GROUP = 512
+_SIZED = (np.ndarray, list)
 
 
 @runtime_checkable
@@ -162,11 +163,15 @@ class Loading:
         loaded.skipped.append((error.with_traceback(None), self._plan.max_errors))
 
     def _columns(self, refs: Refs) -> Columns:
-        source = self._source
+        source, count = self._source, len(refs)
         assert isinstance(source, Source)
 
         def load() -> Columns:
             columns = source.load(refs, self._memory)
+            for name, column in columns.items():
+                if isinstance(column, _SIZED) and len(column) != count:
+                    rows = f"{len(column)} rows of {name!r} for {count} records"
+                    raise ValueError(f"{type(source).__name__}.load gave {rows}")
             for stream, stage in self._fused:
                 columns = transform_columns(stage, stream, columns, refs, self._memory)
             for name, column in columns.items():

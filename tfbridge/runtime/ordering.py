@@ -62,9 +62,8 @@ def order_over(
         elif isinstance(stage, Window):
             # Rank by rank, so that ranks get equally many.
             index = reader.worker * reader.world_size + reader.rank
-            order = Windowed(
-                order, stage.part(index, reader.count) if plan.is_alone(reader) else stage
-            )
+            divided = plan.is_alone(reader) and reader.count > 1
+            order = Windowed(order, stage.part(index, reader.count) if divided else stage, divided)
         elif isinstance(stage, Shuffle) and stage.buffer_size is not None:
             order = Buffered(order, stage.buffer_size, stage.seed, watch)
         elif isinstance(stage, Shuffle) and plan.seekable:

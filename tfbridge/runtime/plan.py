@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 from tfbridge.order.deal import ENDLESS, Reader
 from tfbridge.order.mix import Sampler
@@ -60,9 +60,12 @@ class Shard(NamedTuple):
 
 @dataclass(frozen=True)
 class Generated:
-    """The values that a function yields."""
+    """The values that a function yields. One that waits may yield `WAITING`, to be cancellable."""
+
+    WAITING: ClassVar[object] = object()
 
     function: Callable[[Shard], Any]
+    copied: bool = False  # whether the function might write again to arrays that it has yielded
 
 
 @dataclass(frozen=True)
@@ -145,6 +148,11 @@ class Plan:
     def on_values(self) -> bool:
         """Whether the stages order loaded values, not references."""
         return not isinstance(self.source, Source) and not self.seekable
+
+    @property
+    def may_wait(self) -> bool:
+        """Whether a value may be long in coming, even until the consumer has had the last."""
+        return isinstance(self.source, Generated) or any(plan.may_wait for plan in self.inputs)
 
     @property
     def countable(self) -> bool:

@@ -4,12 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack, closing
-from itertools import accumulate, islice
+from itertools import accumulate
 from typing import Any, NamedTuple
+
+import numpy as np
+import torch
 
 from tfbridge.order.deal import Reader
 from tfbridge.order.random import epoch_pair
 from tfbridge.order.refs import Refs
+from tfbridge.ragged import is_variable, mark_variable
+from tfbridge.runtime.monitor import Monitor
 from tfbridge.runtime.plan import Flattened, Generated, Mix, Plan, Shard
 from tfbridge.runtime.values import Value
 
@@ -35,10 +40,10 @@ Read = Callable[[Plan, int, Any], Generator[Item, None, None]]
 
 
 def produce(
-    plan: Plan, reader: Reader, read: Read, epoch: int, mark: Any
+    plan: Plan, reader: Reader, monitor: Monitor, read: Read, epoch: int, mark: Any
 ) -> Generator[Value, None, None]:
     if isinstance(plan.source, Generated):
-        return _generated(plan.source, reader, epoch, mark)
+        return _generated(plan.source, reader, monitor, epoch, mark)
     if isinstance(plan.source, Flattened):
         return _flattened(read(plan.inputs[0], epoch, mark), mark)
     assert isinstance(plan.source, Mix)
@@ -46,7 +51,7 @@ def produce(
 
 
 def _generated(
-    source: Generated, reader: Reader, epoch: int, mark: Any
+    source: Generated, reader: Reader, monitor: Monitor, epoch: int, mark: Any
 ) -> Generator[Value, None, None]:
     """A generator can only be resumed by running it again."""
     (start,) = mark or (0,)
@@ -54,13 +59,30 @@ def _generated(
         source.function(Shard(reader.index, reader.count, epoch, epoch_pair(0, epoch)[0]))
     )
     try:
-        for number, value in islice(enumerate(values), start, None):
+        number = 0
+        for value in values:
+            monitor.check_cancelled()
             if value is None:
                 raise TypeError("the generator yielded None, not an example")
-            yield Value(value, (epoch, reader.index, number), (number,))
+            if value is Generated.WAITING:
+                continue
+            if number >= start:
+                own = _copied(value) if source.copied else value
+                yield Value(own, (epoch, reader.index, number), (number,))
+            number += 1
     finally:
         if close := getattr(values, "close", None):
             close()
+
+
+def _copied(value: Any) -> Any:
+    if isinstance(value, np.ndarray):
+        return value.copy()
+    if isinstance(value, torch.Tensor):
+        return mark_variable(value.clone()) if is_variable(value) else value.clone()
+    if type(value) is dict:
+        return {name: _copied(item) for name, item in value.items()}
+    return type(value)(map(_copied, value)) if type(value) in (list, tuple) else value
 
 
 def _flattened(items: Generator[Item, None, None], mark: Any) -> Generator[Value, None, None]:

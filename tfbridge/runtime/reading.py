@@ -63,7 +63,9 @@ class Opened:
             fetch = partial(_from_inputs, [opened.loading for opened in inputs], first_files)
         else:
             read = partial(items, reader, monitor)
-            origin = self.values = Values(partial(produce, plan, reader, read), checkpoint)
+            origin = self.values = Values(
+                partial(produce, plan, reader, monitor, read), checkpoint, plan.may_wait
+            )
             self._resources.callback(self.values.close)
             fetch = _held
         self.order = order_over(plan, origin, reader, monitor.watch_shuffle)

@@ -66,7 +66,8 @@ class Values:
     the mark, the mark, what one value weighs in a buffer).
     """
 
-    def __init__(self, produce: Produce, checkpoint: Sequence[Any]) -> None:
+    def __init__(self, produce: Produce, checkpoint: Sequence[Any], may_wait: bool) -> None:
+        self._block_size = 1 if may_wait else _BLOCK
         self._produce = produce
         self._resumed = self._checkpoint = checkpoint or ((), -1, 0, (), 0)
         self._counts: dict[int, int] = dict(self._resumed[0])
@@ -117,7 +118,7 @@ class Values:
                     )
                     self._waiting.append((weakref.ref(block[-1][0]), checkpoint))
                     made += 1
-                    if len(block) == _BLOCK or time.monotonic() > deadline:
+                    if len(block) == self._block_size or time.monotonic() > deadline:
                         yield self._referred(block)
                         block, deadline = [], time.monotonic() + _BLOCK_SECONDS
         except Exception:

@@ -12,11 +12,10 @@ from typing import Any
 import torch
 import torch.utils.dlpack
 
-from tfbridge.combine import from_generator
 from tfbridge.dataset import Dataset, checked_function
 from tfbridge.errors import extra
 from tfbridge.ragged import Ragged
-from tfbridge.runtime.plan import Shard
+from tfbridge.runtime.plan import Generated, Plan, Shard
 
 _forked_after_use = False
 
@@ -53,7 +52,7 @@ def from_tensorflow(fn: Callable[[Shard], Any]) -> Dataset:
     Strings become bytes, ragged tensors `tb.Ragged`, and sparse ones sparse COO tensors.
     """
     cpu_tensorflow()
-    return from_generator(partial(_elements, checked_function(fn)))
+    return Dataset._of(Plan(Generated(partial(_elements, checked_function(fn)))))
 
 
 def _elements(build: Callable[[Shard], Any], shard: Shard) -> Iterator[Any]:
