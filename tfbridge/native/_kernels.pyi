@@ -11,6 +11,7 @@ class Fault(Exception):
     """Bad data in one row. `args` is (row, problem, column, found, step)."""
 
 def has_avx2() -> bool: ...
+def has_avx512() -> bool: ...
 def has_hardware_crc() -> bool: ...
 
 class Spans:
@@ -41,18 +42,17 @@ class FileTable:
     def __init__(self, count: int, /) -> None: ...
     def set(self, file: int, path: bytes, descriptor: int, size: int, mtime_ns: int, /) -> None: ...
     def read(
-        self, files: _Integers, starts: _Integers, offsets: _Integers, out: _Buffer, frames: bool, /
+        self, files: _Integers, starts: _Integers, offsets: _Integers, out: _Buffer, /
     ) -> None:
-        """Fill bytes `offsets[i]` to `offsets[i + 1]` of `out` from `starts[i]` of `files[i]`.
+        """Fill bytes `offsets[i]` to `offsets[i + 1]` of `out` from `starts[i]` of `files[i]`."""
 
-        With `frames`, each range is also checked as `checked_payloads` checks it.
-        """
+    def payloads(self, offsets: OffsetTable, files: _Integers, records: _Integers, /) -> Spans:
+        """Read these TFRecord frames, and check them as `checked_payloads` does."""
 
 class OffsetTable:
     def __init__(self, count: int, /) -> None: ...
     def set(self, file: int, offsets: _Integers, /) -> None: ...
-    def locate(self, files: _Integers, records: _Integers, /) -> tuple[_Integers, _Integers]:
-        """The `starts` and `offsets` with which `FileTable.read` fetches these records."""
+    def starts(self, files: _Integers, records: _Integers, /) -> _Integers: ...
 
 class Parsed:
     def value_offsets(self, column: int, /) -> _Integers: ...

@@ -33,18 +33,36 @@ T load(const uint8_t* from) {
   return value;
 }
 
-// TFBRIDGE_PORTABLE=1 turns off every CPU-specific kernel.
-inline bool portable_only() {
-  static const char* const setting = std::getenv("TFBRIDGE_PORTABLE");
-  static const bool portable = setting && std::strcmp(setting, "1") == 0;
-  return portable;
+// Starts loading bytes that are needed next. The hardware takes over on longer runs.
+inline void prefetch(Span bytes) {
+  for (size_t at = 0; at < bytes.size && at < 4096; at += 64) __builtin_prefetch(bytes.data + at);
 }
+
+// TFBRIDGE_PORTABLE=1 turns off every CPU-specific kernel, and =avx2 only those for AVX-512.
+inline bool portable_setting_is(const char* value) {
+  const char* const setting = std::getenv("TFBRIDGE_PORTABLE");
+  return setting && std::strcmp(setting, value) == 0;
+}
+
+inline bool portable_only() { return portable_setting_is("1"); }
 
 #if defined(__x86_64__)
 #define TFBRIDGE_AVX2 __attribute__((target("avx2,popcnt")))
+#define TFBRIDGE_AVX512                                                                     \
+  __attribute__((target("avx512f,avx512bw,avx512vl,avx512vbmi,avx512vbmi2,vpclmulqdq,bmi2," \
+                        "popcnt")))
 
 inline bool has_avx2() {
   static const bool found = !portable_only() && __builtin_cpu_supports("avx2");
+  return found;
+}
+
+// Ice Lake, Zen 4 and later. Earlier processors slow down when they run AVX-512.
+inline bool has_avx512() {
+  static const bool found =
+      has_avx2() && !portable_setting_is("avx2") && __builtin_cpu_supports("avx512bw") &&
+      __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512vbmi") &&
+      __builtin_cpu_supports("avx512vbmi2") && __builtin_cpu_supports("vpclmulqdq");
   return found;
 }
 
@@ -54,6 +72,7 @@ TFBRIDGE_AVX2 __attribute__((flatten)) void with_avx2(Loop&& loop) {
 }
 #else
 inline bool has_avx2() { return false; }
+inline bool has_avx512() { return false; }
 #endif
 
 // Runs a plain loop, compiled for the widest vectors that this CPU has.

@@ -20,6 +20,7 @@ NB_MODULE(_kernels, module) {
       fault_type);
 
   module.def("has_avx2", has_avx2);
+  module.def("has_avx512", has_avx512);
   module.def("has_hardware_crc", has_hardware_crc);
   bind_spans(module);
   bind_storage(module);

@@ -1,5 +1,7 @@
 #include <sys/mman.h>
 
+#include <utility>
+
 #include "bind.h"
 #include "crc32c.h"
 #include "files.h"
@@ -8,21 +10,87 @@
 namespace tfbridge {
 namespace {
 
-void check_frame(const Range& range) {
-  checked_payload({range.out, static_cast<size_t>(range.size)}, range.row);
-}
+// Each file's index: where its records start, and where the last one ends.
+struct OffsetTable {
+  std::vector<std::shared_ptr<Buffer>> offsets;
+
+  const uint8_t* entry(int64_t file, int64_t record) const {
+    const Buffer* index = offsets.at(file).get();
+    expect(index && record >= 0 && static_cast<size_t>(record) + 1 < index->size() / 8,
+           "a record is not in the index");
+    return index->data() + 8 * record;
+  }
+
+  std::vector<Range> ranges(const Integers& files, const Integers& records) const {
+    expect(files.size() == records.size(), "the lengths differ");
+    std::vector<Range> found(files.size());
+    for (size_t i = 0; i < found.size(); ++i) __builtin_prefetch(entry(files(i), records(i)));
+    for (size_t i = 0; i < found.size(); ++i) {
+      const uint8_t* const at = entry(files(i), records(i));
+      const int64_t start = load<int64_t>(at), stop = load<int64_t>(at + 8);
+      expect(0 <= start && start <= stop, "the index is out of order");
+      found[i] = {files(i), start, stop - start, nullptr, static_cast<int64_t>(i)};
+    }
+    return found;
+  }
+
+  auto starts(const Integers& files, const Integers& records) const {
+    std::vector<int64_t> found;
+    for (const Range& range : ranges(files, records)) found.push_back(range.start);
+    return to_array(std::move(found));
+  }
+};
+
+// Where a batch's records lie until it has been parsed.
+struct Workspace {
+  std::unique_ptr<uint8_t[]> bytes;
+  size_t capacity = 0;
+  std::vector<Block> lent;
+
+  // Gives each range a place. Sizes vary from batch to batch, so there is room to spare.
+  void arrange(std::vector<Range>& ranges) {
+    size_t size = 0;
+    for (const Range& range : ranges) size += range.size;
+    if (size > capacity || size < capacity / 8) {
+      bytes.reset(), capacity = 0;
+      bytes.reset(new uint8_t[size + size / 4]);
+      capacity = size + size / 4;
+    }
+    uint8_t* out = bytes.get();
+    for (Range& range : ranges) range.out = std::exchange(out, out + range.size);
+  }
+};
+
+// Fresh pages cost more to touch than to fill, so workspaces are used again. The GIL guards this.
+class Workspaces {
+ public:
+  std::shared_ptr<Workspace> take() {
+    if (spare_->empty()) spare_->push_back(std::make_unique<Workspace>());
+    Workspace* const taken = spare_->back().release();
+    spare_->pop_back();
+    return {taken, [spare = spare_](Workspace* returned) {
+              returned->lent.clear();
+              spare->emplace_back(returned);
+            }};
+  }
+
+ private:
+  using Spare = std::vector<std::unique_ptr<Workspace>>;
+  std::shared_ptr<Spare> spare_ = std::make_shared<Spare>();
+};
 
 // Entries are set once, under the GIL, before any call reads them.
 struct FileTable {
   std::vector<File> files;
   std::shared_ptr<BlockCache> cache = std::make_shared<BlockCache>();
+  Workspaces workspaces;
 
   void set(size_t index, const nb::bytes& path, int descriptor, int64_t size, int64_t modified_ns) {
     files.at(index) = {{path.c_str(), path.size()}, descriptor, size, modified_ns};
   }
 
   void read(const Integers& indexes, const Integers& starts, const Integers& offsets,
-            nb::handle object, bool frames) const {
+            nb::handle object) const {
     const Buffer out(object, true);
     const size_t count = indexes.size();
     expect(starts.size() == count && offsets.size() == count + 1, "the lengths differ");
@@ -36,27 +104,16 @@ struct FileTable {
       ranges[i] = {indexes(i), starts(i), last - first, out.data() + first,
                    static_cast<int64_t>(i)};
     }
-    read_ranges(files, *cache, std::move(ranges), frames ? check_frame : nullptr);
+    read_ranges(files, *cache, std::move(ranges));
   }
-};
 
-struct OffsetTable {
-  std::vector<std::shared_ptr<Buffer>> offsets;
-
-  auto locate(const Integers& files, const Integers& records) const {
-    expect(files.size() == records.size(), "the lengths differ");
-    std::vector<int64_t> starts(files.size()), packed(files.size() + 1);
-    GilRelease released(files.size() > 256);
-    for (size_t i = 0; i < files.size(); ++i) {
-      const Buffer* index = offsets.at(files(i)).get();
-      expect(index && records(i) >= 0 && static_cast<size_t>(records(i)) + 1 < index->size() / 8,
-             "a record is not in the index");
-      const uint8_t* entry = index->data() + 8 * records(i);
-      starts[i] = load<int64_t>(entry);
-      packed[i + 1] = packed[i] + load<int64_t>(entry + 8) - starts[i];
-    }
-    released.end();
-    return std::pair(to_array(std::move(starts)), to_array(std::move(packed)));
+  Spans payloads(const OffsetTable& table, const Integers& indexes, const Integers& records) {
+    expect(table.offsets.size() == files.size(), "the tables are of different files");
+    const std::shared_ptr<Workspace> workspace = workspaces.take();
+    WithoutGil released;
+    std::vector<Range> ranges = table.ranges(indexes, records);
+    workspace->arrange(ranges);
+    return {read_payloads(files, *cache, std::move(ranges), workspace->lent), workspace};
   }
 };
 
@@ -108,6 +165,7 @@ void bind_storage(nb::module_& module) {
     Spans payloads{std::vector<Span>(frames.items.size()), frames.owner};
     WithoutGil released;
     for (size_t i = 0; i < frames.items.size(); ++i) {
+      if (i + 1 < frames.items.size()) prefetch(frames.items[i + 1]);
       payloads.items[i] = checked_payload(frames.items[i], static_cast<int64_t>(i));
     }
     return payloads;
@@ -118,7 +176,8 @@ void bind_storage(nb::module_& module) {
       .def("__init__",
            [](FileTable* self, size_t count) { (new (self) FileTable)->files.resize(count); })
       .def("set", &FileTable::set)
-      .def("read", &FileTable::read);
+      .def("read", &FileTable::read)
+      .def("payloads", &FileTable::payloads);
   nb::class_<OffsetTable>(module, "OffsetTable")
       .def("__init__",
            [](OffsetTable* self, size_t count) { (new (self) OffsetTable)->offsets.resize(count); })
@@ -126,7 +185,7 @@ void bind_storage(nb::module_& module) {
            [](OffsetTable& table, size_t file, nb::handle offsets) {
              table.offsets.at(file) = std::make_shared<Buffer>(offsets);
            })
-      .def("locate", &OffsetTable::locate);
+      .def("starts", &OffsetTable::starts);
 }
 
 }  // namespace tfbridge

@@ -3,7 +3,7 @@
 #include <array>
 
 #if defined(__x86_64__)
-#include <nmmintrin.h>
+#include <immintrin.h>
 #define CRC_TARGET __attribute__((target("sse4.2")))
 #define CRC_WORD _mm_crc32_u64
 #define CRC_BYTE _mm_crc32_u8
@@ -29,8 +29,8 @@ namespace {
 
 using Table = std::array<uint32_t, 256>;
 
-uint32_t after_zero_bytes(uint32_t crc, size_t count) {
-  for (size_t bit = 0; bit < 8 * count; ++bit) crc = (crc >> 1) ^ (crc & 1 ? 0x82F63B78u : 0);
+constexpr uint32_t after_zero_bits(uint32_t crc, size_t count) {
+  for (size_t bit = 0; bit < count; ++bit) crc = (crc >> 1) ^ (crc & 1 ? 0x82F63B78u : 0);
   return crc;
 }
 
@@ -38,7 +38,7 @@ uint32_t after_zero_bytes(uint32_t crc, size_t count) {
 Table effects(int shift, size_t zero_bytes) {
   Table table{};
   for (uint32_t bit = 1; bit < 256; bit *= 2) {
-    const uint32_t effect = after_zero_bytes(bit << shift, zero_bytes);
+    const uint32_t effect = after_zero_bits(bit << shift, 8 * zero_bytes);
     for (uint32_t lower = 0; lower < bit; ++lower) table[bit + lower] = table[lower] ^ effect;
   }
   return table;
@@ -98,6 +98,37 @@ CRC_TARGET uint32_t hardware(uint64_t crc, const uint8_t* at, size_t size) {
 }
 #endif
 
+#if defined(__x86_64__)
+constexpr size_t kFoldedBytes = 256;
+
+// Carry-less multiplication moves 64 bytes forward by `kDistance`, to be added to the bytes there,
+// without changing the CRC of the whole.
+template <size_t kDistance>
+TFBRIDGE_AVX512 inline __m512i fold(__m512i earlier, __m512i later) {
+  constexpr int64_t kLow = after_zero_bits(1u << 31, 8 * kDistance + 31);
+  constexpr int64_t kHigh = after_zero_bits(1u << 31, 8 * kDistance - 33);
+  const __m512i factors = _mm512_set4_epi64(kHigh, kLow, kHigh, kLow);
+  return _mm512_clmulepi64_epi128(earlier, factors, 0x00) ^
+         _mm512_clmulepi64_epi128(earlier, factors, 0x11) ^ later;
+}
+
+TFBRIDGE_AVX512 uint32_t folded(uint32_t crc, const uint8_t* at, size_t size) {
+  __m512i lanes[4];
+  for (int i = 0; i < 4; ++i) lanes[i] = _mm512_loadu_si512(at + 64 * i);
+  lanes[0] ^= _mm512_maskz_set1_epi32(1, static_cast<int>(crc));
+  const uint8_t* const end = at + size;
+  for (at += 256; end - at >= 256; at += 256) {
+    for (int i = 0; i < 4; ++i) lanes[i] = fold<256>(lanes[i], _mm512_loadu_si512(at + 64 * i));
+  }
+  __m512i last = fold<64>(fold<128>(lanes[0], lanes[2]), fold<128>(lanes[1], lanes[3]));
+  for (; end - at >= 64; at += 64) last = fold<64>(last, _mm512_loadu_si512(at));
+  uint64_t words[8], sum = 0;
+  _mm512_storeu_si512(words, last);
+  for (const uint64_t word : words) sum = CRC_WORD(sum, word);
+  return hardware(sum, at, end - at);
+}
+#endif
+
 bool cpu_has_crc() {
 #if defined(__x86_64__)
   return __builtin_cpu_supports("sse4.2");
@@ -118,6 +149,9 @@ bool has_hardware_crc() {
 }
 
 uint32_t crc32c(Span bytes) {
+#if defined(__x86_64__)
+  if (bytes.size >= kFoldedBytes && has_avx512()) return ~folded(~0u, bytes.data, bytes.size);
+#endif
 #ifdef CRC_TARGET
   if (has_hardware_crc()) return ~hardware(~0u, bytes.data, bytes.size);
 #endif

@@ -129,13 +129,11 @@ inline size_t Parser::home(const Signature& signature) const {
   return ((mixed >> 32 | mixed << 32) + signature.tail) * 0xD6E8FEB86659FD93u >> (64 - slot_bits_);
 }
 
-inline int Parser::find(Span key, bool sequence) const {
-  const Signature wanted = sign(key, sequence);
+inline int Parser::find(Span key, const Signature& wanted) const {
   for (size_t at = home(wanted);; at = (at + 1) & (slots_.size() - 1)) {
     const auto& [has, column] = slots_[at];
     if (column < 0) return -1;
-    if (has.head == wanted.head && has.tail == wanted.tail &&
-        has.size_and_sequence == wanted.size_and_sequence &&
+    if (has == wanted &&
         (key.size <= 16 || std::memcmp(key.data, columns_[column].key.data(), key.size) == 0)) {
       return column;
     }
@@ -143,9 +141,15 @@ inline int Parser::find(Span key, bool sequence) const {
 }
 
 // Inlining all of it keeps the wire readers in registers.
-__attribute__((flatten)) void Parser::locate(Span record, int64_t row, Span* found) const {
+__attribute__((flatten)) void Parser::locate(Span record, int64_t row, Span* found,
+                                             Slot* previous) const {
+  size_t place = 0;
   const auto note = [&](bool sequence, Span key, Span value) {
-    const int c = find(key, sequence);
+    // Most writers keep their keys in one order, so try what the record before had here.
+    Slot& guess = previous[place++ % kRemembered];
+    const Signature signature = sign(key, sequence);
+    if (!(guess.signature == signature) || key.size > 16) guess = {signature, find(key, signature)};
+    const int c = guess.column;
     if (c < 0 && closed_) throw Fault{row, "unknown"};
     if (c >= 0 && (value.size || sequence || columns_[c].variable)) found[c] = value;
     return true;
@@ -157,15 +161,17 @@ std::vector<Cells> Parser::parse(const std::vector<Span>& records,
                                  const std::vector<uint8_t*>& outputs) const {
   std::vector<Cells> cells(columns_.size());
   std::vector<Span> found(columns_.size());
+  Slot previous[kRemembered];
   std::vector<int64_t> floats, integers, others;
   for (size_t c = 0; c < columns_.size(); ++c) {
     const bool scalar = columns_[c].direct() && columns_[c].count == 1;
     (!scalar ? others : columns_[c].kind == Kind::kFloat ? floats : integers).push_back(c);
   }
   for (int64_t row = 0; row < static_cast<int64_t>(records.size()); ++row) {
+    if (row + 2 < static_cast<int64_t>(records.size())) prefetch(records[row + 2]);
     // Locate first and decode after: the last entry of a key wins, and earlier ones go unchecked.
     std::fill(found.begin(), found.end(), Span{});
-    locate(records[row], row, found.data());
+    locate(records[row], row, found.data(), previous);
     for (const int64_t c : floats) {
       uint8_t* out = outputs[c] + 4 * row;
       if (!decode_one_float(found[c], out)) decode_direct(columns_[c], found[c], {row, c}, out);

@@ -45,17 +45,24 @@ class Parser {
  private:
   // A key's first and last eight bytes, which with its length identify any key up to 16 bytes.
   struct Signature {
-    uint64_t head = 0, tail = 0, size_and_sequence = 0;
+    uint64_t head = 0, tail = 0, size_and_sequence = ~uint64_t{0};
+
+    bool operator==(const Signature& other) const {
+      return !((head ^ other.head) | (tail ^ other.tail) |
+               (size_and_sequence ^ other.size_and_sequence));
+    }
   };
   struct Slot {
     Signature signature;
     int column = -1;
   };
 
+  static constexpr size_t kRemembered = 256;
+
   static Signature sign(Span key, bool sequence);
   size_t home(const Signature& signature) const;
-  int find(Span key, bool sequence) const;
-  void locate(Span record, int64_t row, Span* found) const;
+  int find(Span key, const Signature& wanted) const;
+  void locate(Span record, int64_t row, Span* found, Slot* previous) const;
 
   std::vector<Column> columns_;
   std::vector<Slot> slots_;

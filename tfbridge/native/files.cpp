@@ -10,6 +10,8 @@
 #include <cerrno>
 #include <tuple>
 
+#include "framing.h"
+
 namespace tfbridge {
 namespace {
 
@@ -76,12 +78,12 @@ void read_whole(int descriptor, const Range& range) {
 }
 
 // Reads the first range and as many close neighbours as one call can take; returns the next.
-const Range* read_neighbours(int descriptor, const Range* first, const Range* end) {
+Range* read_neighbours(int descriptor, Range* first, Range* end) {
   uint8_t discarded[kMaxGap];
   iovec pieces[kMaxPieces];
   size_t count = 0;
   int64_t position = first->start;
-  const Range* next = first;
+  Range* next = first;
   for (; next != end && count + 2 <= kMaxPieces; ++next) {
     const int64_t gap = next->start - position;
     if (gap < 0 || gap > kMaxGap || position - first->start > kMaxCallBytes) break;
@@ -102,13 +104,44 @@ const Range* read_neighbours(int descriptor, const Range* first, const Range* en
   return next;
 }
 
+// Calls visit(first, last) for each run of ranges as soon as it has been read.
+template <class Visit>
+void read_runs(const std::vector<File>& files, BlockCache& cache, std::vector<Range>& ranges,
+               std::vector<Block>* lent, Visit visit) {
+  std::sort(ranges.begin(), ranges.end(), [](const Range& a, const Range& b) {
+    return std::tie(a.file, a.start) < std::tie(b.file, b.start);
+  });
+  cache.note_batch(ranges.size());
+  Range* const end = ranges.data() + ranges.size();
+  for (Range* next = ranges.data(); next != end;) {
+    Range* const file_end =
+        std::find_if(next, end, [&](const Range& range) { return range.file != next->file; });
+    const File& file = files[next->file];
+    Opened opened;
+    const int descriptor =
+        file.descriptor >= 0 ? file.descriptor : opened.open_unchanged(file, next->row);
+    // A file may be overwritten in place. Looking is always worth it beside a larger read.
+    thread_local unsigned turn = 0;
+    if (file.descriptor >= 0 &&
+        (file_end - next >= 4 || next->size > kSmallRecord || ++turn % 5 == 0)) {
+      check_unchanged(descriptor, file, next->row);
+    }
+    while (next != file_end) {
+      Range* const first = next;
+      next = cache.serve(descriptor, first, file_end, lent);
+      if (next == first) next = read_neighbours(descriptor, first, file_end);
+      visit(first, next);
+    }
+  }
+}
+
 }  // namespace
 
 void BlockCache::earn(int64_t calls_saved) {
   if (credit_.load(std::memory_order_relaxed) < kMostCredit) credit_ += calls_saved;
 }
 
-const Range* BlockCache::serve(int descriptor, const Range* first, const Range* end) {
+Range* BlockCache::serve(int descriptor, Range* first, Range* end, std::vector<Block>* lent) {
   const int64_t block = first->start / kBlockBytes, start = block * kBlockBytes;
   int64_t wanted = 0;
   const Range* last = first;
@@ -130,50 +163,41 @@ const Range* BlockCache::serve(int descriptor, const Range* first, const Range* 
   Slot& slot = slots_[place];
   const std::lock_guard lock(slot.mutex);
   if (absent) {
-    if (!slot.bytes) slot.bytes.reset(new uint8_t[kBlockBytes + kSmallRecord]);
+    if (slot.bytes.use_count() != 1) slot.bytes.reset(new uint8_t[kBlockBytes + kSmallRecord]);
+    std::atomic_thread_fence(std::memory_order_acquire);  // after the last borrower's reads
     keys_[place] = key;
     slot.size = read_at(descriptor, slot.bytes.get(), kBlockBytes + kSmallRecord, start);
   }
   if (keys_[place] != key) return first;  // another thread replaced it meanwhile
-  const Range* next = first;
+  if (lent) lent->push_back(slot.bytes);
+  Range* next = first;
   for (; next != last && next->start + next->size <= start + slot.size; ++next) {
-    if (next + 1 != last) {
-      const uint8_t* soon = &slot.bytes[next[1].start - start];
-      for (int64_t at = 0; at < next[1].size; at += 64) __builtin_prefetch(soon + at);
+    uint8_t* const cached = &slot.bytes[next->start - start];
+    if (lent) {
+      next->out = cached;
+    } else {
+      std::memcpy(next->out, cached, next->size);
     }
-    std::memcpy(next->out, &slot.bytes[next->start - start], next->size);
   }
   earn(next - first);
   return next;
 }
 
-void read_ranges(const std::vector<File>& files, BlockCache& cache, std::vector<Range> ranges,
-                 void (*check)(const Range&)) {
-  std::sort(ranges.begin(), ranges.end(), [](const Range& a, const Range& b) {
-    return std::tie(a.file, a.start) < std::tie(b.file, b.start);
+void read_ranges(const std::vector<File>& files, BlockCache& cache, std::vector<Range> ranges) {
+  read_runs(files, cache, ranges, nullptr, [](Range*, Range*) {});
+}
+
+std::vector<Span> read_payloads(const std::vector<File>& files, BlockCache& cache,
+                                std::vector<Range> ranges, std::vector<Block>& lent) {
+  std::vector<Span> payloads(ranges.size());
+  read_runs(files, cache, ranges, &lent, [&](const Range* range, const Range* last) {
+    for (; range != last; ++range) {
+      if (range + 1 != last) prefetch({range[1].out, static_cast<size_t>(range[1].size)});
+      const Span frame{range->out, static_cast<size_t>(range->size)};
+      payloads[range->row] = checked_payload(frame, range->row);
+    }
   });
-  cache.note_batch(ranges.size());
-  const Range* const end = ranges.data() + ranges.size();
-  for (const Range* next = ranges.data(); next != end;) {
-    const Range* const file_end =
-        std::find_if(next, end, [&](const Range& range) { return range.file != next->file; });
-    const File& file = files[next->file];
-    Opened opened;
-    const int descriptor =
-        file.descriptor >= 0 ? file.descriptor : opened.open_unchanged(file, next->row);
-    // A file may be overwritten in place. Looking is always worth it beside a larger read.
-    thread_local unsigned turn = 0;
-    if (file.descriptor >= 0 &&
-        (file_end - next >= 4 || next->size > kSmallRecord || ++turn % 5 == 0)) {
-      check_unchanged(descriptor, file, next->row);
-    }
-    while (next != file_end) {
-      const Range* read = next;
-      next = cache.serve(descriptor, read, file_end);
-      if (next == read) next = read_neighbours(descriptor, read, file_end);
-      for (; check && read != next; ++read) check(*read);
-    }
-  }
+  return payloads;
 }
 
 }  // namespace tfbridge

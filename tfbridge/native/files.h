@@ -25,13 +25,16 @@ struct Range {
   int64_t row;
 };
 
+using Block = std::shared_ptr<uint8_t[]>;
+
 // Recently read blocks of files. A shuffle buffer takes small records from the same stretch of a
-// file over many batches, and copying one from here costs a tenth of a system call.
+// file over many batches, and taking one from here costs a tenth of a system call.
 class BlockCache {
  public:
   // Serves `first` and the ranges after it in the same block, if that block is here or is worth
-  // reading. Returns the first range that it did not serve.
-  const Range* serve(int descriptor, const Range* first, const Range* end);
+  // reading. Returns the first range that it did not serve. With `lent`, nothing is copied: the
+  // ranges are pointed into the block, which stays as it is while `lent` holds it.
+  Range* serve(int descriptor, Range* first, Range* end, std::vector<Block>* lent);
   // Lets an order that rarely hits try again now and then.
   void note_batch(size_t ranges) { earn(static_cast<int64_t>(ranges / 32)); }
 
@@ -39,7 +42,7 @@ class BlockCache {
   struct Slot {
     std::mutex mutex;
     int64_t size = 0;
-    std::unique_ptr<uint8_t[]> bytes;
+    Block bytes;
   };
 
   void earn(int64_t calls_saved);
@@ -53,9 +56,12 @@ class BlockCache {
   std::atomic<int64_t> credit_{1024};
 };
 
-// Throws Fault: "short", "changed", or "errno" with the number in `found`. `check`, if given,
-// sees each range while it is still in the processor's cache.
-void read_ranges(const std::vector<File>& files, BlockCache& cache, std::vector<Range> ranges,
-                 void (*check)(const Range&));
+// Both throw Fault: "short", "changed", or "errno" with the number in `found`.
+void read_ranges(const std::vector<File>& files, BlockCache& cache, std::vector<Range> ranges);
+
+// Reads a TFRecord frame from each range, checks it while it is still in the processor's cache, and
+// returns each row's payload. That lies in the range's `out`, or in a block added to `lent`.
+std::vector<Span> read_payloads(const std::vector<File>& files, BlockCache& cache,
+                                std::vector<Range> ranges, std::vector<Block>& lent);
 
 }  // namespace tfbridge

@@ -1,9 +1,9 @@
 #include <algorithm>
-#include <array>
 #include <cmath>
 #include <optional>
 
-#include "image.h"
+#include "resize_avx512.h"
+#include "taps.h"
 
 #if defined(__x86_64__)
 #include <immintrin.h>
@@ -11,26 +11,6 @@
 
 namespace tfbridge {
 namespace {
-
-// An output position's two neighbours in the input, and how far it lies towards the second.
-struct Tap {
-  int64_t lower, upper;
-  float weight;
-};
-
-std::vector<Tap> axis_taps(int64_t from, int64_t to, Method method, bool mirrored) {
-  const float ratio = static_cast<float>(from) / static_cast<float>(to);
-  const bool centred = method == Method::kBilinear || method == Method::kNearest;
-  const auto inside = [&](float at) { return std::clamp<int64_t>(at, 0, from - 1); };
-  std::vector<Tap> taps(to);
-  for (int64_t i = 0; i < to; ++i) {
-    float at = (static_cast<float>(i) + (centred ? 0.5f : 0.f)) * ratio;
-    if (method == Method::kBilinear) at -= 0.5f;
-    const float below = std::floor(at);
-    taps[mirrored ? to - 1 - i : i] = {inside(below), inside(std::ceil(at)), at - below};
-  }
-  return taps;
-}
 
 // Interpolates one input row to the output's width.
 class RowResizer {
@@ -141,17 +121,14 @@ void finish_streaming() {}
 
 // What bilinear resizing works out beforehand, kept while the images stay alike.
 struct BilinearPlan {
-  using Key = std::array<int64_t, 9>;
-  Key key;
+  ResizeKey key;
   RowResizer resizer;
   std::vector<Tap> rows;
   std::vector<float> cache;
 
   static BilinearPlan& get(const Image& image, Method method, bool mirrored, const Output& out) {
     thread_local std::optional<BilinearPlan> last;
-    const Key key{image.height,   image.width, image.channels, image.pixel_stride,
-                  image.is_float, out.height,  out.width,      static_cast<int>(method),
-                  mirrored};
+    const ResizeKey key = resize_key(image, method, mirrored, out);
     if (!last || last->key != key) {
       last =
           BilinearPlan{key, RowResizer(image, axis_taps(image.width, out.width, method, mirrored)),
@@ -295,6 +272,7 @@ void resize(const Image& image, Method method, bool mirrored, Scaling scaling, c
     if (method == Method::kNearest || method == Method::kTf1Nearest) {
       return nearest<From, To>(image, method, mirrored, out);
     }
+    if (bilinear_avx512(image, method, mirrored, scaling, out)) return;
     bilinear<From, To>(image, method, mirrored, scaling, out);
   });
 }

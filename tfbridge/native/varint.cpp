@@ -74,6 +74,57 @@ TFBRIDGE_AVX2 bool decode_windows(Span run, int64_t* out, size_t count) {
   while (continued && at < run.end()) continued = *at++ >> 7;
   return decode_one_by_one({at, static_cast<size_t>(run.end() - at)}, out, out_end - out);
 }
+
+TFBRIDGE_AVX512 inline void store_widened(__m512i values, size_t count, int64_t* out) {
+  const unsigned wanted = _bzhi_u32(0xffff, static_cast<unsigned>(count));
+  const __m256i halves[] = {_mm512_maskz_extracti64x4_epi64(15, values, 0),
+                            _mm512_maskz_extracti64x4_epi64(15, values, 1)};
+  _mm512_mask_storeu_epi64(out, wanted & 255, _mm512_maskz_cvtepu32_epi64(255, halves[0]));
+  _mm512_mask_storeu_epi64(out + 8, wanted >> 8, _mm512_maskz_cvtepu32_epi64(255, halves[1]));
+}
+
+// Decodes the values that end in the next 64 bytes, 16 at a time. At a value above 28 bits, or at
+// anything malformed, it leaves the rest to `decode_windows`.
+TFBRIDGE_AVX512 bool decode_lines(Span run, int64_t* out, size_t count) {
+  const __m512i lane_numbers =
+      _mm512_set_epi32(15, 14, 13, 12, 11, 10, 9, 8, 7, 6, 5, 4, 3, 2, 1, 0);
+  const __m512i in_each_byte = _mm512_mullo_epi32(lane_numbers, _mm512_set1_epi32(0x01010101));
+  const __m512i within_lane = _mm512_set1_epi32(0x03020100);
+  const __m512i positions =
+      _mm512_add_epi8(_mm512_mullo_epi32(lane_numbers, _mm512_set1_epi32(0x04040404)), within_lane);
+  while (run.size) {
+    const uint64_t present = _bzhi_u64(~uint64_t{0}, run.size < 64 ? run.size : 64);
+    const __m512i bytes = _mm512_maskz_loadu_epi8(present, run.data);
+    const uint64_t more = _mm512_movepi8_mask(bytes), ends = present & ~more;
+    const uint64_t pairs = more & more >> 1;
+    const size_t found = __builtin_popcountll(ends);
+    if (!found || found > count || pairs & pairs >> 2) return decode_windows(run, out, count);
+    if (found == 64) {
+      for (size_t i = 0; i < 64; i += 8) {
+        const __m128i eight = _mm_loadl_epi64(reinterpret_cast<const __m128i*>(run.data + i));
+        _mm512_storeu_si512(out + i, _mm512_maskz_cvtepu8_epi64(255, eight));
+      }
+    } else {
+      const __m512i starts = _mm512_maskz_compress_epi8(ends << 1 | 1, positions);
+      for (size_t done = 0; done < found; done += 16) {
+        const __m512i wanted = _mm512_add_epi8(in_each_byte, _mm512_set1_epi8(done));
+        const __m512i places = _mm512_maskz_permutexvar_epi8(~0ull, wanted, starts);
+        __m512i lanes =
+            _mm512_maskz_permutexvar_epi8(~0ull, _mm512_add_epi8(places, within_lane), bytes);
+        const __m512i last_bytes = ~lanes & _mm512_set1_epi8(-128);
+        lanes &= (last_bytes ^ _mm512_sub_epi32(last_bytes, _mm512_set1_epi32(1))) &
+                 _mm512_set1_epi8(127);
+        lanes = _mm512_maddubs_epi16(_mm512_set1_epi16(static_cast<int16_t>(0x8001)), lanes);
+        lanes = _mm512_madd_epi16(lanes, _mm512_set1_epi32(0x40000001));
+        store_widened(lanes, found - done, out + done);
+      }
+    }
+    const size_t used = 64 - __builtin_clzll(ends);
+    run = {run.data + used, run.size - used};
+    out += found, count -= found;
+  }
+  return count == 0;
+}
 #endif
 
 }  // namespace
@@ -92,6 +143,7 @@ int64_t count_varints(Span run) {
 
 bool decode_varints(Span run, int64_t* out, size_t count) {
 #if defined(__x86_64__)
+  if (count >= 8 && has_avx512()) return decode_lines(run, out, count);
   if (count >= 8 && has_avx2()) return decode_windows(run, out, count);
 #endif
   return decode_one_by_one(run, out, count);

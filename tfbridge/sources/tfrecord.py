@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Generator, Iterator, Mapping
-from contextlib import closing, contextmanager
+from contextlib import closing
 from dataclasses import replace
 from itertools import islice
 
@@ -134,16 +134,13 @@ class TFRecordSource(StoredSource):
             raise self._wrong_index(file, f"the file has only {reached} records")
 
     def load(self, refs: Refs, memory: Memory) -> Columns:
-        with _checksum_errors():
-            if refs.held is not None:
-                payloads = native.checked_payloads(native.Spans.of(refs.held.tolist()))
+        try:
+            if refs.held is None:
+                payloads = self._ranges.payloads(self._offsets, refs.file, refs.record)
             else:
-                starts, offsets = self._offsets.locate(refs.file, refs.record)
-                block = memory.scratch([int(offsets[-1])], np.uint8)
-                self._ranges.read(refs.file, starts, offsets, block, frames=True)
-                payloads = native.Spans.cut(block, offsets).trimmed(
-                    framing.HEADER_BYTES, framing.FOOTER_BYTES
-                )
+                payloads = native.checked_payloads(native.Spans.of(refs.held.tolist()))
+        except native.Fault as fault:
+            raise _bad_frame(fault) from None
         return (
             self._parser.parse(payloads, memory) if self._parser else {"record": payloads.copies()}
         )
@@ -155,7 +152,7 @@ class TFRecordSource(StoredSource):
         return "tfrecord"
 
     def offsets(self, refs: Refs) -> list[int]:
-        found = self._offsets.locate(refs.file, refs.record)[0] if self.seekable else refs.offset
+        found = self._offsets.starts(refs.file, refs.record) if self.seekable else refs.offset
         return [*found.tolist()]
 
     def keys(self, refs: Refs) -> list[str]:
@@ -205,15 +202,9 @@ class TFRecordSource(StoredSource):
         return record_index.wrong_index(self._listed[file], self._data[file], reason)
 
 
-@contextmanager
-def _checksum_errors() -> Iterator[None]:
-    try:
-        yield
-    except native.Fault as fault:
-        row, problem = fault.args[:2]
-        raise RowError(
-            CorruptDataError, row, f"{_FRAME_PROBLEMS[problem]}; {framing.REMEDY}"
-        ) from None
+def _bad_frame(fault: native.Fault) -> RowError:
+    row, problem = fault.args[:2]
+    return RowError(CorruptDataError, row, f"{_FRAME_PROBLEMS[problem]}; {framing.REMEDY}")
 
 
 def _payloads(file: DataFile, compression: str | None) -> Iterator[tuple[int, bytes | Error]]:
@@ -222,14 +213,15 @@ def _payloads(file: DataFile, compression: str | None) -> Iterator[tuple[int, by
             for row in range(len(frames.bounds) - 1):
                 record, bounds = frames.first_record + row, frames.bounds[row : row + 2]
                 try:
-                    with _checksum_errors():
-                        payload = native.checked_payloads(native.Spans.cut(frames.block, bounds))[0]
-                    yield record, payload
-                except RowError as error:
-                    offset = frames.block_offset + int(bounds[0])
+                    yield record, native.checked_payloads(native.Spans.cut(frames.block, bounds))[0]
+                except native.Fault as fault:
+                    offset, problem = (
+                        frames.block_offset + int(bounds[0]),
+                        _bad_frame(fault).problem,
+                    )
                     yield (
                         record,
-                        error.kind.at(file.name, error.problem, record=record, offset=offset),
+                        CorruptDataError.at(file.name, problem, record=record, offset=offset),
                     )
 
 

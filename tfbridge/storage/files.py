@@ -147,26 +147,36 @@ class RangeReader:
         starts: NDArray[np.int64],
         offsets: NDArray[np.int64],
         out: NDArray[Any],
-        *,
-        frames: bool = False,
     ) -> None:
-        """Fill bytes `offsets[i]` to `offsets[i + 1]` of `out` from `starts[i]` of `files[i]`.
-
-        With `frames`, each range is checked as a TFRecord frame; a bad one raises `native.Fault`.
-        """
+        """Fill bytes `offsets[i]` to `offsets[i + 1]` of `out` from `starts[i]` of `files[i]`."""
         if self._remote and any(file in self._remote for file in files.tolist()):
             self._read_one_by_one(files.tolist(), starts.tolist(), offsets.tolist(), out)
             return
         try:
-            self._table.read(files, starts, offsets, out, frames)
+            self._table.read(files, starts, offsets, out)
         except native.Fault as fault:
-            row, problem, _, number, _ = fault.args
-            file = self._files[files[row]]
-            if problem == "errno":
-                raise OSError(number, os.strerror(number), file.name) from None
-            if problem in ("short", "changed"):
-                raise file.changed() from None
-            raise
+            raise self._explained(fault, files) from None
+
+    def read_one(self, file: int, start: int, size: int) -> NDArray[np.uint8]:
+        out, numbers = np.empty(size, np.uint8), np.array([file, start, 0, size])
+        self.read(numbers[:1], numbers[1:2], numbers[2:], out)
+        return out
+
+    def payloads(
+        self, offsets: native.OffsetTable, files: NDArray[np.int64], records: NDArray[np.int64]
+    ) -> native.Spans:
+        """The checked payloads of local TFRecord frames. A bad one raises `native.Fault`."""
+        try:
+            return self._table.payloads(offsets, files, records)
+        except native.Fault as fault:
+            raise self._explained(fault, files) from None
+
+    def _explained(self, fault: native.Fault, files: NDArray[np.int64]) -> Exception:
+        row, problem, _, number, _ = fault.args
+        file = self._files[files[row]]
+        if problem == "errno":
+            return OSError(number, os.strerror(number), file.name)
+        return file.changed() if problem in ("short", "changed") else native.Fault(*fault.args)
 
     def _read_one_by_one(
         self, files: list[int], starts: list[int], offsets: list[int], out: NDArray[Any]
