@@ -7,8 +7,8 @@ import threading
 from collections.abc import Callable
 from itertools import product
 
+import deflate
 import numpy as np
-from isal import igzip_lib
 
 from tfbridge.runtime.memory import Array
 from tfbridge.sources.hdf5.layout import Access, Storage
@@ -40,13 +40,13 @@ class Slab:
 def inflated(ranges: RangeReader, file: int, table: Table, storage: Storage, slab: int) -> Array:
     """One slab, read without h5py. Raises ValueError if one is damaged."""
     shape = storage.chunk_shape
+    if shape[1:] == table.row_shape:
+        return _chunk(ranges.read_one(file, *storage.chunks[slab].tolist()), table, storage)
     corners = list(product(*map(range, [0] * len(shape), table.row_shape, shape[1:])))
     chunks = storage.chunks[slab * len(corners) : (slab + 1) * len(corners)]
     offsets = np.concatenate([[0], np.cumsum(chunks[:, 1])])
     stored = np.empty(offsets[-1], np.uint8)
     ranges.read(np.full(len(chunks), file), chunks[:, 0], offsets, stored)
-    if shape[1:] == table.row_shape:
-        return _chunk(stored, table, storage)
     rows = np.empty((shape[0], *table.row_shape), table.dtype)
     for corner, start, stop in zip(corners, offsets, offsets[1:], strict=False):
         part = rows[:, *(slice(at, at + size) for at, size in zip(corner, shape[1:], strict=True))]
@@ -60,12 +60,11 @@ def _chunk(stored: Array, table: Table, storage: Storage) -> Array:
         return stored.view(table.dtype).reshape(-1, *table.row_shape)
     itemsize = table.dtype.itemsize
     size = math.prod(storage.chunk_shape) * itemsize
-    stream = igzip_lib.IgzipDecompressor(flag=igzip_lib.DECOMP_ZLIB)
     try:
-        content = np.frombuffer(stream.decompress(stored.data, size + 1), np.uint8)
-    except igzip_lib.IsalError as error:  # type: ignore[misc]
-        raise ValueError(error) from None
-    if not stream.eof or len(content) != size:
+        content = np.frombuffer(deflate.zlib_decompress(stored.data, size), np.uint8)
+    except deflate.DeflateError:
+        content = stored[:0]
+    if len(content) != size:
         raise ValueError(f"it does not inflate to {size:,} bytes")
     if storage.access == Access.SHUFFLED_GZIP and itemsize > 1:
         planes, content = content.reshape(itemsize, -1), np.empty(size, np.uint8)
