@@ -47,19 +47,25 @@ def _segment_end(head: bytes) -> int:
     return 0 if length == unknown else at + width + length
 
 
-def open_video(file: DataFile) -> tuple[av.container.InputContainer, av.video.stream.VideoStream]:
-    """The container, and the video stream that FFmpeg would pick."""
+def open_video(
+    file: DataFile, *, probe: bool = True
+) -> tuple[av.container.InputContainer, av.video.stream.VideoStream]:
+    """The container, and the video stream that FFmpeg would pick.
+
+    To `probe`, FFmpeg decodes some frames. Without that, the stream's properties are unreliable.
+    """
     name = _demuxer(file.head(HEAD_BYTES), file.stamp().size)
     limit = {"max_pixels": str(MAX_PIXELS)}
     container = av.open(
         file.open() if file.remote else f"file:{file.location}",
         "r",
         format=name,
-        options=limit,
+        options=limit if probe else {**limit, "skip_frame": "all"},
         container_options={
             "protocol_whitelist": "file",
             "format_whitelist": name,
             "enable_drefs": "0",
+            **({} if probe else {"probesize": "32"}),
         },
         metadata_errors="replace",
     )
@@ -68,7 +74,7 @@ def open_video(file: DataFile) -> tuple[av.container.InputContainer, av.video.st
         if not isinstance(stream, av.video.stream.VideoStream) or stream.codec_context is None:
             raise BadVideoError("it has no video stream that this FFmpeg can decode")
         codec = stream.codec_context
-        if not 0 < codec.height * codec.width <= MAX_PIXELS:
+        if probe and not 0 < codec.height * codec.width <= MAX_PIXELS:
             raise BadVideoError(
                 f"its frames are unreadable, or above the limit of {MAX_PIXELS:,} pixels"
             )

@@ -72,9 +72,9 @@ class Decoder:
 
     def _decode(self, key: Integers | None, first: int) -> Generator[tuple[int, Any], None, None]:
         """(index, frame), ending early if the frames do not come as the table says."""
-        container, stream = open_video(self._file)
+        probe = self._table.needs_probe or not self._shortcuts
+        container, stream = open_video(self._file, probe=probe)
         with container:
-            self._stored_size = stream.codec_context.height, stream.codec_context.width
             if not self._shortcuts:
                 frames = self._straight(packets_of(container, stream), stream.codec_context)
             else:
@@ -127,7 +127,7 @@ class Decoder:
 
     def _pixels(self, frame: Any) -> Array:
         turns = round(frame.rotation / 90) % 4
-        height, width = self._size[:: -1 if turns % 2 else 1] if self._size else self._stored_size
+        height, width = self._size[:: -1 if turns % 2 else 1] if self._size else self._table.size
         rgb = _thread.reformatter.reformat(
             frame,
             width,

@@ -26,6 +26,8 @@ class FrameTable:
     """Packets are numbered in the file's order, and frames in the order they are shown."""
 
     time_base: Fraction
+    size: tuple[int, int]  # as stored, before any rotation
+    needs_probe: bool
     frames: Integers  # for each: its packet, its time
     keys: Integers  # for each key frame: its packet, its frame, its place in the file, its time
 
@@ -59,12 +61,19 @@ def packets_of(container: Any, stream: Any) -> Iterator[Any]:
 
 
 def frame_table(file: DataFile) -> FrameTable:
-    cached = cache.Entry("video frames", file.location, (tuple(file.stamp()), av.__version__))
+    cached = cache.Entry("video table", file.location, (tuple(file.stamp()), av.__version__))
     numbers = cached.load()
     if numbers is None:
         numbers = cached.save(_built(file))
-    frames, keys = np.split(numbers[3:], [2 * numbers[2]])
-    return FrameTable(Fraction(*numbers[:2].tolist()), frames.reshape(-1, 2), keys.reshape(-1, 4))
+    numerator, denominator, height, width, needs_probe, count = numbers[:6].tolist()
+    frames, keys = np.split(numbers[6:], [2 * count])
+    return FrameTable(
+        Fraction(numerator, denominator),
+        (height, width),
+        bool(needs_probe),
+        frames.reshape(-1, 2),
+        keys.reshape(-1, 4),
+    )
 
 
 def _built(file: DataFile) -> Integers:
@@ -93,6 +102,10 @@ def _built(file: DataFile) -> Integers:
         simple = name in _ONE_FRAME_A_PACKET and container.format.name != "avi"
         interlaced = getattr(codec, "field_order", 0) > 1
         shown = _listed(packets, codec.has_b_frames) if simple and not interlaced else None
+        size = codec.height, codec.width
+        # These codecs describe themselves in the header, and a lone stream needs no choosing.
+        lone = len(container.streams.video) == 1
+        needs_probe = shown is None or name not in ("h264", "hevc") or not lone
         time_base, rate = stream.time_base or Fraction(1), stream.guessed_rate or Fraction(25)
     shown = _decoded(file) if shown is None else shown
     if not len(shown):
@@ -104,7 +117,7 @@ def _built(file: DataFile) -> Integers:
     key = packets[shown[key_frames]]
     seek_times = np.where(key[:, 0] == _NO_TIME, key[:, 1], key[:, 0])
     keys = np.stack([shown[key_frames], key_frames, key[:, 2], seek_times], axis=1)
-    header = [time_base.numerator, time_base.denominator, len(shown)]
+    header = [time_base.numerator, time_base.denominator, *size, needs_probe, len(shown)]
     return np.concatenate([header, np.stack([shown, times], axis=1).ravel(), keys.ravel()])
 
 
