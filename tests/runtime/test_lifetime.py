@@ -145,6 +145,17 @@ def test_released_memory_is_used_again():
     assert heap.empty([1 << 20], np.uint8).ctypes.data == address
 
 
+def test_released_memory_of_many_sizes_does_not_pile_up():
+    heap = memory.Memory()
+    tracemalloc.start()
+    try:
+        for kilobytes in range(1000, 4000, 50):
+            heap.empty([kilobytes << 10], np.uint8)
+        assert tracemalloc.get_traced_memory()[0] < 2.2 * (4 << 20)
+    finally:
+        tracemalloc.stop()
+
+
 def test_large_arrays_are_loaded_straight_into_shared_memory(images):
     seen = images.batch(4).map(lambda batch: {"shared": batch["pixels"].is_shared()})
     assert next(iter(loader(seen, 1))) == {"shared": True}

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import math
+import threading
 import weakref
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -16,27 +18,69 @@ Array: TypeAlias = NDArray[Any]
 
 LARGE_BYTES = 1 << 17
 _ALIGNMENT = 64
-_SPARES_OF_ONE_SIZE = 8
+_MOST_SPARES = 64
 
 # NumPy has no bfloat16, so its bits travel under this type until they become a tensor.
 BFLOAT16 = np.dtype([("bfloat16", np.uint16)])
 
 
+@cache
 def numpy_dtype(dtype: torch.dtype) -> np.dtype[Any]:
     return BFLOAT16 if dtype == torch.bfloat16 else np.dtype(str(dtype).removeprefix("torch."))
 
 
-class Memory:
-    """Ordinary memory.
+class _Lease(weakref.ref[Array]):
+    """Watches the array through which a block is in use."""
 
-    Fresh pages cost more to touch than most batches cost to fill, so a large block is used again,
-    but only once nothing refers to any part of it.
-    """
+    __slots__ = ("block",)
+    block: memoryview
+
+
+class _Blocks:
+    """Fresh pages cost more to touch than most batches cost to fill, so large blocks are used
+    again, each once nothing refers to any part of it."""
 
     def __init__(self) -> None:
-        self._spare: defaultdict[int, deque[Array]] = defaultdict(
-            lambda: deque(maxlen=_SPARES_OF_ONE_SIZE)
-        )
+        self._lock = threading.Lock()
+        self._lent: dict[int, _Lease] = {}
+        self._returned: deque[_Lease] = deque()  # the garbage collector must not need the lock
+        self._spare: list[memoryview] = []  # the latest last
+        self._lent_bytes = self._most_lent = 0
+
+    def lend(self, count: int, dtype: np.dtype[Any]) -> Array:
+        size = count * dtype.itemsize
+        grain = 1 << (size.bit_length() - 4)
+        with self._lock:
+            block = self._take(-(-size // grain) * grain)
+        # Every view of this refers to it, and not to the block, because a memoryview lies between.
+        array = np.frombuffer(block, dtype, count)
+        lease = _Lease(array, self._returned.append)
+        lease.block, self._lent[id(lease)] = block, lease
+        return array
+
+    def _take(self, capacity: int) -> memoryview:
+        spare = self._spare
+        while self._returned:
+            spare.append(self._lent.pop(id(self._returned.popleft())).block)
+            self._lent_bytes -= len(spare[-1])
+        del spare[:-_MOST_SPARES]
+        self._lent_bytes += capacity
+        self._most_lent = max(self._most_lent, self._lent_bytes)
+        for place in range(len(spare) - 1, -1, -1):
+            if len(spare[place]) == capacity:
+                return spare.pop(place)
+        # Where sizes vary, spares of every size would pile up.
+        while sum(map(len, spare)) > self._most_lent:
+            del spare[0]
+        block = np.empty(capacity + _ALIGNMENT, np.uint8)
+        return block[-block.ctypes.data % _ALIGNMENT :][:capacity].data
+
+
+class Memory:
+    """Ordinary memory."""
+
+    def __init__(self) -> None:
+        self._blocks = _Blocks()
 
     def empty(self, shape: Sequence[int], dtype: DTypeLike) -> Array:
         """An array that will be delivered."""
@@ -50,33 +94,16 @@ class Memory:
 
     def scratch(self, shape: Sequence[int], dtype: DTypeLike) -> Array:
         """An array for work in progress."""
-        count = math.prod(shape)
-        size = count * np.dtype(dtype).itemsize
-        if size < LARGE_BYTES:
+        count, dtype = math.prod(shape), np.dtype(dtype)
+        if count * dtype.itemsize < LARGE_BYTES:
             return np.empty(shape, dtype)
-        grain = 1 << (size.bit_length() - 4)
-        capacity = -(-size // grain) * grain
-        spare = self._spare[capacity]
-        try:
-            block = spare.pop()
-        except IndexError:
-            block = np.empty(capacity + _ALIGNMENT, np.uint8)
-            block = block[-block.ctypes.data % _ALIGNMENT :]
-        # Every view of `lease` refers to it, and not to `block`, because a memoryview lies between.
-        lease = np.frombuffer(block.data, dtype, count)
-        weakref.finalize(lease, _give_back, weakref.ref(spare), block).atexit = False
-        return lease.reshape(shape)
+        return self._blocks.lend(count, dtype).reshape(shape)
 
     def tensor(self, array: Array) -> torch.Tensor:
         """The tensor over an array's memory."""
         if array.dtype is BFLOAT16:
             return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
         return torch.from_numpy(array)
-
-
-def _give_back(spares: weakref.ref[deque[Array]], block: Array) -> None:
-    if (spare := spares()) is not None:
-        spare.append(block)
 
 
 class _TorchMemory(Memory):
