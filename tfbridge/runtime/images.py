@@ -86,6 +86,6 @@ def computed(program: Program, clips: Clips, before: Column, memory: Memory) -> 
     if isinstance(before, Rows) and clips.rank == 4 and (shapes[:, 1:] == shapes[0, 1:]).all():
         return Rows(values.reshape(before.offsets[-1], *shapes[0, 1:]), before.offsets)
     if (shapes == shapes[0]).all():
-        return values.reshape(len(shapes), *shapes[0])
+        return values.reshape(len(shapes), *shapes[0].tolist())
     parts: list[Array] = np.split(values, np.cumsum(shapes.prod(axis=1))[:-1])
     return Unequal(part.reshape(shape) for part, shape in zip(parts, shapes, strict=True))

@@ -71,6 +71,8 @@ def transform_columns(
     for group, (names, ops) in enumerate(stage.groups):
         draws = [
             record_words(stage.seed, stream << 32 | group << 16 | place, refs, op.draws) / 2**32
+            if op.draws
+            else np.empty((len(refs), 0))
             for place, op in enumerate(ops)
         ]
         # Fields whose items pair up are cropped in step; any others only share the draws.

@@ -26,8 +26,7 @@ from tfbridge.features import (
     Text,
     dtype_name,
 )
-from tfbridge.order.refs import Integers
-from tfbridge.runtime.columns import Column, Columns, Deferred, Grouped, Rows, row_of, split_list
+from tfbridge.runtime.columns import Column, Columns, Deferred, Grouped, blaming, grouped, row_of
 from tfbridge.runtime.images import Encoded
 from tfbridge.runtime.memory import BFLOAT16, Array, Memory, numpy_dtype
 from tfbridge.sources.example import arrays
@@ -91,7 +90,7 @@ class ExampleParser:
                 if field.direct:
                     columns[field.name] = _converted(field, columns[field.name], memory)
                 else:
-                    columns[field.name] = _gathered(field, parsed, index, memory)
+                    columns[field.name] = _gathered(field, parsed, index, len(records), memory)
         except native.Fault as fault:
             row, problem, column, found, step = fault.args
             name = self._fields[column].name if column >= 0 else None
@@ -101,8 +100,13 @@ class ExampleParser:
         return columns
 
 
-def _gathered(field: _Field, parsed: native.Parsed, index: int, memory: Memory) -> Column:
+def _gathered(
+    field: _Field, parsed: native.Parsed, index: int, rows: int, memory: Memory
+) -> Column:
     """A column whose size was not known before parsing."""
+    if not field.variable and not field.sequence:
+        with blaming(field.name):
+            return _items(field, parsed, index, rows, memory)
     value_offsets, cell_offsets = parsed.value_offsets(index), parsed.cell_offsets(index)
     item_offsets = value_offsets // math.prod(field.shape)
     try:
@@ -110,8 +114,8 @@ def _gathered(field: _Field, parsed: native.Parsed, index: int, memory: Memory) 
     except RowError as error:
         error.row, error.field = row_of(item_offsets[cell_offsets], error.row), field.name
         raise
-    cells = _grouped(items, item_offsets) if field.variable else items
-    return _grouped(cells, cell_offsets) if field.sequence else cells
+    cells = grouped(items, item_offsets) if field.variable else items
+    return grouped(cells, cell_offsets) if field.sequence else cells
 
 
 def _items(field: _Field, parsed: native.Parsed, index: int, count: int, memory: Memory) -> Column:
@@ -137,12 +141,6 @@ def _items(field: _Field, parsed: native.Parsed, index: int, count: int, memory:
         row = fault.args[0] // math.prod(field.shape)
         raise RowError(SchemaError, row, "the value is not UTF-8; declare it as tb.Bytes") from None
     return arrays.nested(values, field.shape)
-
-
-def _grouped(items: Column, offsets: Integers) -> Column:
-    if isinstance(items, list):
-        return split_list(items, offsets)
-    return Grouped(items, offsets) if isinstance(items, Deferred) else Rows(items, offsets)
 
 
 def _converted(field: _Field, stored: Array, memory: Memory) -> Array:
