@@ -83,7 +83,7 @@ def _parse_arguments(known: dict[str, Workload]) -> argparse.Namespace:
         "--data",
         type=Path,
         metavar="DIR",
-        default=Path(__file__).parent.parent / "build" / "bench-data",
+        default=data.DEFAULT_ROOT,
         help="where generated data is kept (default: build/bench-data)",
     )
     add("--json", type=Path, metavar="FILE", help="also write every round's figures here")

@@ -12,6 +12,8 @@ import numpy as np
 
 from benchmarks.spec import Columns, Workload
 
+DEFAULT_ROOT = Path(__file__).parent.parent / "build" / "bench-data"
+
 
 @dataclass(frozen=True)
 class Data:

@@ -50,6 +50,10 @@ class Process:
         self._cache.cleanup()
         self._scratch.cleanup()
 
+    @property
+    def pid(self) -> int:
+        return self._child.pid
+
     def call(self, request: str, *arguments: Any, takes: float = 0.0) -> Any:
         self.send(request, *arguments)
         return self.receive(takes)

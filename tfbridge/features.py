@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any, ClassVar, TypeAlias
 
@@ -233,3 +233,14 @@ class FeatureList(Feature):
 
     def __repr__(self) -> str:
         return f"FeatureList({self.step!r})"
+
+
+def cell_of(feature: Feature) -> Feature:
+    """One step of a feature list; any other declaration as it is."""
+    return feature.step if isinstance(feature, FeatureList) else feature
+
+
+def split_schema(schema: Mapping[str, Feature]) -> tuple[dict[str, Feature], dict[str, Feature]]:
+    """The `features` and `sequence_features` that declare a schema."""
+    lists = {name: one.step for name, one in schema.items() if isinstance(one, FeatureList)}
+    return {name: one for name, one in schema.items() if name not in lists}, lists

@@ -8,7 +8,7 @@ from typing import Any
 
 import tfbridge as tb
 from tfbridge import native
-from tfbridge.features import TENSOR_CODES, Feature, FeatureList
+from tfbridge.features import TENSOR_CODES, Feature, FeatureList, cell_of
 from tfbridge.vision.decoding import check_pixels, open_image
 
 _DTYPES = {code: dtype for dtype, code in TENSOR_CODES.items()}
@@ -69,6 +69,6 @@ def guessed_schema(
     guessed = dict(schema)
     for name, feature in strings.items():
         sequence = isinstance(feature, FeatureList)
-        cell = _declared(getattr(feature, "step", feature), contents[name], sequence)
+        cell = _declared(cell_of(feature), contents[name], sequence)
         guessed[name] = FeatureList(cell) if sequence else cell
     return guessed

@@ -16,7 +16,7 @@ import tfbridge as tb
 from tfbridge.cli import formats
 from tfbridge.cli.guessing import guessed_schema
 from tfbridge.errors import extra
-from tfbridge.features import FeatureList
+from tfbridge.features import cell_of, split_schema
 from tfbridge.sources.example.survey import NOT_AN_EXAMPLE, Survey
 from tfbridge.storage.files import DataFile
 from tfbridge.storage.framing import HEADER_BYTES, detect_compression
@@ -65,8 +65,7 @@ def declaration(kind: str, files: object, options: Mapping[str, Any]) -> str:
 
 
 def feature_options(schema: Mapping[str, Any]) -> dict[str, Any]:
-    lists = {name: one.step for name, one in schema.items() if isinstance(one, FeatureList)}
-    plain = {name: one for name, one in schema.items() if name not in lists}
+    plain, lists = split_schema(schema)
     return {"features": plain} | ({"sequence_features": lists} if lists else {})
 
 
@@ -101,7 +100,7 @@ def _tfrecord(found: formats.Found, records: int) -> Inspection:
     inspection.options = feature_options(schema)
     observed = {row["name"]: row for row in _observed(inspection.dataset, _VALUES_SHOWN)}
     for name, feature in schema.items():
-        seen, cell = survey.keys[name], getattr(feature, "step", feature)
+        seen, cell = survey.keys[name], cell_of(feature)
         inspection.fields.append(
             {
                 "name": name,

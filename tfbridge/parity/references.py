@@ -15,7 +15,6 @@ from tfbridge.features import (
     FLOAT_LIST,
     INT_LIST,
     Feature,
-    FeatureList,
     Float,
     Image,
     Int,
@@ -23,6 +22,7 @@ from tfbridge.features import (
     Raw,
     SerializedTensor,
     dtype_name,
+    split_schema,
 )
 from tfbridge.sources.tensorflow import cpu_tensorflow
 from tfbridge.sources.tfrecord import TFRecordDataset
@@ -150,8 +150,7 @@ def _prepared(
 
 
 def _parsed(tf: Any, features: Mapping[str, Feature], payload: Any) -> Example:
-    lists = {name: one.step for name, one in features.items() if isinstance(one, FeatureList)}
-    plain = {name: one for name, one in features.items() if name not in lists}
+    plain, lists = split_schema(features)
     context = {name: _spec(tf, one, step=False) for name, one in plain.items()}
     if lists:
         steps = {name: _spec(tf, one, step=True) for name, one in lists.items()}

@@ -45,9 +45,9 @@ def encoded_clips(
 ) -> Clips:
     """Images whose sizes are known, and which are decoded as they are transformed."""
     images, sizes = [], np.empty((len(encoded), 4), np.int64)
-    for row in range(len(encoded)):
+    for row, data in enumerate(encoded.copies() if isinstance(encoded, native.Spans) else encoded):
         try:
-            image = open_image(encoded[row], accurate_dct)
+            image = open_image(data, accurate_dct)
             check_pixels(image.height, image.width)
         except Exception as error:
             raise _undecodable(row, error) from None

@@ -83,8 +83,8 @@ class Jpeg:
         """Stop early, by giving the decoder a copy whose header claims fewer rows."""
         if not self._headers.can_stop_early or rows >= self.height:
             return False
-        shorter = bytearray(self._data)
-        struct.pack_into(">H", shorter, self._headers.height_at, rows)
+        shorter = np.frombuffer(self._data, np.uint8).copy()  # unlike bytearray, without the GIL
+        struct.pack_into(">H", shorter.data, self._headers.height_at, rows)
         try:
             simplejpeg.decode_jpeg(shorter, colours, not self._accurate, buffer=out)
         except ValueError as error:

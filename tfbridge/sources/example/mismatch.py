@@ -6,7 +6,15 @@ import math
 from collections.abc import Mapping
 
 from tfbridge.errors import RowError, SchemaError
-from tfbridge.features import KIND_NAMES, Feature, FeatureList, Image, ListFeature
+from tfbridge.features import (
+    KIND_NAMES,
+    Feature,
+    FeatureList,
+    Image,
+    ListFeature,
+    cell_of,
+    split_schema,
+)
 from tfbridge.sources.example.survey import (
     DECLARATIONS,
     INFERENCE_RECORDS,
@@ -53,8 +61,7 @@ def explain(
 
 def declaration(features: Mapping[str, Feature]) -> str:
     """The arguments that declare these features, as Python."""
-    lists = {name: one.step for name, one in features.items() if isinstance(one, FeatureList)}
-    plain = {name: one for name, one in features.items() if name not in lists}
+    plain, lists = split_schema(features)
     arguments = {"features": plain, "sequence_features": lists}
     return ", ".join(f"{name}={value!r}" for name, value in arguments.items() if value)
 
@@ -63,7 +70,7 @@ def _mismatch(
     problem: str, name: str, declared: Feature, found: int, step: int, survey: Survey
 ) -> tuple[str, Feature | None]:
     """What is wrong, and a declaration that would read it."""
-    cell = declared.step if isinstance(declared, FeatureList) else declared
+    cell = cell_of(declared)
     seen = survey.keys.get(name)
     fix: Feature = DECLARATIONS[cell.kind]((None,))
     if problem == "malformed":

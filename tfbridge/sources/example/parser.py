@@ -24,6 +24,7 @@ from tfbridge.features import (
     Raw,
     SerializedTensor,
     Text,
+    cell_of,
     dtype_name,
 )
 from tfbridge.runtime.columns import Column, Columns, Deferred, Grouped, blaming, grouped, row_of
@@ -39,7 +40,7 @@ class _Field:
     def __init__(self, name: str, declared: Feature) -> None:
         self.name = name
         self.sequence = isinstance(declared, FeatureList)
-        self.cell = cell = declared.step if isinstance(declared, FeatureList) else declared
+        self.cell = cell = cell_of(declared)
         # A Raw or SerializedTensor is one bytes value, whatever its shape.
         one_value = isinstance(cell, Raw | SerializedTensor)
         self.variable = cell.variable and not one_value
