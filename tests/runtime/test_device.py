@@ -168,7 +168,8 @@ class TestNestedBatches:
         rows = [torch.ones(1, 4, 8), torch.ones(3, 4, 8)]
         batch = moved(torch.nested.nested_tensor(rows, layout=torch.jagged).transpose(1, 2))
         assert batch.shape[1] == 4 and isinstance(batch.shape[2], torch.SymInt)
-        assert (batch._maybe_min_seqlen, batch._maybe_max_seqlen) == (1, 3)
+        if torch.__version__ >= "2.5":  # which first lets the lengths be passed on
+            assert (batch._maybe_min_seqlen, batch._maybe_max_seqlen) == (1, 3)
 
     def test_a_packed_sequence_keeps_its_batch_sizes_on_the_cpu(self):
         batch = moved(pack_sequence([torch.ones(1), torch.ones(2)], enforce_sorted=False))
