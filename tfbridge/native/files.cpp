@@ -111,6 +111,10 @@ void read_runs(const std::vector<File>& files, BlockCache& cache, std::vector<Ra
   std::sort(ranges.begin(), ranges.end(), [](const Range& a, const Range& b) {
     return std::tie(a.file, a.start) < std::tie(b.file, b.start);
   });
+  // A damaged file can give any address, and a far one would overflow sums and the cache's keys.
+  for (const Range& range : ranges) {
+    if (range.size > files[range.file].size - range.start) throw Fault{range.row, "short"};
+  }
   cache.note_batch(ranges.size());
   Range* const end = ranges.data() + ranges.size();
   for (Range* next = ranges.data(); next != end;) {

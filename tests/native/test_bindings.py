@@ -1,0 +1,67 @@
+"""Who keeps which memory alive. These say most under ASan, as `make test-native` runs them."""
+
+import os
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from helpers import example, strings
+
+from tfbridge import native
+
+FILES = 300  # more than the block cache has slots
+
+
+@pytest.fixture
+def shelf(tmp_path):
+    """Two small files, under many numbers: their payloads, and a function that opens them."""
+    rng = np.random.default_rng(0)
+    payloads = [[rng.bytes(size) for size in rng.integers(0, 100, 1000)] for _ in range(2)]
+    paths, ends = [tmp_path / "even", tmp_path / "odd"], []
+    for path, own in zip(paths, payloads, strict=True):
+        path.write_bytes(b"".join(map(native.frame_record, own)))
+        ends.append(np.cumsum([0] + [len(payload) + 16 for payload in own]))
+
+    def tables():
+        files, offsets = native.FileTable(FILES), native.OffsetTable(FILES)
+        for number in range(FILES):
+            path = paths[number % 2]
+            files.set(number, os.fsencode(path), -1, path.stat().st_size, path.stat().st_mtime_ns)
+            offsets.set(number, ends[number % 2].copy())
+        return files, offsets
+
+    return payloads, tables
+
+
+@pytest.mark.parametrize("stride", [1, 20], ids=["in a workspace", "in a lent block"])
+def test_payloads_outlive_later_batches_and_their_table(shelf, stride):
+    payloads, tables = shelf
+    opened, records = list(tables()), np.arange(50) * stride
+
+    def read(number):
+        spans = opened[0].payloads(opened[1], np.full(50, number), records)
+        assert spans.copies() == payloads[number % 2][::stride][:50]
+        return spans if number < 2 else None
+
+    with ThreadPoolExecutor(2) as pool:
+        kept = list(pool.map(read, range(FILES)))[:2]
+    opened.clear()
+    assert [spans.copies() for spans in kept] == [own[::stride][:50] for own in payloads]
+
+
+@pytest.mark.parametrize("start", [1 << 50, 2**63 - 2])
+def test_a_far_address_is_not_served_from_a_cached_block(shelf, start):
+    files, _ = shelf[1]()
+    numbers, offsets, out = np.zeros(3, np.int64), np.arange(4), np.empty(3, np.uint8)
+    files.read(numbers, np.array([0, 50, 99]), offsets, out)
+    with pytest.raises(native.Fault, match="short"):
+        files.read(numbers, np.full(3, start), offsets, out)
+
+
+def test_strings_outlive_their_parser_and_their_records():
+    value, default = b"v" * 2000, b"d" * 2000
+    parser = native.Parser([(b"x", 1, False, False, 1, strings(default))], False)
+    records = native.Spans.of([example(x=strings(value)), example()])
+    found = parser.parse(records, []).strings(0)
+    del parser, records
+    assert found.copies() == [value, default]
