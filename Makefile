@@ -6,8 +6,11 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --constraint constraints.txt
 BUILD_INPUTS := pyproject.toml constraints.txt CMakeLists.txt \
 	$(wildcard tfbridge/native/*.cpp tfbridge/native/*.h)
+# The C++ checks and the fuzzers have makefiles of their own, which run in parallel.
+JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
+IN_PARALLEL := --no-print-directory --jobs $(JOBS) BIN=$(BIN)
 
-.PHONY: demo test test-gpu bench
+.PHONY: demo test test-native test-gpu fuzz bench soak
 .NOTPARALLEL:
 
 demo: $(VENV)/.has-demo
@@ -17,7 +20,14 @@ test: $(VENV)/.has-reference
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+	$(MAKE) $(IN_PARALLEL) --file tests/native/Makefile
 	$(BIN)/python -m pytest -n 2 --dist loadfile
+
+test-native: $(VENV)/.has-dev
+	$(MAKE) $(IN_PARALLEL) --file tests/native/Makefile
+
+fuzz: $(VENV)/.has-dev
+	$(MAKE) $(IN_PARALLEL) --file fuzz/Makefile --keep-going
 
 test-gpu: $(VENV)/.has-dev
 	TFBRIDGE_REQUIRE_GPU=1 $(BIN)/python -m pytest -m gpu
@@ -28,6 +38,9 @@ bench: $(VENV)/.has-reference
 		|| echo "Some optional peers could not be installed; measuring without them."
 	$(BIN)/python -m benchmarks.scale
 	$(BIN)/python -m benchmarks $(ARGS)
+
+soak: $(VENV)/.has-dev
+	$(BIN)/python -m benchmarks.soak $(ARGS)
 
 # pip arrives last, so a half-made environment is made again.
 $(BIN)/pip:

@@ -48,9 +48,10 @@ inline bool portable_only() { return portable_setting_is("1"); }
 
 #if defined(__x86_64__)
 #define TFBRIDGE_AVX2 __attribute__((target("avx2,popcnt")))
-#define TFBRIDGE_AVX512                                                                     \
-  __attribute__((target("avx512f,avx512bw,avx512vl,avx512vbmi,avx512vbmi2,vpclmulqdq,bmi2," \
-                        "popcnt")))
+#define TFBRIDGE_AVX512                                                          \
+  __attribute__((                                                                \
+      target("avx512f,avx512bw,avx512vl,avx512vbmi,avx512vbmi2,vpclmulqdq,bmi2," \
+             "popcnt")))
 
 inline bool has_avx2() {
   static const bool found = !portable_only() && __builtin_cpu_supports("avx2");

@@ -1,0 +1,89 @@
+"""Serialised tensors. Two bytes choose the declaration, and the rest is the TensorProto."""
+
+import math
+from itertools import product
+from unittest import mock
+
+import numpy as np
+
+import tfbridge as tb
+from tfbridge import native
+from tfbridge.errors import RowError
+from tfbridge.features import TENSOR_CODES
+from tfbridge.runtime.columns import Rows, resolved
+from tfbridge.runtime.memory import Memory
+from tfbridge.sources.example import arrays
+
+DTYPES = list(TENSOR_CODES)
+SHAPES = [(), (1,), (12,), (2, 3), (None,), (None, 1), (None, 2, 2)]
+TRACED = [
+    arrays.tensor_column,
+    arrays.raw_column,
+    arrays.nested,
+    arrays._read_tensor,
+    arrays._check_expansion,
+    arrays._typed_values,
+    arrays._strings,
+]
+
+_MEMORY = Memory()
+
+
+# At the real limit, the search would spend its time filling memory.
+@mock.patch.object(arrays, "MAX_EXPANDED_BYTES", 1 << 16)
+def run(data):
+    """Returns whether the tensor was accepted."""
+    if len(data) < 2:
+        return False
+    feature = tb.SerializedTensor(DTYPES[data[0] % len(DTYPES)], SHAPES[data[1] % len(SHAPES)])
+    proto = data[2:]
+    # Unlike bytes, a large enough array ends where its allocation does, so ASan sees an overrun.
+    padded = np.frombuffer(bytes(1024) + proto, np.uint8).copy()
+    try:
+        column = arrays.tensor_column(feature, native.Spans.of([padded[1024:]]), _MEMORY)
+    except RowError as error:
+        assert issubclass(error.kind, tb.Error) and error.row == 0
+        return False
+    code, shape, _ = native.tensor_header(proto)
+    assert code == TENSOR_CODES[feature.dtype]
+    assert shape[feature.variable :] == list(feature.fixed_shape)
+    if feature.dtype is bytes:
+        _check_strings(column[0], shape)
+        return True
+    values = column.values if isinstance(column, Rows) else resolved(column, _MEMORY)[0, ...]
+    assert list(values.shape) == shape
+    # The batch may have taken the native path, which must agree with the general one.
+    general = arrays._read_tensor(feature, proto, 0)
+    assert values.tobytes() == (bytes(map(bool, general)) if values.dtype == bool else general)
+    return True
+
+
+def _check_strings(value, shape):
+    assert len(value) == shape[0] if shape else isinstance(value, bytes)
+    for item in value[:2] + value[-1:] if shape else ():
+        _check_strings(item, shape[1:])
+
+
+def _varints(*values):
+    return native.encode_varints(np.array(values, np.int64))
+
+
+def _field(number, body):
+    return _varints(number * 8 + 2, len(body)) + body
+
+
+def seeds():
+    """Each declaration, with its values as plain bytes and in a typed field."""
+    for (d, dtype), (s, declared) in product(enumerate(DTYPES), enumerate(SHAPES)):
+        shape = [size or 3 for size in declared]
+        axes = b"".join(_field(2, _varints(8, size)) for size in shape)
+        head = bytes([d, s]) + _varints(8, TENSOR_CODES[dtype]) + _field(2, axes)
+        count = math.prod(shape)
+        if dtype is bytes:
+            yield head + _field(4, b"\2" * count + b"ab" * count)
+            yield head + _field(8, b"ab") * 2
+            continue
+        field, form = arrays._TYPED_FIELDS[dtype]
+        yield head + _field(4, b"\1" * count * dtype.itemsize)
+        typed = b"\1" * 2 * dtype.itemsize if "<" in form else _varints(-1, *range(120, 130))
+        yield head + _field(field, typed)
