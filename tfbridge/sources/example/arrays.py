@@ -19,6 +19,7 @@ from tfbridge.runtime.memory import Memory, numpy_dtype
 # A typed field may stand for any number of repeats of its last value.
 MAX_EXPANDED_BYTES = 1 << 28
 
+_POINTER_BYTES, _LIST_BYTES = 8, 72
 _STRING_FIELD = 8
 # Where a TensorProto keeps each type's values if not as plain bytes: (field, their type there).
 _TYPED_FIELDS: dict[Any, tuple[int, str]] = {
@@ -97,9 +98,9 @@ def _read_tensor(feature: SerializedTensor, proto: bytes, row: int) -> Any:
     count = math.prod(shape)
     try:
         if feature.dtype is bytes:
-            strings = _strings(proto, content, count)
+            strings = _strings(proto, content, shape)
             return nested(strings, shape[1:]) if shape else strings[0]
-        if not content:
+        if count and not content:  # as in tensor_contents, an empty tensor's fields go unread
             return _typed_values(proto, feature.dtype, count)
         if len(content) != count * feature.dtype.itemsize:
             raise ValueError(f"{len(content)} bytes do not fill shape {shape}")
@@ -127,11 +128,13 @@ def _typed_values(proto: bytes, dtype: torch.dtype, count: int) -> bytes:
     return values[:count].tobytes() + (values[-1:].tobytes() or bytes(dtype.itemsize)) * missing
 
 
-def _strings(proto: bytes, content: bytes, count: int) -> list[bytes]:
+def _strings(proto: bytes, content: bytes, shape: list[int]) -> list[bytes]:
+    count = math.prod(shape)
     if not content:
         strings = native.field_runs(proto, _STRING_FIELD)
         missing = max(count - len(strings), 0)
-        _check_expansion(missing, 8)
+        # Each axis after the first may put a string in a list of its own.
+        _check_expansion(missing, _POINTER_BYTES + _LIST_BYTES * len(shape[1:]))
         return strings[:count] + (strings[-1:] or [b""]) * missing
     # All the lengths as varints, then all the bytes.
     varint_ends = np.flatnonzero(np.frombuffer(content, np.uint8) < 128) + 1
