@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import pickle
 import traceback
 from collections.abc import Generator, Iterator
@@ -12,7 +13,7 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from tfbridge.order.deal import Reader
 from tfbridge.runtime.memory import Memory
-from tfbridge.runtime.parcel import packed
+from tfbridge.runtime.parcel import SHARED_MEMORY_ADVICE, fall_back_on_copies, packed
 from tfbridge.runtime.passes import Report, Running
 from tfbridge.runtime.placement import Rank
 from tfbridge.runtime.plan import Plan
@@ -66,6 +67,7 @@ class _OnePass(IterableDataset[Any]):
     def __iter__(self) -> Iterator[Any]:
         info = get_worker_info()
         assert info is not None
+        fall_back_on_copies()
         # A DataLoader always starts at its first worker, so that one takes the next turn.
         worker = (info.id + self.position.next_worker) % info.num_workers
         try:
@@ -102,7 +104,12 @@ class Workers(Iterator[Delivery]):
             # Its own, so that starting a pass does not move the model's random numbers.
             generator=torch.Generator().manual_seed(torch.initial_seed() ^ position.epoch),
         )
-        self._items: Any = iter(loader)
+        try:
+            self._items: Any = iter(loader)
+        except OSError as error:
+            if error.errno == errno.ENOSPC:
+                error.strerror = f"no room for the workers' locks; {SHARED_MEMORY_ADVICE}"
+            raise
 
     def __next__(self) -> Delivery:
         delivery: Delivery = next(self._items)

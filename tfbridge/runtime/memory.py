@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 import threading
 import weakref
 from collections import deque
@@ -19,6 +20,7 @@ Array: TypeAlias = NDArray[Any]
 LARGE_BYTES = 1 << 17
 _ALIGNMENT = 64
 _MOST_SPARES = 64
+_UNSHARED_BYTES = 1 << 20  # the next pass's queues keep their locks in /dev/shm too
 
 # NumPy has no bfloat16, so its bits travel under this type until they become a tensor.
 BFLOAT16 = np.dtype([("bfloat16", np.uint16)])
@@ -129,13 +131,26 @@ class _TorchMemory(Memory):
         return plain.new_empty(0).set_(storage, offset, plain.shape, plain.stride())
 
 
+def can_share(size: int) -> bool:
+    """Asked first, because each attempt that fails leaks a descriptor and a file in torch."""
+    try:
+        status = os.statvfs("/dev/shm")
+    except OSError:
+        return True
+    # Twice over, for a worker that is asking at the same moment. No blocks means no limit.
+    return not status.f_blocks or status.f_bavail * status.f_frsize >= 2 * size + _UNSHARED_BYTES
+
+
 class SharedMemory(_TorchMemory):
     """For a worker process: large arrays reach the parent without a copy."""
 
     def _allocate(self, size: int) -> torch.Tensor | None:
-        if size < LARGE_BYTES:
+        if size < LARGE_BYTES or not can_share(size):
             return None
-        storage = torch.UntypedStorage._new_shared(size)  # type: ignore[no-untyped-call]
+        try:
+            storage = torch.UntypedStorage._new_shared(size)  # type: ignore[no-untyped-call]
+        except RuntimeError:  # another worker took the room
+            return None
         return torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage)
 
 

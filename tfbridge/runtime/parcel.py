@@ -1,4 +1,4 @@
-"""Sends a batch's small tensors from a worker by value.
+"""Sends tensors from a worker by value: small ones, and any for which /dev/shm has no room.
 
 torch gives every tensor a shared-memory file of its own. That is slow for a table of many small
 columns, and a loop that keeps each batch's labels runs out of descriptors.
@@ -6,12 +6,19 @@ columns, and a loop that keeps each batch's labels runs out of descriptors.
 
 from __future__ import annotations
 
+import contextlib
+from functools import cache
+from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 import torch
+from torch.multiprocessing.reductions import reduce_storage
 
 from tfbridge.ragged import Ragged
-from tfbridge.runtime.memory import LARGE_BYTES, Array
+from tfbridge.runtime.memory import LARGE_BYTES, Array, can_share
+from tfbridge.runtime.monitor import log
+
+SHARED_MEMORY_ADVICE = "make /dev/shm larger (`docker run --shm-size`), or use num_workers=0"
 
 
 class _DictParcel(dict[str, Any]):
@@ -32,6 +39,7 @@ class _ListParcel(list[Any]):
 
 def parcelled(item: Any, is_batch: bool) -> Any:
     """An item that a DataLoader can still convert or collate, and that unpickles as a plain one."""
+    fall_back_on_copies()
     if type(item) is dict:
         return _DictParcel(item)
     # A DataLoader turns a batch's tuple into a list anyway.
@@ -64,3 +72,31 @@ def packed(value: Any) -> Any:
     if type(value) in (list, tuple) and value and not isinstance(value[0], bytes | str):
         return type(value)(map(packed, value))
     return _DictParcel(value) if type(value) is dict else value
+
+
+@cache
+def fall_back_on_copies() -> None:
+    """For a worker. torch shares a tensor on its queue's thread, where a failure drops the batch
+    and leaves the training process waiting for ever."""
+    ForkingPickler.register(torch.UntypedStorage, _reduced)
+
+
+def _reduced(storage: Any) -> Any:
+    if storage.device.type != "cpu" or not storage.size():
+        return reduce_storage(storage)  # type: ignore[no-untyped-call]
+    if storage.is_shared() or can_share(storage.size()):
+        with contextlib.suppress(RuntimeError, OSError):
+            return reduce_storage(storage)  # type: ignore[no-untyped-call]
+    _warn_once()
+    return _storage, (torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage).numpy(),)
+
+
+def _storage(content: Array) -> torch.UntypedStorage:
+    return _tensor(content).untyped_storage()
+
+
+@cache
+def _warn_once() -> None:
+    log.warning(
+        "shared memory ran out, so batches are copied, which is slower; %s", SHARED_MEMORY_ADVICE
+    )
