@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import os
 import secrets
 import struct
@@ -176,13 +177,10 @@ class _Shard:
         self._size = 0
 
     def create(self) -> None:
-        try:
+        with self._naming_errors():
             os.makedirs(os.path.dirname(self.temporary), exist_ok=True)
             with open(self.temporary, "xb") as file:
                 file.write(_STREAM_HEADERS[self._compression])
-        except OSError as error:
-            error.filename = self.destination
-            raise
 
     def append(self, record: bytes) -> None:
         self._pending += record
@@ -200,13 +198,23 @@ class _Shard:
     def _flush(self, *, last: bool) -> None:
         content, self._pending = self._pending, bytearray()
         # Append mode would silently start again if someone had removed the file.
-        with open(self.temporary, "r+b") as file:
+        with self._naming_errors(), open(self.temporary, "r+b") as file:
             file.seek(0, os.SEEK_END)
             file.write(self._compress(content) if self._compression and content else content)
             if last:
                 file.write(self._trailer())
                 file.flush()
                 os.fsync(file.fileno())
+
+    @contextlib.contextmanager
+    def _naming_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            error.filename = self.destination
+            if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+                error.strerror = f"{error.strerror}; nothing was kept, so make room and write again"
+            raise
 
     def _compress(self, content: bytearray) -> bytes:
         self._checksum = self._update_checksum(content, self._checksum)

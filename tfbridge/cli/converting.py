@@ -34,6 +34,7 @@ def convert(
         iter(data if seed is None else data.shuffle(seed=seed)), "Converting", total
     )
     written: list[str] = []
+    copied = 0
     try:
         for number, name in enumerate(names):
             with tb.TFRecordWriter(
@@ -41,8 +42,11 @@ def convert(
             ) as writer:
                 for example in islice(examples, even_part(total, len(names), number)[1]):
                     writer.write(as_record(example))
+                    copied += 1
             written.append(name)
-        next(examples, None)  # ends the bar, and meets any error after the last record
+        # This also ends the bar, and meets any error after the last record.
+        if next(examples, None) is not None or copied != total:
+            raise tb.Error(f"{patterns} changed after its records were counted; convert it again")
     except BaseException:
         for name in written:  # a part of the set would pass for the whole under a glob
             os.remove(name)

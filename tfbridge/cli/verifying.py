@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 from typing import Any
 
@@ -44,9 +44,13 @@ def verify(patterns: list[str], salvage: Path | None) -> dict[str, Any]:
             for count, errors in progress(pool.map(check, files, copies), "Verifying", len(files)):
                 intact += count
                 faults += errors
-        finally:
+        except BaseException:
             stop.set()
             pool.shutdown(cancel_futures=True)
+            for copy in filter(None, copies):  # a part of the set would pass for the whole
+                with suppress(OSError):
+                    copy.unlink()
+            raise
     for folder in (one for pattern in patterns for one in formats.tfds_folders(pattern)):
         faults += _against_metadata(folder, {error.path for error in faults})
     return {
