@@ -13,6 +13,7 @@ from tfbridge.runtime.pool import THREAD_PREFIX
 
 READ_AHEAD_BYTES = 64 << 20
 _MOST_FILES_AHEAD = 8
+_REFERENCE_BYTES = 64  # what a waiting record costs beyond its own bytes
 
 Scan = Generator[Refs, None, None]
 
@@ -56,6 +57,10 @@ class Streams:
             del buffer
 
 
+def _weight(refs: Refs) -> int:
+    return int(refs.size.sum()) + _REFERENCE_BYTES * len(refs)
+
+
 class _Buffer:
     """One scan's blocks. Dropping it drops the scan, which closes its file."""
 
@@ -70,17 +75,19 @@ class _Buffer:
         try:
             refs = next(self._scan, None)
         except BaseException as error:
-            self._ready.put(error)
+            # Without this frame, which would tie the error and the blocks before it into a cycle.
+            below = error.__traceback__ and error.__traceback__.tb_next
+            self._ready.put(error.with_traceback(below))
             return
         self._ready.put(refs)
         if refs is not None:
-            self._account(-int(refs.size.sum()), filled=True)
+            self._account(-_weight(refs), filled=True)
 
     def blocks(self) -> Iterator[Refs]:
         while (refs := self._ready.get()) is not None:
             if isinstance(refs, BaseException):
                 raise refs
-            self._account(int(refs.size.sum()), filled=False)
+            self._account(_weight(refs), filled=False)
             yield refs
 
     def _account(self, freed: int, *, filled: bool) -> None:

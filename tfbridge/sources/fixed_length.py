@@ -16,10 +16,10 @@ from tfbridge.features import Raw
 from tfbridge.order.refs import Integers, Refs
 from tfbridge.runtime.columns import Columns, Scattered
 from tfbridge.runtime.memory import Memory, numpy_dtype
-from tfbridge.sources.stored import StoredSource
+from tfbridge.sources.stored import StoredSource, recompressed
 from tfbridge.storage import cache
 from tfbridge.storage.compression import BrokenStreamError, read_blocks
-from tfbridge.storage.files import DataFile, RangeReader, StorageOptions
+from tfbridge.storage.files import DataFile, RangeReader, Stamp, StorageOptions, Versions
 from tfbridge.storage.patterns import Files, resolve
 
 _GZIP_MAGIC = b"\x1f\x8b\x08"
@@ -47,30 +47,31 @@ class FixedLengthSource(StoredSource):
         self.countable = not self.remote or not any(self._compression)
 
     def open(self) -> None:
-        self._ranges = RangeReader(self._data)
+        self._ranges, self._versions = RangeReader(self._data), Versions()
 
     def close(self) -> None:
         self._ranges.close()
 
     def count(self, file: int) -> int:
-        stamp = self._data[file].stamp()
+        data, stamp = self._current(file)
         if self.seekable:
             self._ranges.attach(file, stamp)
         if not self._compression[file]:
             return self._records_in(file, stamp.size)
-        cached = self._cached_size(file)
+        cached = _cached_size(data, stamp)
         size = cached.load()
         if size is None:
-            size = cached.save(np.array([sum(map(len, self._blocks(file)))]))
+            size = cached.save(np.array([sum(map(len, self._blocks(file, data)))]))
         return self._records_in(file, int(size[0]))
 
     def scan(self, file: int, start: int, stop: int | None) -> Iterator[Refs]:
+        data, stamp = self._current(file)
         plain = not self._compression[file]
         record = start if plain else 0
         total = self._header + record * self._size if record else 0
         end_byte = self._header + stop * self._size + self._footer if plain and stop else None
         pending = bytearray()
-        for block in self._blocks(file, total, end_byte):
+        for block in self._blocks(file, data, total, end_byte):
             pending += block[max(self._header - total, 0) :]
             total += len(block)
             reached = max(self._whole_records(total), record)
@@ -83,7 +84,7 @@ class FixedLengthSource(StoredSource):
                 return
             del pending[: (reached - record) * self._size]
             record = reached
-        if not plain and (cached := self._cached_size(file)).load() is None:
+        if not plain and (cached := _cached_size(data, stamp)).load() is None:
             cached.save(np.array([total]))
         self._records_in(file, total)
 
@@ -110,9 +111,13 @@ class FixedLengthSource(StoredSource):
     def describe(self) -> str:
         return f"fixed length({self._size}, {self._header}, {self._footer})"
 
-    def _cached_size(self, file: int) -> cache.Entry:
-        data = self._data[file]
-        return cache.Entry("inflated size", data.location, tuple(data.stamp()))
+    def _current(self, file: int) -> tuple[DataFile, Stamp]:
+        data = self._data[file].pinned()
+        stamp = self._versions.held(data, data.stamp())
+        # Nothing else would tell compressed bytes from records.
+        if not data.remote and self._detect(data) != self._compression[file]:
+            raise recompressed(data)
+        return data, stamp
 
     def _detect(self, file: DataFile) -> str | None:
         """Records may begin with any bytes, so gzip's magic alone does not decide."""
@@ -128,11 +133,15 @@ class FixedLengthSource(StoredSource):
             return None
         return "gzip"
 
-    def _blocks(self, file: int, total: int = 0, stop: int | None = None) -> Iterator[bytes]:
-        with self._data[file].open(stop) as stream:
+    def _blocks(
+        self, file: int, data: DataFile, total: int = 0, stop: int | None = None
+    ) -> Iterator[bytes]:
+        stamp = self._versions.held(data, data.stamp())
+        with data.unchanged(stamp), data.open(stop) as stream:
             stream.seek(total)
             try:
                 for block in read_blocks(stream, self._compression[file]):
+                    data.check_unchanged(stamp)
                     total += len(block)
                     yield block
             except BrokenStreamError as error:
@@ -160,6 +169,10 @@ class FixedLengthSource(StoredSource):
         return CorruptDataError.at(
             self._data[file].name, problem, record=record, offset=offset, field=field
         )
+
+
+def _cached_size(file: DataFile, stamp: Stamp) -> cache.Entry:
+    return cache.Entry("inflated size", file.location, tuple(stamp))
 
 
 class FixedLengthDataset(Dataset):

@@ -38,11 +38,12 @@ class ImageSource(StoredSource):
         contents = []
         for row, index in enumerate(refs.file.tolist()):
             file = self.file(index).pinned()
-            if file.stamp().size > MAX_FILE_BYTES:
+            if (stamp := file.stamp()).size > MAX_FILE_BYTES:
                 problem = f"the file is above the limit of {MAX_FILE_BYTES:,} bytes for an image"
                 raise RowError(CorruptDataError, row, problem, "image")
             with file.open() as stream:
                 contents.append(stream.read())
+            file.check_unchanged(stamp)
         images = Encoded(contents, self._image.channels, self._image.dct == "accurate")
         return {"image": images, **self._labels.columns(refs)}
 

@@ -3,10 +3,17 @@
 from __future__ import annotations
 
 import os
+from functools import cache
 
+from tfbridge.errors import FileChangedError
 from tfbridge.runtime.source import Source
 from tfbridge.storage.files import DataFile, StorageOptions
 from tfbridge.storage.remote import is_remote
+
+
+def recompressed(file: DataFile) -> FileChangedError:
+    problem = "the file's compression changed after the dataset was made; make the dataset again"
+    return FileChangedError.at(file.name, problem)
 
 
 class StoredSource(Source):
@@ -18,7 +25,15 @@ class StoredSource(Source):
         return DataFile.named(self.files[index], self._options, self._directory)
 
     def all_files(self) -> tuple[DataFile, ...]:
-        return tuple(DataFile.named(name, self._options) for name in self.files)
+        real_folder = cache(os.path.realpath)  # resolving every path in full is slow for many
+
+        def named(name: str) -> DataFile:
+            if is_remote(name) or os.path.islink(name):
+                return DataFile.named(name, self._options)
+            folder, base = os.path.split(name)
+            return DataFile(name, os.path.join(real_folder(folder), base))
+
+        return tuple(map(named, self.files))
 
     def fingerprint(self, file: int) -> object:
         return self.file(file).pinned().fingerprint()

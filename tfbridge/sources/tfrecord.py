@@ -19,13 +19,16 @@ from tfbridge.runtime.columns import Columns
 from tfbridge.runtime.memory import Memory
 from tfbridge.sources.example.parser import ExampleParser
 from tfbridge.sources.example.survey import INFERENCE_RECORDS, NOT_AN_EXAMPLE, Survey, near_keys
-from tfbridge.sources.stored import StoredSource
+from tfbridge.sources.stored import StoredSource, recompressed
 from tfbridge.storage import framing, record_index
-from tfbridge.storage.files import DataFile, RangeReader, StorageOptions
+from tfbridge.storage.files import DataFile, RangeReader, Stamp, StorageOptions, Versions
 from tfbridge.storage.patterns import Files, is_index_file, resolve
 from tfbridge.storage.signatures import HEAD_BYTES
 
 _SPELLING_RECORDS = 32
+# A small file is scanned faster than a cache entry is made, which tells when there are many.
+_MANY_FILES, _SMALL_FILE_BYTES = 1000, 1 << 16
+_NO_MEMORY = "memory ran out in the batch that starts here; allow more, or load fewer at a time"
 _FRAME_PROBLEMS = {
     "header": "the record's length fails its checksum",
     "length": "the record is not where the file's index says; if you gave index=, leave it out",
@@ -76,6 +79,7 @@ class TFRecordSource(StoredSource):
         )
         self._ranges = RangeReader(self._data)
         self._offsets = native.OffsetTable(len(self.files))
+        self._versions = Versions()
 
     def close(self) -> None:
         self._ranges.close()
@@ -85,13 +89,27 @@ class TFRecordSource(StoredSource):
         if self.seekable:
             self._offsets.set(file, index.offsets)
             self._ranges.attach(file, index.stamp)
+        else:
+            self._versions.held(self._data[file], index.stamp)
         if index.damage:
+            self._check_compression(file)
             raise index.damage
         return len(index.offsets) - 1
 
     def scan(self, file: int, start: int, stop: int | None) -> Iterator[Refs]:
-        data, compression = self._opened(file)
-        stamp = data.stamp()
+        data, _ = self._opened(file)
+        stamp = self._versions.held(data, data.stamp())
+        try:
+            with data.unchanged(stamp):
+                yield from self._scan(file, data, stamp, start, stop)
+        except CorruptDataError:
+            self._check_compression(file)
+            raise
+
+    def _scan(
+        self, file: int, data: DataFile, stamp: Stamp, start: int, stop: int | None
+    ) -> Iterator[Refs]:
+        compression = self._compression[file]
         listed = self._index(file).offsets if self._listed else None
         reached, offset, end = 0, 0, None
         if listed is not None and stop == len(listed) - 1:
@@ -116,14 +134,13 @@ class TFRecordSource(StoredSource):
                 low, high = max(start, first), reached if stop is None else min(stop, reached)
                 if low < high:
                     kept = slice(low - first, high - first + 1)
-                    yield Refs.of(
-                        file,
-                        np.arange(low, high),
-                        offset=offsets[kept][:-1],
-                        size=np.diff(offsets[kept]),
+                    starts, sizes = offsets[kept][:-1], np.diff(offsets[kept])
+                    try:
                         # Copies, so that a record waiting in a buffer does not keep its block.
-                        held=native.Spans.cut(frames.block, frames.bounds[kept]).copies(),
-                    )
+                        held = native.Spans.cut(frames.block, frames.bounds[kept]).copies()
+                    except MemoryError:
+                        raise framing.out_of_memory(data.name, low, int(starts[0])) from None
+                    yield Refs.of(file, np.arange(low, high), offset=starts, size=sizes, held=held)
                 if high == stop:
                     return
         if listed is None:
@@ -139,11 +156,13 @@ class TFRecordSource(StoredSource):
                 payloads = self._ranges.payloads(self._offsets, refs.file, refs.record)
             else:
                 payloads = native.checked_payloads(native.Spans.of(refs.held.tolist()))
+            if not self._parser:
+                return {"record": payloads.copies()}
         except native.Fault as fault:
             raise _bad_frame(fault) from None
-        return (
-            self._parser.parse(payloads, memory) if self._parser else {"record": payloads.copies()}
-        )
+        except MemoryError:
+            raise RowError(framing.OutOfMemoryError, 0, _NO_MEMORY) from None
+        return self._parser.parse(payloads, memory)
 
     def sizes(self, file: int) -> Integers:
         return np.diff(self._index(file).offsets)
@@ -186,6 +205,10 @@ class TFRecordSource(StoredSource):
             raise foreign
         return None if foreign else compression
 
+    def _check_compression(self, file: int) -> None:
+        if not self.remote and self._detect(self._data[file]) != self._compression[file]:
+            raise recompressed(self._data[file])
+
     def _opened(self, file: int) -> tuple[DataFile, str | None]:
         data = self._data[file].pinned()
         if file not in self._compression:
@@ -196,10 +219,21 @@ class TFRecordSource(StoredSource):
         data, compression = self._opened(file)
         if self._listed:
             return record_index.listed(data, compression, self._listed[file])
+        if len(self.files) >= _MANY_FILES and self.seekable and (index := _small_index(data)):
+            return index
         return record_index.scanned(data, compression)
 
     def _wrong_index(self, file: int, reason: str) -> Error:
         return record_index.wrong_index(self._listed[file], self._data[file], reason)
+
+
+def _small_index(file: DataFile) -> record_index.Index | None:
+    """None unless the file is small and its framing is whole."""
+    stamp = file.stamp()
+    if stamp.size > _SMALL_FILE_BYTES:
+        return None
+    bounds, _ = native.find_frames(file.head(stamp.size), 0, framing.MAX_RECORD_BYTES)
+    return record_index.Index(bounds, stamp) if bounds[-1] == stamp.size else None
 
 
 def _bad_frame(fault: native.Fault) -> RowError:

@@ -5,7 +5,8 @@ from __future__ import annotations
 import io
 import os
 import resource
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any, BinaryIO, ClassVar, NamedTuple, TypeAlias, cast
 
@@ -71,6 +72,16 @@ class DataFile:
         if before[:2] != (now or self.stamp())[:2]:
             raise self.changed()
 
+    @contextmanager
+    def unchanged(self, before: Stamp) -> Iterator[None]:
+        """Surrounds reading. A change looks like damage, but must not be skipped as that is."""
+        try:
+            yield
+        except Exception:
+            self.check_unchanged(before)
+            raise
+        self.check_unchanged(before)
+
     def changed(self) -> FileChangedError:
         return FileChangedError.at(self.name, FileChangedError.PROBLEM)
 
@@ -113,6 +124,17 @@ class RemoteFile(DataFile):
             return replace(file, content=stream.read())
 
 
+class Versions:
+    """Holds each file to the version that a pass first met, on which its counts rest."""
+
+    def __init__(self) -> None:
+        self._first: dict[str, Stamp] = {}
+
+    def held(self, file: DataFile, stamp: Stamp) -> Stamp:
+        file.check_unchanged(self._first.setdefault(file.location, stamp), stamp)
+        return stamp
+
+
 class RangeReader:
     """Reads ranges of many files in one call, outside the GIL.
 
@@ -122,6 +144,7 @@ class RangeReader:
     def __init__(self, files: tuple[DataFile, ...]) -> None:
         self._files = files
         self._table = native.FileTable(len(files))
+        self._stamps = np.zeros((len(files), len(Stamp._fields)), np.int64)
         self._descriptors: list[int] = []
         self._remote: dict[int, DataFile] = {}
         allowed = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
@@ -138,7 +161,7 @@ class RangeReader:
             self._descriptors.append(descriptor)
             _kept_open.add(descriptor)
             file.check_unchanged(stamp, Stamp.of(os.fstat(descriptor)))
-        location = os.fsencode(file.location)
+        location, self._stamps[index] = os.fsencode(file.location), stamp
         self._table.set(index, location, descriptor, stamp.size, stamp.modified_ns)
 
     def read(
@@ -173,10 +196,13 @@ class RangeReader:
 
     def _explained(self, fault: native.Fault, files: NDArray[np.int64]) -> Exception:
         row, problem, _, number, _ = fault.args
-        file = self._files[files[row]]
+        file = self._files[int(files[row])]
         if problem == "errno":
             return OSError(number, os.strerror(number), file.name)
-        return file.changed() if problem in ("short", "changed") else native.Fault(*fault.args)
+        if problem in ("short", "changed"):
+            return file.changed()
+        file.check_unchanged(Stamp(*self._stamps[files[row]].tolist()))
+        return native.Fault(*fault.args)
 
     def _read_one_by_one(
         self, files: list[int], starts: list[int], offsets: list[int], out: NDArray[Any]

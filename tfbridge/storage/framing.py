@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tfbridge import native
-from tfbridge.errors import CorruptDataError
+from tfbridge.errors import CorruptDataError, Error
 from tfbridge.storage.compression import BLOCK_BYTES, BrokenStreamError, compression_of, read_blocks
 from tfbridge.storage.signatures import seems_to_be
 
@@ -19,6 +19,17 @@ FOOTER_BYTES = 4
 OVERHEAD_BYTES = HEADER_BYTES + FOOTER_BYTES
 REMEDY = 'restore the file, or pass on_error="skip" to read what is intact'
 _BEST_DEFLATE_RATIO = 1032
+
+
+class OutOfMemoryError(Error, MemoryError):
+    """A record is within the limit, but not within this process's memory."""
+
+    skippable = False
+
+
+def out_of_memory(name: str, record: int, offset: int) -> OutOfMemoryError:
+    problem = "memory ran out while reading this record; allow more, or load fewer at a time"
+    return OutOfMemoryError.at(name, problem, record=record, offset=offset)
 
 
 class Frames(NamedTuple):
@@ -107,6 +118,7 @@ def walk(
                 continue
             block = np.empty(held, np.uint8)
             native.Spans.of(pieces).join_into(block)  # unlike bytes.join, without the GIL
+            pieces.clear()
             bounds, problem = native.find_frames(block, 0, MAX_RECORD_BYTES)
             whole = bounds if bounds[-1] <= len(block) else bounds[:-1]
             used = int(whole[-1])
@@ -121,5 +133,8 @@ def walk(
         raise CorruptDataError.at(
             name, f"{error}; {REMEDY}", record=record, offset=offset
         ) from None
+    except MemoryError:
+        pieces.clear()
+        raise out_of_memory(name, record, offset) from None
     if held:
         raise broken(name, record, offset, b"".join(piece[:1024] for piece in pieces))

@@ -121,8 +121,10 @@ def _expand(pattern: str, wanted: Callable[[str], bool]) -> Iterable[str]:
     path = local_path(pattern)
     if os.path.isdir(path):
         return _choose(pattern, _files_under(path), wanted)
-    if os.path.exists(path):
+    if os.path.isfile(path):
         return (path,)
+    if os.path.exists(path):  # opening or reading it might never end
+        raise ValueError(f"{pattern!r} is a pipe or a device; save its content to a file first")
     shards = shard_names(path)
     if shards != (path,) and not _is_glob_only(path, shards):
         return _existing_shards(pattern, shards)

@@ -9,9 +9,11 @@ import numpy as np
 from tfbridge import native
 from tfbridge.errors import CorruptDataError, Error
 from tfbridge.storage import framing
-from tfbridge.storage.compression import BrokenStreamError, read_blocks
+from tfbridge.storage.compression import BLOCK_BYTES, BrokenStreamError, read_blocks
 from tfbridge.storage.files import DataFile
 from tfbridge.storage.signatures import HEAD_BYTES
+
+_LEAST_WINDOW = 256
 
 
 def recovered(file: DataFile) -> Iterator[native.Spans | Error]:
@@ -23,12 +25,14 @@ def recovered(file: DataFile) -> Iterator[native.Spans | Error]:
         return
     search = _Search(file.name)
     failure = None
-    with file.open() as stream:
+    with file.unchanged(file.stamp()), file.open() as stream:
         try:
             for block in read_blocks(stream, framing.detect_compression(head)):
                 yield from search.feed(block)
         except BrokenStreamError as error:
             failure = f"{error}, so nothing after this can be read"
+        except MemoryError:
+            raise framing.out_of_memory(file.name, search.record, search.offset) from None
     if failure:
         yield CorruptDataError.at(file.name, failure, record=search.record, offset=search.offset)
     else:
@@ -41,11 +45,14 @@ class _Search:
         self._name = name
         self._pending = bytearray()
         self._lost = False  # between damage and the next header
+        # How far to look ahead. It shrinks at a fault, or each of many would cost a whole block.
+        self._window = _LEAST_WINDOW
 
     def feed(self, block: bytes) -> Iterator[native.Spans | Error]:
         self._pending += block
         while self._found_header():
-            bounds, problem = native.find_frames(self._pending, 0, framing.MAX_RECORD_BYTES)
+            ahead = self._pending[: self._window]
+            bounds, problem = native.find_frames(ahead, 0, framing.MAX_RECORD_BYTES)
             bounds = bounds[bounds <= len(self._pending)]
             if len(bounds) == 1 and not problem:
                 return
@@ -59,6 +66,7 @@ class _Search:
             except native.Fault as fault:
                 bad = fault.args[0]
                 payloads = native.checked_payloads(native.Spans.cut(frames, bounds[: bad + 1]))
+            self._window = min(2 * self._window, BLOCK_BYTES) if bad is None else _LEAST_WINDOW
             yield payloads
             self._pass(int(bounds[len(payloads)]), len(payloads))
             if bad is not None:
@@ -90,7 +98,7 @@ class _Search:
             self._name, self.record, self.offset, bytes(self._pending[:HEAD_BYTES])
         )
         self._pass(1, 1)
-        self._lost = True
+        self._lost, self._window = True, _LEAST_WINDOW
         return error
 
     def _pass(self, size: int, records: int) -> None:

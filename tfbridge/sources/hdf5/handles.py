@@ -12,6 +12,7 @@ from collections.abc import Iterator
 import h5py
 
 from tfbridge.errors import CorruptDataError
+from tfbridge.sources.hdf5.filters import CheckedDataset
 from tfbridge.storage.files import DataFile, Stamp
 from tfbridge.storage.signatures import HEAD_BYTES, seems_to_be
 
@@ -64,12 +65,14 @@ class Handles:
     """The most recently read files, kept open with their datasets' chunk caches."""
 
     def __init__(self) -> None:
-        self._open: OrderedDict[DataFile, tuple[h5py.File, dict[str, h5py.Dataset]]] = OrderedDict()
+        self._open: OrderedDict[DataFile, tuple[h5py.File, dict[str, CheckedDataset]]] = (
+            OrderedDict()
+        )
 
     @contextlib.contextmanager
-    def dataset(self, file: DataFile, stamp: Stamp, path: str) -> Iterator[h5py.Dataset]:
-        with _lock:
-            # HDF5 reads zeros from beyond the end of a file that has been cut.
+    def dataset(self, file: DataFile, stamp: Stamp, path: str) -> Iterator[CheckedDataset]:
+        # HDF5 reads zeros from beyond the end of a file that has been cut.
+        with _lock, file.unchanged(stamp):
             file.check_unchanged(stamp)
             if file not in self._open:
                 if len(self._open) == MOST_OPEN:
@@ -78,7 +81,7 @@ class Handles:
             self._open.move_to_end(file)
             root, datasets = self._open[file]
             if path not in datasets:
-                datasets[path] = root[path]
+                datasets[path] = CheckedDataset(root[path])
             yield datasets[path]
 
     def close(self) -> None:

@@ -14,6 +14,7 @@ import numpy as np
 
 from tfbridge.errors import CorruptDataError, SchemaError
 from tfbridge.order.refs import Integers
+from tfbridge.sources.hdf5.filters import GZIP, SHUFFLE, filters_of
 from tfbridge.sources.hdf5.handles import inspecting
 from tfbridge.sources.hdf5.schema import Table, contents, find
 from tfbridge.storage import cache
@@ -21,8 +22,6 @@ from tfbridge.storage.files import DataFile, Stamp
 
 MAX_CHUNK_BYTES = 1 << 30  # also the limit for one row
 _REMOTE_SLAB_BYTES = 1 << 20
-
-_SHUFFLE, _GZIP = h5py.h5z.FILTER_SHUFFLE, h5py.h5z.FILTER_DEFLATE
 
 
 class Access(IntEnum):
@@ -65,7 +64,7 @@ def layout_of(file: DataFile, tables: Sequence[Table]) -> Layout:
     cached = cache.Entry(f"hdf5 layout {tables!r}", file.location, tuple(stamp))
     if (numbers := cached.load()) is not None:
         return _unpacked(numbers, stamp, len(tables))
-    with inspecting(file) as root:
+    with file.unchanged(stamp), inspecting(file) as root:
         datasets = [_checked(file, root, table) for table in tables]
         if len({len(dataset) for dataset in datasets}) > 1:
             problem = "the datasets differ in length; choose some that agree with keys="
@@ -139,7 +138,7 @@ def _checked(file: DataFile, root: h5py.File, table: Table) -> h5py.Dataset:
         )
     elif file.remote and (dataset.is_virtual or dataset.external or dataset.file != root):
         problem = "it refers to other files, which only works for local ones"
-    elif missing := [code for code in _filters(dataset) if not h5py.h5z.filter_avail(code)]:
+    elif missing := [code for code in filters_of(dataset) if not h5py.h5z.filter_avail(code)]:
         problem = f"it needs HDF5 filter {missing[0]}; `pip install hdf5plugin` adds the usual ones"
     if problem:
         raise SchemaError.at(file.name, problem, field=table.path)
@@ -182,13 +181,8 @@ def _absent_sources(dataset: h5py.Dataset) -> list[str]:
     ]
 
 
-def _filters(dataset: h5py.Dataset) -> list[int]:
-    plist = dataset.id.get_create_plist()
-    return [plist.get_filter(number)[0] for number in range(plist.get_nfilters())]
-
-
 def _storage(root: h5py.File, dataset: h5py.Dataset, table: Table) -> Storage:
-    filters, shape = _filters(dataset), dataset.chunks
+    filters, shape = filters_of(dataset), dataset.chunks
     as_in_memory = (
         dataset.dtype == table.dtype
         and not table.dtype.hasobject
@@ -202,7 +196,7 @@ def _storage(root: h5py.File, dataset: h5py.Dataset, table: Table) -> Storage:
         if offset is None or dataset.id.get_storage_size() != dataset.nbytes or not dataset.size:
             return Storage(Access.H5PY_ROWS)
         return Storage(Access.RANGES, dataset.shape, np.array([[offset, dataset.nbytes]]))
-    known = {(): Access.RANGES, (_GZIP,): Access.GZIP, (_SHUFFLE, _GZIP): Access.SHUFFLED_GZIP}
+    known = {(): Access.RANGES, (GZIP,): Access.GZIP, (SHUFFLE, GZIP): Access.SHUFFLED_GZIP}
     access = known.get(tuple(filters))
     slab_rows = min(shape[0], max(MAX_CHUNK_BYTES // table.row_bytes, 1))
     usable = slab_rows == shape[0] if filters else shape[1:] == dataset.shape[1:]

@@ -7,10 +7,10 @@ import threading
 from collections.abc import Callable
 from itertools import product
 
-import deflate
 import numpy as np
 
 from tfbridge.runtime.memory import Array
+from tfbridge.sources.hdf5.filters import inflated_to
 from tfbridge.sources.hdf5.layout import Access, Storage
 from tfbridge.sources.hdf5.schema import Table
 from tfbridge.storage.files import RangeReader
@@ -60,12 +60,7 @@ def _chunk(stored: Array, table: Table, storage: Storage) -> Array:
         return stored.view(table.dtype).reshape(-1, *table.row_shape)
     itemsize = table.dtype.itemsize
     size = math.prod(storage.chunk_shape) * itemsize
-    try:
-        content = np.frombuffer(deflate.zlib_decompress(stored.data, size), np.uint8)
-    except deflate.DeflateError:
-        content = stored[:0]
-    if len(content) != size:
-        raise ValueError(f"it does not inflate to {size:,} bytes")
+    content = inflated_to(size, stored.data)
     if storage.access == Access.SHUFFLED_GZIP and itemsize > 1:
         planes, content = content.reshape(itemsize, -1), np.empty(size, np.uint8)
         for place, plane in enumerate(planes):

@@ -190,6 +190,7 @@ class HDF5Source(StoredSource):
             except H5PY_ERRORS as error:
                 if is_io_error(error):
                     raise
+                self._data[file].check_unchanged(self._layouts[file].stamp)
                 problem = f'a chunk is damaged ({error}); restore the file, or pass on_error="skip"'
                 damage = RowError(CorruptDataError, row, problem)
                 damage.fault = place, (first + self._span - 1) // storages[row].chunk_rows
@@ -229,4 +230,4 @@ class HDF5Source(StoredSource):
     def _from_h5py(self, file: int, place: int, start: int, stop: int) -> Array:
         stamp, path = self._layouts[file].stamp, self._tables[place].path
         with self._handles.dataset(self._data[file], stamp, path) as dataset:
-            return np.asarray(dataset[start:stop])
+            return dataset.rows(start, stop)

@@ -23,7 +23,7 @@ from tfbridge.sources.video.container import BadVideoError
 from tfbridge.sources.video.decoder import Decoder
 from tfbridge.sources.video.relay import Relay
 from tfbridge.sources.video.table import FrameTable, frame_table
-from tfbridge.storage.files import DataFile, StorageOptions
+from tfbridge.storage.files import DataFile, StorageOptions, Versions
 
 _SYSTEM_ERRORS = (errno.EACCES, errno.EIO, errno.EMFILE, errno.ENOENT, errno.ENOMEM, errno.ESTALE)
 _FETCHED_WHOLE_BYTES = 32 << 20  # a larger remote video is read in ranges
@@ -72,7 +72,7 @@ class VideoSource(StoredSource):
         }
 
     def open(self) -> None:
-        self._relay = Relay()
+        self._relay, self._versions = Relay(), Versions()
 
     def close(self) -> None:
         self._relay.close()
@@ -82,8 +82,8 @@ class VideoSource(StoredSource):
 
     def count(self, file: int) -> int:
         try:
-            with _blaming(0):
-                return self._sampling.consecutive_clips(len(frame_table(self.file(file).pinned())))
+            with self._reading(file, row=0) as data:
+                return self._sampling.consecutive_clips(len(frame_table(data)))
         except RowError as error:
             raise error.kind.at(self.file(file).name, error.problem, record=0) from None
 
@@ -95,9 +95,7 @@ class VideoSource(StoredSource):
         clips = _Clips(len(refs), sampling.frames, memory)
         for file in dict.fromkeys(refs.file.tolist()):
             rows = np.flatnonzero(refs.file == file).tolist()
-            with _blaming(rows[0]):
-                whole = self._sampling.mode != "all"
-                data = self.file(file).pinned(_FETCHED_WHOLE_BYTES * whole)
+            with self._reading(file, rows[0]) as data:
                 table = frame_table(data)
                 if sampling.short == "raise" and len(table) < sampling.span:
                     problem = f"the video has {len(table)} frames, and a clip spans {sampling.span}"
@@ -118,6 +116,15 @@ class VideoSource(StoredSource):
     def describe(self) -> str:
         sampling = self._sampling
         return f"video({sampling.frames}, {sampling.step}, {sampling.mode}, {sampling.seed})"
+
+    @contextmanager
+    def _reading(self, file: int, row: int) -> Iterator[DataFile]:
+        """A table must not be used on another version of its file, nor a count of clips."""
+        one_clip = self._sampling.mode != "all"
+        data = self.file(file).pinned(_FETCHED_WHOLE_BYTES * one_clip)
+        stamp = data.stamp() if one_clip else self._versions.held(data, data.stamp())
+        with data.unchanged(stamp), _blaming(row):
+            yield data
 
     def _decode(
         self,
