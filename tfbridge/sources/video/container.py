@@ -5,6 +5,7 @@ from __future__ import annotations
 import av
 import av.container
 import av.video.stream
+from av.codec.context import Flags
 
 from tfbridge.storage.files import DataFile
 from tfbridge.storage.signatures import HEAD_BYTES, seems_to_be
@@ -79,6 +80,8 @@ def open_video(
                 f"its frames are unreadable, or above the limit of {MAX_PIXELS:,} pixels"
             )
         codec.options, codec.thread_count = limit, 1
+        # Otherwise FFmpeg leaves a crop from the left undone, to keep rows aligned.
+        codec.flags |= Flags.unaligned
     except BaseException:
         container.close()
         raise

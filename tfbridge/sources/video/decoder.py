@@ -9,6 +9,7 @@ from typing import Any
 
 import av
 import numpy as np
+from av.sidedata.sidedata import SideDataContainer
 from av.video.reformatter import VideoReformatter
 
 from tfbridge.order.refs import Integers
@@ -41,6 +42,7 @@ class Decoder:
         self._file, self._table, self._needed, self._size = file, table, needed, size
         self._shortcuts = table.frame_in is not None
         self._reached = -1
+        self._mirrored: bool | None = None
         self._frames: Generator[tuple[int, Any], None, None] | None = None
 
     def read(self, index: int) -> Array:
@@ -126,6 +128,8 @@ class Decoder:
             yield index, frame
 
     def _pixels(self, frame: Any) -> Array:
+        if self._mirrored is None:
+            self._mirrored = _is_mirrored(frame)
         turns = round(frame.rotation / 90) % 4
         height, width = self._size[:: -1 if turns % 2 else 1] if self._size else self._table.size
         rgb = _thread.reformatter.reformat(
@@ -138,7 +142,18 @@ class Decoder:
             src_color_range=frame.color_range,
             threads=1,
         )
-        return np.rot90(rgb.to_ndarray(), turns) if turns else rgb.to_ndarray()
+        pixels: Array = rgb.to_ndarray()[::-1] if self._mirrored else rgb.to_ndarray()
+        return np.rot90(pixels, turns) if turns else pixels
+
+
+def _is_mirrored(frame: Any) -> bool:
+    """If so, the frame's `rotation` is what is left after swapping top and bottom."""
+    # `frame.side_data` would tie the frame into a cycle, and so keep its pixels.
+    matrix = SideDataContainer(frame).get("DISPLAYMATRIX")  # type: ignore[call-arg]
+    if matrix is None:
+        return False
+    a, b, _, c, d = np.frombuffer(bytes(matrix), np.int32)[:5].tolist()
+    return bool(a * d < b * c)
 
 
 def _from_key(container: Any, stream: Any, key: Integers | None) -> Iterator[Any]:

@@ -14,9 +14,11 @@ from numpy.typing import NDArray
 
 from tfbridge.order.refs import Integers
 from tfbridge.sources.video.container import BadVideoError, open_video
+from tfbridge.sources.video.ending import is_cut_short
 from tfbridge.storage import cache
 from tfbridge.storage.files import DataFile
 
+_RULES = 2  # raise this when a file that had a table may get another, or none
 _NO_TIME = -(2**63)
 _ONE_FRAME_A_PACKET = ("h264", "hevc", "av1", "vp8", "vp9", "mjpeg", "prores", "ffv1")
 
@@ -61,7 +63,8 @@ def packets_of(container: Any, stream: Any) -> Iterator[Any]:
 
 
 def frame_table(file: DataFile) -> FrameTable:
-    cached = cache.Entry("video table", file.location, (tuple(file.stamp()), av.__version__))
+    version = tuple(file.stamp()), av.__version__, _RULES
+    cached = cache.Entry("video table", file.location, version)
     numbers = cached.load()
     if numbers is None:
         numbers = cached.save(_built(file))
@@ -79,6 +82,8 @@ def frame_table(file: DataFile) -> FrameTable:
 def _built(file: DataFile) -> Integers:
     container, stream = open_video(file)
     with container:
+        if is_cut_short(file, container.format.name):
+            raise BadVideoError("it is cut short")
         codec = stream.codec_context
         name = codec.codec.canonical_name
         packets = np.array(
