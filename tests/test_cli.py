@@ -252,3 +252,16 @@ def test_a_tfds_folder_is_held_to_its_metadata(tmp_path, report, run):
     assert "2 records, and its metadata lists 3" in run("verify", folder)[1]
     shard.rename(folder / "other.tfrecord")
     assert shard.name in report("verify", folder, status=1)["faults"][0]["message"]
+
+
+def test_a_command_inside_a_torchrun_job_reads_everything(report, tmp_path, monkeypatch):
+    monkeypatch.setenv("RANK", "1")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    assert report("inspect", *write_ids(tmp_path, [10]))["records"] == 10
+
+
+@pytest.mark.parametrize("text", ["{", "[]", '{"name": "x", "splits": [1]}'])
+def test_broken_tfds_metadata_is_named(run, tmp_path, text):
+    (tmp_path / "dataset_info.json").write_text(text)
+    status, _, err = run("inspect", tmp_path)
+    assert status == 1 and "dataset_info.json" in err

@@ -45,6 +45,12 @@ class Error(Exception):
         error.path, error.record, error.offset, error.field = path, record, offset, field
         return error
 
+    def _as_last_of(self, summary: str) -> Self:
+        """An error about many faults, which is placed where this one is."""
+        error = type(self)(f"{summary}; the last: {self}")
+        vars(error).update(vars(self))
+        return error
+
 
 class CorruptDataError(Error):
     """A file is damaged, cut short, or not of the format that it was given as."""

@@ -130,3 +130,25 @@ def test_a_users_own_tf_data_pipeline_is_a_reference(tf, tmp_path):
 def test_single_vectors_are_not_taken_for_batches(files):
     data = tb.TFRecordDataset(files, FEATURES).map(lambda one: {"x": one["image"][0, 0]})
     assert compare(data, list(data))
+
+
+def test_lists_of_rows_are_parsed_alike_and_a_lists_default_is_refused(tf, tmp_path):
+    features, steps = {"column": tb.Int((None, 1))}, {"pairs": tb.Int((None, 2))}
+    with tb.TFRecordWriter(tmp_path / "a") as writer:
+        for n in range(1, 5):
+            writer.write({"column": [n] * n}, sequences={"pairs": [[n, 1] * n, [2, 3]]})
+    data = tb.TFRecordDataset(writer.files, features, sequence_features=steps)
+    theirs = tf_data_reference(writer.files, data.features, batch_size=2)
+    assert (report := compare(data.batch(2), theirs)), report
+    with pytest.raises(ValueError, match="take no default"):
+        list(tf_data_reference(writer.files, {"x": tb.Int((None,), default=[7])}, batch_size=2))
+
+
+def test_values_are_compared_and_not_their_types():
+    def single(*values):
+        return [{"x": value} for value in values]
+
+    assert not compare(single(np.array(2**64 - 1, np.uint64)), single(np.array(-1)))
+    assert not compare(single(2**60), single(2**60 + 1), ordered=False)
+    assert "order" in str(compare(single(1, 2, 3), single(3.0, 2.0, 1.0)))
+    assert compare(single("\udcff"), single(b"\xff"))

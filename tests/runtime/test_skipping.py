@@ -88,8 +88,9 @@ def test_an_empty_batch_is_replaced_where_ranks_must_stay_in_step(tmp_path):
 
 
 def test_too_many_faults_are_an_error_but_one_that_comes_round_is_not(tmp_path):
-    with pytest.raises(tb.SchemaError, match="more than max_errors=2 faults"):
+    with pytest.raises(tb.SchemaError, match="more than max_errors=2 faults") as raised:
         list(with_bad(tmp_path, {1, 5, 9}, max_errors=2))
+    assert (raised.value.record, raised.value.field) == (9, "id")
     assert len(flat(with_bad(tmp_path, {1}, max_errors=1).repeat(30).batch(4))) == 330
     with pytest.raises(tb.SchemaError, match="every record is being skipped"):
         next(iter(with_bad(tmp_path, range(12)).repeat().batch(8)))

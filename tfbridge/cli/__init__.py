@@ -1,5 +1,6 @@
 """The `tfbridge` command. Each command imports its own work, so that `--help` needs no torch."""
 
+import os
 import re
 from pathlib import Path
 from typing import Annotated
@@ -131,6 +132,8 @@ def bench(
 
 def main() -> None:
     """Run a command. A failure is one line on stderr, and exit status 1."""
+    for name in ("RANK", "WORLD_SIZE"):  # a command reads everything, also inside a torchrun job
+        os.environ.pop(name, None)
     try:
         app()
     except (Error, OSError, ValueError, ImportError) as error:

@@ -61,7 +61,7 @@ def guessed_schema(
     files: Sequence[str], schema: Mapping[str, Feature], records: int
 ) -> dict[str, Feature]:
     """The schema, with each bytes feature declared as what all its sampled values are."""
-    strings = {n: f for n, f in schema.items() if isinstance(getattr(f, "step", f), tb.Bytes)}
+    strings = {n: f for n, f in schema.items() if isinstance(cell_of(f), tb.Bytes)}
     contents: defaultdict[str, set[tuple[Any, ...]]] = defaultdict(set)
     for example in tb.TFRecordDataset(files, strings).take(records if strings else 0):
         for name, value in example.items():

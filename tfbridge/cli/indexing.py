@@ -27,7 +27,7 @@ def index(patterns: list[str]) -> dict[str, Any]:
 
 
 def record_count(data: tb.Dataset) -> int:
-    """All records, on any rank, and also of remote files, which `len` will not count."""
+    """All records, also of remote files, which `len` will not count."""
     source = data._plan.sources[0]
     source.countable = True
-    return len(data.shard(world_size=1))
+    return len(data)

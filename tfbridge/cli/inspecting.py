@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import reprlib
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sized
@@ -18,6 +17,7 @@ from tfbridge.cli.guessing import guessed_schema
 from tfbridge.errors import extra
 from tfbridge.features import cell_of, split_schema
 from tfbridge.sources.example.survey import NOT_AN_EXAMPLE, Survey
+from tfbridge.sources.tfds.folder import Folder
 from tfbridge.storage.files import DataFile
 from tfbridge.storage.framing import HEADER_BYTES, detect_compression
 
@@ -168,8 +168,7 @@ def _media(found: formats.Found) -> Inspection:
 
 
 def _tfds(found: formats.Found) -> Inspection:
-    with DataFile.named(f"{found.argument}/dataset_info.json").open() as stream:
-        splits = [str(split.get("name")) for split in json.load(stream).get("splits", ())]
+    splits = list(Folder(str(found.argument), None).splits)
     split = "train" if "train" in splits or not splits else splits[0]
     return Inspection(found, "TFDSDataset", {"split": split}, {"splits": ", ".join(splits)})
 

@@ -12,7 +12,9 @@ import tfbridge as tb
 from tfbridge.cli import formats
 from tfbridge.cli.inspecting import inspect
 from tfbridge.cli.output import progress
+from tfbridge.features import cell_of
 from tfbridge.runtime.placement import usable_cores
+from tfbridge.sources.example.survey import INFERENCE_RECORDS
 from tfbridge.sources.tensorflow import cpu_tensorflow
 
 _PARITY_BATCH = 50
@@ -21,7 +23,7 @@ _CLOSE_ENOUGH = 0.9  # a simpler setting within this of the best is as good
 
 
 def parity(patterns: list[str], records: int) -> dict[str, Any]:
-    inspection = inspect(patterns, 1000, tfds=False)
+    inspection = inspect(patterns, INFERENCE_RECORDS, tfds=False)
     if inspection.found.format != formats.TFRECORD or "features" not in inspection.options:
         raise tb.Error("TensorFlow's queue reference reads TFRecord files of Examples only")
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
@@ -44,15 +46,11 @@ def parity(patterns: list[str], records: int) -> dict[str, Any]:
 
 
 def bench(patterns: list[str], batch_size: int, seconds: float) -> dict[str, Any]:
-    inspection = inspect(patterns, 1000)
+    inspection = inspect(patterns, INFERENCE_RECORDS)
     if inspection.found.format == formats.VIDEO:
         inspection.options["size"] = _BENCH_SIZE
     data = inspection.dataset
-    images = [
-        name
-        for name, one in data.features.items()
-        if isinstance(getattr(one, "step", one), tb.Image)
-    ]
+    images = [name for name, one in data.features.items() if isinstance(cell_of(one), tb.Image)]
     if images:
         data = data.transform({name: [tb.vision.Resize(_BENCH_SIZE)] for name in images})
     data = data.shuffle().repeat().batch(batch_size)

@@ -166,6 +166,8 @@ def _spec(tf: Any, feature: Feature, *, step: bool) -> Any:
     shape = () if isinstance(feature, Raw | SerializedTensor) else feature.shape
     default = feature.default if isinstance(feature, ListFeature) else None
     if shape[:1] == (None,):
+        if default:
+            raise ValueError(f"TensorFlow cannot parse {feature!r}: its lists take no default")
         return tf.io.RaggedFeature(dtype)
     if step:
         return tf.io.FixedLenSequenceFeature(shape, dtype, allow_missing=default is not None)
@@ -176,7 +178,10 @@ def _finished(tf: Any, feature: Any, value: Any, axes: int) -> Any:
     """Decode what the parser gave, which has `axes` more axes than the declaration."""
     shape = [-1 if size is None else size for size in feature.shape]
     if isinstance(feature, ListFeature):
-        if feature.variable and math.prod(feature.fixed_shape) > 1 and not axes:
+        if feature.variable and feature.fixed_shape and axes:
+            splits = value.row_splits // math.prod(feature.fixed_shape)
+            value = tf.RaggedTensor.from_row_splits(tf.reshape(value.values, shape), splits)
+        elif feature.variable and feature.fixed_shape:
             value = tf.reshape(value, shape)
         return (
             tf.cast(value, dtype_name(feature.dtype)) if isinstance(feature, Int | Float) else value
@@ -191,7 +196,11 @@ def _finished(tf: Any, feature: Any, value: Any, axes: int) -> Any:
     else:
         dtype = tf.string if feature.dtype is bytes else tf.as_dtype(dtype_name(feature.dtype))
         read = tf.io.decode_raw if isinstance(feature, Raw) else tf.io.parse_tensor
-        decode = partial(lambda one: tf.reshape(read(one, dtype), shape))
+        decode = partial(_array, tf, read, dtype, shape)
     for _ in range(axes):
         decode = partial(tf.map_fn, decode, fn_output_signature=dtype)
     return decode(value)
+
+
+def _array(tf: Any, read: Any, dtype: Any, shape: list[int], stored: Any) -> Any:
+    return tf.reshape(read(stored, dtype), shape)

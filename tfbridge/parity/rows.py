@@ -35,7 +35,7 @@ def _plain(value: Any) -> Any:
     if hasattr(value, "to_list"):  # TensorFlow's ragged values
         return value.to_list()
     if isinstance(value, str):
-        return value.encode()
+        return value.encode(errors="surrogateescape")
     if isinstance(value, bytes):
         return value
     array = value.numpy() if hasattr(value, "numpy") else np.asarray(value)
@@ -82,19 +82,24 @@ def read(
     return rows, sizes if batched else None
 
 
-def _widened(array: NDArray[Any]) -> NDArray[Any]:
-    """Equal values get equal bytes, whatever their type."""
-    wide = {"f": np.float64, "c": np.complex128}.get(array.dtype.kind, np.int64)
-    return array.astype(wide)
+def _canonical(array: NDArray[Any]) -> bytes:
+    """Equal real values get equal bytes, whatever their type, and unequal ones never do."""
+    if not array.size:
+        return b""
+    if array.dtype == object:
+        return repr(array.tolist()).encode()
+    if array.dtype.kind == "c":
+        return b"c" + array.astype(np.complex128).tobytes()
+    if array.dtype.kind != "f" and max(-int(array.min()), int(array.max())) > 2**53:
+        return b"i" + repr(array.tolist()).encode()  # a float would round these
+    return b"f" + array.astype(np.float64).tobytes()
 
 
 def identity(row: Row) -> bytes:
     digest = hashlib.blake2b(digest_size=16)
     for name, array in sorted(row.items()):
         digest.update(ascii((name, array.shape if array.size else 0)).encode())
-        digest.update(
-            repr(array.tolist()).encode() if array.dtype == object else _widened(array).tobytes()
-        )
+        digest.update(_canonical(array))
     return digest.digest()
 
 
@@ -115,9 +120,8 @@ def error(ours: NDArray[Any] | None, theirs: NDArray[Any] | None) -> tuple[float
     # Python's integers cannot overflow or round.
     gaps = np.abs(first.astype(object) - second.astype(object)).astype(float)
     worst = int(np.nan_to_num(gaps, nan=math.inf).argmax())
-    return math.inf if math.isnan(gaps[worst]) else float(
-        gaps[worst]
-    ), f"{first[worst]} against {second[worst]}"
+    gap = math.inf if math.isnan(gaps[worst]) else float(gaps[worst])
+    return gap, f"{first[worst]} against {second[worst]}"
 
 
 def sketches(rows: list[Row]) -> NDArray[np.float64]:

@@ -47,7 +47,7 @@ class Monitor:
                 return
             self._faults.add((error.path, error.fault or error.record))
             if len(self._faults) > limit:
-                raise type(error)(f"more than max_errors={limit} faults; the last: {error}")
+                raise error._as_last_of(f"more than max_errors={limit} faults")
         if count:
             self._report(error)
 

@@ -145,7 +145,7 @@ class Reading:
                 # The same few faults could come round for ever without reaching the limit.
                 barren += 1
                 if self._endless and barren > 10 * limit + len(refs):
-                    raise type(error)(f"every record is being skipped; the last: {error}")
+                    raise error._as_last_of("every record is being skipped")
             for row, value in enumerate(loaded.items):
                 barren *= value is None
                 yield Item(value, marks[row], refs, row, loaded.examples)

@@ -61,7 +61,7 @@ class Source(ABC):
     def load(self, refs: Refs, memory: Memory) -> Columns:
         """Load a column for each field, allocating arrays with `memory.empty`.
 
-        For a bad record, raise `CorruptDataError.at(...)`, or `RowError` to have it placed.
+        For a bad record, raise `CorruptDataError.at(...)`.
         """
 
     def sizes(self, file: int) -> Integers:

@@ -34,7 +34,7 @@ def check_pixels(height: int, width: int) -> None:
         raise ValueError(f"it is {height:,} by {width:,}, and the limit is {MAX_PIXELS:,} pixels")
 
 
-def _undecodable(row: int, error: Exception) -> Exception:
+def undecodable(row: int, error: Exception) -> Exception:
     """Decoders raise many classes for bad bytes, and do no I/O here."""
     problem = f'the image cannot be decoded: {error}; replace it, or pass on_error="skip"'
     return error if isinstance(error, MemoryError) else RowError(CorruptDataError, row, problem)
@@ -50,7 +50,7 @@ def encoded_clips(
             image = open_image(data, accurate_dct)
             check_pixels(image.height, image.width)
         except Exception as error:
-            raise _undecodable(row, error) from None
+            raise undecodable(row, error) from None
         images.append(image)
         sizes[row] = 1, image.height, image.width, channels or image.channels
 
@@ -58,6 +58,6 @@ def encoded_clips(
         try:
             images[row].decode(out[0], rows)
         except Exception as error:
-            raise _undecodable(row, error) from None
+            raise undecodable(row, error) from None
 
     return Clips(decode, sizes, is_float=False, rank=3)

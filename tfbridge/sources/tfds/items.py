@@ -20,7 +20,7 @@ from tfbridge.runtime.columns import Column, Unequal
 from tfbridge.runtime.images import Encoded
 from tfbridge.runtime.memory import Array, Memory, numpy_dtype
 from tfbridge.sources.example.arrays import raw_column
-from tfbridge.vision.decoding import check_pixels, open_image
+from tfbridge.vision.decoding import check_pixels, open_image, undecodable
 
 MAX_INFLATED_BYTES = 1 << 31
 
@@ -91,10 +91,8 @@ def uint16_images(images: Encoded) -> Column:
             if not image.mode.startswith("I"):
                 raise ValueError("it is not a 16-bit grey PNG")
             rows.append(np.array(image, np.uint16)[..., None])
-        except MemoryError:
-            raise
-        except Exception as error:  # decoders raise many classes for bad bytes
-            raise RowError(CorruptDataError, row, f"the image cannot be decoded: {error}") from None
+        except Exception as error:
+            raise undecodable(row, error) from None
     if not rows:
         return np.empty((0, 0, 0, 1), np.uint16)
     return np.stack(rows) if len({row.shape for row in rows}) == 1 else rows

@@ -15,9 +15,9 @@ from tfbridge.runtime.columns import Column, Columns, Grouped, Nested, Rows, gro
 from tfbridge.runtime.images import Encoded, KeptEncoded
 from tfbridge.runtime.memory import Memory
 from tfbridge.sources.tfds import items
-from tfbridge.sources.tfds.schema import Field
+from tfbridge.sources.tfds.schema import RAGGED_LENGTHS, RAGGED_VALUES, Field
 
-_VALUES, _LENGTHS = "/ragged_flat_values", "/ragged_row_lengths_"
+_VALUES, _LENGTHS = f"/{RAGGED_VALUES}", f"/{RAGGED_LENGTHS}"
 
 
 class Layout:

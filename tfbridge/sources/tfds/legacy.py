@@ -10,11 +10,10 @@ from tfbridge.errors import SchemaError
 from tfbridge.features import BYTES_LIST, FLOAT_LIST, INT_LIST, Shape
 from tfbridge.sources.example.survey import Seen, Survey
 from tfbridge.sources.tfds.folder import INFO, Folder
-from tfbridge.sources.tfds.schema import Field, shape_of, side_file
+from tfbridge.sources.tfds.schema import RAGGED_LENGTHS, RAGGED_VALUES, Field, shape_of, side_file
 
 _SCHEMA_TYPES = {"INT": "int64", "FLOAT": "float32", "BYTES": "bytes"}
 _LIST_TYPES = {INT_LIST: "int64", FLOAT_LIST: "float32", BYTES_LIST: "bytes"}
-_RAGGED_VALUES, _RAGGED_LENGTHS = "ragged_flat_values", "ragged_row_lengths_"
 
 
 def recovered_fields(folder: Folder, survey: Callable[[], Survey]) -> list[Field]:
@@ -50,11 +49,11 @@ def _seen(folder: Folder, found: dict[str, Seen], parent: str) -> Iterator[Field
     """Nothing says whether these are sequences, and only a variable length is safe for both."""
     for key, seen in sorted(found.items()):
         keys, depth = (parent, *key.removeprefix(parent).split("/")[1:]), 1
-        if keys[-1].startswith(_RAGGED_LENGTHS):
+        if keys[-1].startswith(RAGGED_LENGTHS):
             continue
-        if keys[-1] == _RAGGED_VALUES:
+        if keys[-1] == RAGGED_VALUES:
             keys = keys[:-1]
-            depth += sum(one.startswith("/".join((*keys, _RAGGED_LENGTHS))) for one in found)
+            depth += sum(one.startswith("/".join((*keys, RAGGED_LENGTHS))) for one in found)
         yield _with_side_files(folder, Field(keys, "tensor", _dtype(seen), (), (None,) * depth))
 
 

@@ -27,6 +27,8 @@ _CLASSES = {
     "translation": "Translation",
 }
 _STRINGS = ("string", "object", "str", "str_", "object_")
+# The last parts of the keys under which TFDS stores nested sequences.
+RAGGED_VALUES, RAGGED_LENGTHS = "ragged_flat_values", "ragged_row_lengths_"
 
 
 @dataclass(frozen=True)
