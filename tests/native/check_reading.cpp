@@ -1,6 +1,7 @@
 #include <sys/stat.h>
 
 #include <cerrno>
+#include <list>
 #include <thread>
 
 #include "files.h"
@@ -96,6 +97,18 @@ int outlive_the_cache(Shelf& shelf, Draws draws, int64_t first_file) {
   return kept.borrows() ? borrowers : 0;
 }
 
+// However many batches are kept, they hold no more blocks than the cache has.
+void check_lending_is_bounded() {
+  Shelf shelf;
+  std::list<Batch> kept;
+  int borrowers = 0;
+  for (int64_t file = 0; file < 200; ++file) {
+    borrowers += kept.emplace_back(shelf, shelf.draws, file, 60, 20, true).borrows();
+  }
+  CHECK(0 < borrowers && borrowers <= 128);
+  for (const Batch& batch : kept) batch.check();
+}
+
 View problem_of(const File& file, BlockCache& cache, int64_t start, int64_t size) {
   const Guarded out(size);
   std::vector<Block> lent;
@@ -143,6 +156,7 @@ void check_reading() {
   outlive_the_cache(shelf, shelf.draws, 3);
   other.join();
   check_faults(shelf);
+  check_lending_is_bounded();
 }
 
 }  // namespace tfbridge

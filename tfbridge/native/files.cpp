@@ -145,6 +145,20 @@ void BlockCache::earn(int64_t calls_saved) {
   if (credit_.load(std::memory_order_relaxed) < kMostCredit) credit_ += calls_saved;
 }
 
+size_t BlockCache::vacate(std::unique_lock<std::mutex>& lock) {
+  for (size_t tries = 0; tries < kSlots; ++tries) {
+    const size_t place = oldest_++ % kSlots;
+    Slot& slot = slots_[place];
+    std::unique_lock own(slot.mutex);
+    if (slot.bytes.use_count() > 1) continue;
+    std::atomic_thread_fence(std::memory_order_acquire);  // after the last borrower's reads
+    if (!slot.bytes) slot.bytes.reset(new uint8_t[kBlockBytes + kSmallRecord]);
+    lock = std::move(own);
+    return place;
+  }
+  return kSlots;
+}
+
 Range* BlockCache::serve(int descriptor, Range* first, Range* end, std::vector<Block>* lent) {
   const int64_t block = first->start / kBlockBytes, start = block * kBlockBytes;
   int64_t wanted = 0;
@@ -156,22 +170,19 @@ Range* BlockCache::serve(int descriptor, Range* first, Range* end, std::vector<B
   const uint64_t key = static_cast<uint64_t>(first->file + 1) << 32 | block;
   size_t place = 0;
   while (place < kSlots && keys_[place].load(std::memory_order_relaxed) != key) ++place;
-  const bool absent = place == kSlots;
-  if (absent) {
+  std::unique_lock<std::mutex> lock;
+  if (place < kSlots) {
+    lock = std::unique_lock(slots_[place].mutex);
+  } else {
     // Ranges that lie side by side are read best straight into their place.
     const bool scattered = last - first >= 3 && 2 * wanted < last[-1].start - first->start;
-    if (!scattered || credit_ < kCallsInBlock) return first;
+    if (!scattered || credit_ < kCallsInBlock || (place = vacate(lock)) == kSlots) return first;
     credit_ -= kCallsInBlock;
-    place = oldest_++ % kSlots;
-  }
-  Slot& slot = slots_[place];
-  const std::lock_guard lock(slot.mutex);
-  if (absent) {
-    if (slot.bytes.use_count() != 1) slot.bytes.reset(new uint8_t[kBlockBytes + kSmallRecord]);
-    std::atomic_thread_fence(std::memory_order_acquire);  // after the last borrower's reads
     keys_[place] = key;
-    slot.size = read_at(descriptor, slot.bytes.get(), kBlockBytes + kSmallRecord, start);
+    slots_[place].size =
+        read_at(descriptor, slots_[place].bytes.get(), kBlockBytes + kSmallRecord, start);
   }
+  const Slot& slot = slots_[place];
   if (keys_[place] != key) return first;  // another thread replaced it meanwhile
   if (lent) lent->push_back(slot.bytes);
   Range* next = first;

@@ -46,6 +46,8 @@ class BlockCache {
   };
 
   void earn(int64_t calls_saved);
+  // Locks the oldest slot that is not lent, and returns its place; kSlots if all are lent.
+  size_t vacate(std::unique_lock<std::mutex>& lock);
 
   static constexpr size_t kSlots = 128;
   std::array<Slot, kSlots> slots_;
