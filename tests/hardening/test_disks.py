@@ -1,6 +1,7 @@
 """Disks that are full or read-only, a small /dev/shm, and a cache that many write at once."""
 
 import errno
+import logging
 import multiprocessing
 import os
 import resource
@@ -121,7 +122,9 @@ def test_workers_copy_their_batches_when_shared_memory_is_small(tmp_path, wrap, 
 
     def work():
         mount_small_disk("/dev/shm", kilobytes)
+        logging.getLogger("tfbridge").addHandler(logging.FileHandler(tmp_path / "log"))
         kept = [*iter(wrap(data, 2))]
+        assert (tmp_path / "log").read_text().count("make /dev/shm larger") == 2  # one each
         assert np.array_equal(torch.cat([one.loaded for one in kept]).ravel(), rows)
         assert all(torch.equal(one.computed, one.loaded.bfloat16()) for one in kept)
         assert not kept[-1].loaded.is_shared()

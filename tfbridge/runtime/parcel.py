@@ -85,9 +85,11 @@ def _reduced(storage: Any) -> Any:
     if storage.device.type != "cpu" or not storage.size():
         return reduce_storage(storage)  # type: ignore[no-untyped-call]
     if storage.is_shared() or can_share(storage.size()):
+        # This also fails for reasons that more room would not mend, so it earns no warning.
         with contextlib.suppress(RuntimeError, OSError):
             return reduce_storage(storage)  # type: ignore[no-untyped-call]
-    _warn_once()
+    else:
+        _warn_once()
     return _storage, (torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage).numpy(),)
 
 
