@@ -13,6 +13,7 @@ from tfbridge.cli.indexing import record_count
 from tfbridge.cli.inspecting import declaration, inspect
 from tfbridge.cli.output import progress
 from tfbridge.order.deal import even_part
+from tfbridge.sources.example.survey import INFERENCE_RECORDS
 from tfbridge.storage.files import DataFile
 from tfbridge.storage.patterns import local_path, shard_names
 
@@ -29,7 +30,6 @@ def convert(
             raise tb.Error(f"{name!r} exists, and convert overwrites nothing")
     data, as_record, options = _conversion(patterns, keys)
     total = record_count(data)
-    data = data.shard(world_size=1)
     examples = progress(
         iter(data if seed is None else data.shuffle(seed=seed)), "Converting", total
     )
@@ -69,7 +69,7 @@ def _conversion(patterns: list[str], keys: list[str] | None) -> Conversion:
     if keys and found.format != formats.HDF5:
         raise tb.Error(f"--key chooses HDF5 datasets, and these files are {found.format}")
     if found.format == formats.TFRECORD:
-        options = inspect(patterns, 1000, tfds=False).options
+        options = inspect(patterns, INFERENCE_RECORDS, tfds=False).options
         return tb.TFRecordDataset(found.files, parse=False), lambda one: one["record"], options
     if found.format == formats.HDF5:
         data = tb.HDF5Dataset(found.files, keys or None)

@@ -79,7 +79,7 @@ def _against_metadata(directory: str, damaged: set[str | None]) -> list[tb.Error
         return [error if isinstance(error, tb.Error) else tb.Error.at(directory, str(error))]
     faults = []
     for name, _, _, listed in (piece for piece in files if piece.path not in damaged):
-        found = len(tb.TFRecordDataset(name, parse=False).shard(world_size=1))
+        found = len(tb.TFRecordDataset(name, parse=False))
         if found != listed:
             faults.append(
                 tb.Error.at(name, f"it has {found} records, and its metadata lists {listed}")

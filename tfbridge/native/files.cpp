@@ -124,18 +124,14 @@ void read_runs(const std::vector<File>& files, BlockCache& cache, std::vector<Ra
     Opened opened;
     const int descriptor =
         file.descriptor >= 0 ? file.descriptor : opened.open_unchanged(file, next->row);
-    // A file may be overwritten in place. Looking is always worth it beside a larger read.
-    thread_local unsigned turn = 0;
-    if (file.descriptor >= 0 &&
-        (file_end - next >= 4 || next->size > kSmallRecord || ++turn % 5 == 0)) {
-      check_unchanged(descriptor, file, next->row);
-    }
     while (next != file_end) {
       Range* const first = next;
       next = cache.serve(descriptor, first, file_end, lent);
       if (next == first) next = read_neighbours(descriptor, first, file_end);
       visit(first, next);
     }
+    // Afterwards, since it may have been overwritten in place at any moment.
+    check_unchanged(descriptor, file, file_end[-1].row);
   }
 }
 

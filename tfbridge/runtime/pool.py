@@ -6,7 +6,8 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterator
-from queue import SimpleQueue
+from contextlib import suppress
+from queue import Empty, SimpleQueue
 from typing import Any, Generic, TypeVar
 
 Task = TypeVar("Task")
@@ -89,7 +90,16 @@ class OrderedPool(Generic[Task, Result]):
             self._last_two.pop()
         except IndexError:
             self._tasks = iter(())
+            self._discard_results()
             self._clean_up()
+
+    def _discard_results(self) -> None:
+        """An error that was never taken refers to its frames, and they to its box and this pool."""
+        with suppress(Empty):
+            while box := self._boxes.get_nowait():
+                with suppress(Empty):
+                    box.get_nowait()
+        self._boxes.put(None)
 
     def _stop(self) -> None:
         self._stopped = True

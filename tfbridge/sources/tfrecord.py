@@ -13,7 +13,7 @@ import numpy as np
 from tfbridge import native
 from tfbridge.dataset import Dataset
 from tfbridge.errors import CorruptDataError, Error, RowError, SchemaError, whole_number
-from tfbridge.features import Bytes, Feature, FeatureList, ListFeature
+from tfbridge.features import Bytes, Feature, FeatureList, ListFeature, cell_of
 from tfbridge.order.refs import Integers, Refs
 from tfbridge.runtime.columns import Columns
 from tfbridge.runtime.memory import Memory
@@ -276,7 +276,7 @@ def _warn_of_misspellings(source: TFRecordSource) -> None:
     """An optional feature under a wrong key would read as empty, or as its default, for ever."""
     optional = []
     for name, feature in source.features.items():
-        cell = feature.step if isinstance(feature, FeatureList) else feature
+        cell = cell_of(feature)
         if isinstance(cell, ListFeature) and (cell.variable or cell.default is not None):
             optional.append(name)
     survey = Survey()

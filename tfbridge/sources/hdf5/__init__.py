@@ -37,7 +37,7 @@ class HDF5Dataset(Dataset):
         with_key: bool = False,
         storage_options: StorageOptions = None,
     ) -> None:
-        with extra("h5py", "hdf5"), extra("deflate", "hdf5"):
+        with extra("h5py", "hdf5"):
             from tfbridge.sources.hdf5.source import HDF5Source
 
         if window is None and stride is not None:
