@@ -11,5 +11,6 @@ file(GLOB sources CONFIGURE_DEPENDS tfbridge/native/*.cpp)
 nanobind_add_module(_kernels NOMINSIZE ${sources})
 # A fused multiply-add rounds once where TensorFlow rounds twice.
 # Without traps, which changes no value, clamping loops can use vectors.
-target_compile_options(_kernels PRIVATE -O3 -ffp-contract=off -fno-trapping-math -Wall -Wextra)
+target_compile_options(_kernels PRIVATE
+  $<$<NOT:$<CONFIG:Debug>>:-O3> -ffp-contract=off -fno-trapping-math -Wall -Wextra)
 install(TARGETS _kernels LIBRARY DESTINATION tfbridge/native)

@@ -16,11 +16,13 @@ IN_PARALLEL := --no-print-directory --jobs $(JOBS) BIN=$(BIN)
 demo: $(VENV)/.has-demo
 	$(BIN)/python examples/digits.py
 
+# mypy uses one core, so it runs beside the native checks.
 test: $(VENV)/.has-reference
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
-	$(BIN)/mypy
-	$(MAKE) $(IN_PARALLEL) --file tests/native/Makefile
+	$(BIN)/mypy & types=$$!; \
+		$(MAKE) $(IN_PARALLEL) --file tests/native/Makefile; native=$$?; \
+		wait $$types && exit $$native
 	$(BIN)/python -m pytest -n 2 --dist loadfile
 
 test-native: $(VENV)/.has-dev

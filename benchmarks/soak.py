@@ -246,7 +246,14 @@ def judge(samples: list[Sample]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--minutes", type=float, default=15)
-    seconds = 60 * parser.parse_args().minutes
+    parser.add_argument(
+        "--default-malloc", action="store_true", help="also count freed memory that glibc keeps"
+    )
+    arguments = parser.parse_args()
+    seconds = 60 * arguments.minutes
+    if arguments.default_malloc:
+        global _LIBC
+        _LIBC = None
     if hasattr(_LIBC, "mallopt"):
         _LIBC.mallopt(_M_ARENA_MAX, 1)  # see `trimmed`
     with tempfile.TemporaryDirectory() as folder:

@@ -44,7 +44,10 @@ def use(package_folder, cwd):
 
 def install(requirement, target):
     pip = [sys.executable, "-m", "pip", "install", "--cache-dir", "cache", "--target", target]
-    run(*pip, "--no-index", "--no-deps", "--no-build-isolation", requirement, cwd=target.parent)
+    options = ["--no-index", "--no-deps", "--no-build-isolation", requirement]
+    # Optimising is most of a build's time, and every other test runs the optimised build.
+    unoptimised = {"SKBUILD_CMAKE_BUILD_TYPE": "Debug", "CMAKE_ARGS": "-DCMAKE_CXX_FLAGS_DEBUG=-O0"}
+    run(*pip, *options, cwd=target.parent, **unoptimised)
     return target
 
 

@@ -124,11 +124,16 @@ void read_runs(const std::vector<File>& files, BlockCache& cache, std::vector<Ra
     Opened opened;
     const int descriptor =
         file.descriptor >= 0 ? file.descriptor : opened.open_unchanged(file, next->row);
-    while (next != file_end) {
-      Range* const first = next;
-      next = cache.serve(descriptor, first, file_end, lent);
-      if (next == first) next = read_neighbours(descriptor, first, file_end);
-      visit(first, next);
+    try {
+      while (next != file_end) {
+        Range* const first = next;
+        next = cache.serve(descriptor, first, file_end, lent);
+        if (next == first) next = read_neighbours(descriptor, first, file_end);
+        visit(first, next);
+      }
+    } catch (const Fault& fault) {
+      check_unchanged(descriptor, file, fault.row);  // a change looks like damage
+      throw;
     }
     // Afterwards, since it may have been overwritten in place at any moment.
     check_unchanged(descriptor, file, file_end[-1].row);

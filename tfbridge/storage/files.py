@@ -144,7 +144,6 @@ class RangeReader:
     def __init__(self, files: tuple[DataFile, ...]) -> None:
         self._files = files
         self._table = native.FileTable(len(files))
-        self._stamps = np.zeros((len(files), len(Stamp._fields)), np.int64)
         self._descriptors: list[int] = []
         self._remote: dict[int, DataFile] = {}
         allowed = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
@@ -161,7 +160,7 @@ class RangeReader:
             self._descriptors.append(descriptor)
             _kept_open.add(descriptor)
             file.check_unchanged(stamp, Stamp.of(os.fstat(descriptor)))
-        location, self._stamps[index] = os.fsencode(file.location), stamp
+        location = os.fsencode(file.location)
         self._table.set(index, location, descriptor, stamp.size, stamp.modified_ns)
 
     def read(
@@ -199,10 +198,7 @@ class RangeReader:
         file = self._files[int(files[row])]
         if problem == "errno":
             return OSError(number, os.strerror(number), file.name)
-        if problem in ("short", "changed"):
-            return file.changed()
-        file.check_unchanged(Stamp(*self._stamps[files[row]].tolist()))
-        return native.Fault(*fault.args)
+        return file.changed() if problem in ("short", "changed") else native.Fault(*fault.args)
 
     def _read_one_by_one(
         self, files: list[int], starts: list[int], offsets: list[int], out: NDArray[Any]
