@@ -59,5 +59,8 @@ $(VENV)/.has-dev: $(BUILD_INPUTS) | $(BIN)/pip
 	@touch $@ $(VENV)/.has-demo
 
 $(VENV)/.has-reference: $(BUILD_INPUTS) | $(BIN)/pip
-	$(INSTALL) --editable '.[demo,reference,dev]'
+	$(INSTALL) --no-compile --editable '.[demo,reference,dev]'
+	@# pip would do this on one core, and for every package's own tests too. A few files
+	@# are written for a newer Python, and fail.
+	@$(BIN)/python -W ignore -m compileall -qq -j $(JOBS) -x '/tests?/' $(VENV)/lib tfbridge || true
 	@touch $@ $(VENV)/.has-demo $(VENV)/.has-dev

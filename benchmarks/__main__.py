@@ -45,6 +45,12 @@ def _measure(workload: Workload, arguments: argparse.Namespace) -> Iterator[Comp
     if not contenders:
         return
     files = data.prepare(workload, arguments.data)
+    if arguments.extras:
+        peers = [each for each in contenders if each.name != OURS]
+        yield from extras.measure(
+            arguments.extras, files, peers, arguments.rounds, arguments.seconds
+        )
+        return
     megabytes = sum(map(os.path.getsize, files.files())) / 1e6
     own = {each.name: each.tolerance for each in contenders if each.tolerance is not None}
     exceptions = "".join(f"; {name} {tolerance:g}" for name, tolerance in own.items())
@@ -56,9 +62,6 @@ def _measure(workload: Workload, arguments: argparse.Namespace) -> Iterator[Comp
         f"buffer {workload.buffer:,}. Every rate shown passed the value check "
         f"(tolerance {workload.tolerance:g}{exceptions}).",
     )
-    if arguments.extras:
-        peers = [each for each in contenders if each.name != OURS]
-        yield from extras.measure(files, peers, arguments.rounds, arguments.seconds)
 
 
 def _everyone(workload: Workload) -> list[Contender]:
@@ -89,9 +92,9 @@ def _parse_arguments(known: dict[str, Workload]) -> argparse.Namespace:
     add("--json", type=Path, metavar="FILE", help="also write every round's figures here")
     add(
         "--extras",
-        action="store_true",
-        help="also measure threads, workers, uniform shuffling, unbatched use, a cold page cache "
-        "and ten times the data",
+        metavar="A,B",
+        type=lambda names: names.split(","),
+        help=f"measure these instead: {', '.join(extras.NAMES)}",
     )
     arguments = parser.parse_intermixed_args()
     for name in arguments.workloads:
@@ -102,6 +105,8 @@ def _parse_arguments(known: dict[str, Workload]) -> argparse.Namespace:
         if _key(name) not in map(_key, names):
             parser.error(f"no contender {name!r}; choose from {choices}")
     arguments.contenders = set(map(_key, wanted))
+    if set(arguments.extras or ()) - set(extras.NAMES):
+        parser.error(f"--extras chooses from {', '.join(extras.NAMES)}")
     if arguments.rounds < 1 or not arguments.seconds > 0:
         parser.error("--rounds and --seconds must be positive")
     return arguments

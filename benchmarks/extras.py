@@ -9,6 +9,7 @@ from benchmarks.results import Comparison, Result
 from benchmarks.runner import Trial
 from benchmarks.spec import Contender
 
+NAMES = ("settings", "unbatched", "cold", "scale")
 SCALE = 10
 BYTES_PER_RECORD = 16
 
@@ -16,9 +17,8 @@ BYTES_PER_RECORD = 16
 def settings(data: Data, rounds: int, seconds: float) -> Comparison:
     workload = data.workload
     contenders = [
-        bridge.contender(workload),
-        bridge.contender(workload, "1 thread", threads=1),
         bridge.contender(workload, "2 threads", threads=2),
+        bridge.contender(workload, "1 thread", threads=1),
         bridge.contender(workload, "num_workers=2", workers=2),
         bridge.contender(workload, "uniform shuffle", uniform=True),
     ]
@@ -91,10 +91,14 @@ def _growth(small: Result, large: Result, added_records: int) -> str:
 
 
 def measure(
-    data: Data, peers: list[Contender], rounds: int, seconds: float
+    names: list[str], data: Data, peers: list[Contender], rounds: int, seconds: float
 ) -> Iterator[Comparison]:
-    yield settings(data, rounds, seconds)
-    yield unbatched(data, peers, rounds, seconds)
-    yield cold(data, peers, rounds)
-    yield scale(data, rounds, uniform=False)
-    yield scale(data, rounds, uniform=True)
+    if "settings" in names:
+        yield settings(data, rounds, seconds)
+    if "unbatched" in names:
+        yield unbatched(data, peers, rounds, seconds)
+    if "cold" in names:
+        yield cold(data, peers, rounds)
+    if "scale" in names:
+        yield scale(data, rounds, uniform=False)
+        yield scale(data, rounds, uniform=True)

@@ -1,5 +1,6 @@
 """The soak test can pass, and can fail."""
 
+import mmap
 import os
 import threading
 
@@ -27,7 +28,10 @@ def test_leaks_are_caught(tmp_path):
 
     def leaking(shard):
         threading.Thread(target=threading.Event().wait, daemon=True).start()
-        kept.append((os.open(os.devnull, os.O_RDONLY), b"x" * (2 << 20)))
+        # Mapped, because malloc could serve this from what the test process has freed.
+        pages = mmap.mmap(-1, 32 << 20, mmap.MAP_PRIVATE)
+        pages[:: mmap.PAGESIZE] = b"x" * (len(pages) // mmap.PAGESIZE)
+        kept.append((os.open(os.devnull, os.O_RDONLY), pages))
         yield from soak.generated(shard)
 
     def work():

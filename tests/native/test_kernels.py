@@ -84,18 +84,16 @@ def test_a_buffer_bounded_by_weight_holds_no_more_than_one_item_over():
     assert drawn + len(buffer.draw(1000, True)) == 1000
 
 
-@pytest.mark.parametrize("setting", ["1", "avx2"])
-def test_the_plainer_kernels_pass_the_same_tests(setting):
-    if chosen := os.environ.get("TFBRIDGE_PORTABLE"):
-        assert not native.has_avx512()
-        assert chosen != "1" or not (native.has_avx2() or native.has_hardware_crc())
+def test_the_plainer_kernels_give_tensorflows_pixels_too():
+    """The C++ checks beside this file run everything else on each set of kernels."""
+    if os.environ.get("TFBRIDGE_PORTABLE") == "1":
+        assert not (native.has_avx512() or native.has_avx2() or native.has_hardware_crc())
         return
-    if setting == "avx2" and not native.has_avx512():
-        pytest.skip("these are already the kernels in use")
-    tests = [__file__, *map(str, Path(__file__).parents[1].glob("vision/test_[or]*.py"))]
+    here = f"{__file__}::test_the_plainer_kernels_give_tensorflows_pixels_too"
+    tests = [here, *map(str, Path(__file__).parents[1].glob("vision/test_[or]*.py"))]
     done = subprocess.run(
         [sys.executable, "-m", "pytest", "-q", *tests],
-        env={**os.environ, "TFBRIDGE_PORTABLE": setting},
+        env={**os.environ, "TFBRIDGE_PORTABLE": "1"},
         capture_output=True,
         text=True,
     )
