@@ -17,8 +17,8 @@ from benchmarks.process import Process
 from benchmarks.spec import Job
 
 SAMPLES_A_SECOND = 500
-SECONDS = 8
-WARM_UP_SECONDS = 3
+SECONDS = 5
+WARM_UP_SECONDS = 1
 
 
 def sampled(pid: int) -> tuple[float, float]:
