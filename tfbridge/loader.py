@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Generator, Iterator, Mapping
-from contextlib import closing
+from contextlib import closing, contextmanager, nullcontext
 from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any, Self
@@ -16,7 +16,7 @@ from tfbridge.dataset import Dataset
 from tfbridge.errors import Error, whole_number
 from tfbridge.order.deal import Reader
 from tfbridge.runtime import passes
-from tfbridge.runtime.delivery import Delivery, Workers, deliveries
+from tfbridge.runtime.delivery import Delivery, deliveries
 from tfbridge.runtime.device import DeviceIterator, resolve_device
 from tfbridge.runtime.memory import PinnedMemory
 from tfbridge.runtime.monitor import log
@@ -24,6 +24,7 @@ from tfbridge.runtime.placement import Rank, plan_rank
 from tfbridge.runtime.state import Position, States
 from tfbridge.runtime.stats import Stats
 from tfbridge.runtime.vote import Ballot, can_vote, vote
+from tfbridge.runtime.workers import Workers
 
 
 class Loader:
@@ -169,7 +170,9 @@ class Loader:
             voting = False
         self._stats.begin_pass()
         self._given = 0
-        with closing(self._deliveries(reader, start)) as arrivals:
+        with self._failure_shared() if voting else nullcontext():
+            arrivals = self._deliveries(reader, start)
+        with closing(arrivals):
             while delivery := self._agreed(arrivals) if voting else self._arrival(arrivals):
                 note = delivery.note
                 self._previous, self._given = replace(reached, marks=[*marks]), self._given + 1
@@ -201,12 +204,17 @@ class Loader:
                 return delivery
         return None
 
-    def _agreed(self, arrivals: Iterator[Delivery]) -> Delivery | None:
+    @contextmanager
+    def _failure_shared(self) -> Iterator[None]:
         try:
-            delivery = self._arrival(arrivals)
+            yield
         except Exception:
             vote(Ballot.FAILED, self._group)
             raise
+
+    def _agreed(self, arrivals: Iterator[Delivery]) -> Delivery | None:
+        with self._failure_shared():
+            delivery = self._arrival(arrivals)
         outcome = vote(Ballot.READY if delivery else Ballot.ENDED, self._group)
         if outcome == Ballot.FAILED:
             raise Error("another rank failed while loading its data; its own error says why")

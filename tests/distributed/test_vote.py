@@ -69,6 +69,7 @@ def test_only_the_given_group_shares_and_votes(results):
         ("error", "OSError: the disk went away"),
         ("worker-error", "OSError: the disk went away"),
         ("dead-worker", "RuntimeError: DataLoader worker"),
+        ("no-start", "OSError: no more processes"),
     ],
 )
 def test_one_ranks_failure_is_an_error_on_all(results, check, message):

@@ -1,21 +1,13 @@
-"""Brings one rank's items to the training process, from its own threads or from workers."""
+"""A reader's items, each with what a Loader must know of it."""
 
 from __future__ import annotations
 
-import errno
-import pickle
-import traceback
-from collections.abc import Generator, Iterator
+from collections.abc import Generator
 from typing import Any, NamedTuple
-
-import torch
-from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from tfbridge.order.deal import Reader
 from tfbridge.runtime.memory import Memory
-from tfbridge.runtime.parcel import SHARED_MEMORY_ADVICE, fall_back_on_copies, packed
 from tfbridge.runtime.passes import Report, Running
-from tfbridge.runtime.placement import Rank
 from tfbridge.runtime.plan import Plan
 from tfbridge.runtime.state import Position
 from tfbridge.runtime.values import size_of
@@ -56,66 +48,3 @@ def deliveries(
         yield Delivery(None, Note(reader.worker, running.report()))
     finally:
         running.close()
-
-
-class _OnePass(IterableDataset[Any]):
-    """A pass whose rank and position the training process has already decided."""
-
-    def __init__(self, plan: Plan, rank: Rank, position: Position) -> None:
-        self.plan, self.rank, self.position = plan, rank, position
-
-    def __iter__(self) -> Iterator[Any]:
-        info = get_worker_info()
-        assert info is not None
-        fall_back_on_copies()
-        # A DataLoader always starts at its first worker, so that one takes the next turn.
-        worker = (info.id + self.position.next_worker) % info.num_workers
-        try:
-            for value, note in deliveries(
-                self.plan, Reader(*self.rank, worker, info.num_workers), self.position
-            ):
-                yield Delivery(packed(value), note)
-        except Exception as error:
-            try:
-                # A DataLoader would rebuild the error from its text, and lose its attributes.
-                copy = pickle.loads(pickle.dumps(error))
-            except Exception:
-                raise error from None
-            copy.add_note(
-                f"In worker {worker}:\n{''.join(traceback.format_tb(error.__traceback__))}"
-            )
-            yield Delivery(None, Note(worker, Report(), error=copy))
-
-
-def _unchanged(item: Any) -> Any:
-    return item
-
-
-class Workers(Iterator[Delivery]):
-    """A DataLoader's iterator that can be closed; left to the collector, it takes seconds."""
-
-    def __init__(self, plan: Plan, rank: Rank, position: Position, count: int, prefetch: int):
-        loader = DataLoader(
-            _OnePass(plan, rank, position),
-            batch_size=None,
-            collate_fn=_unchanged,
-            num_workers=count,
-            prefetch_factor=prefetch,
-            # Its own, so that starting a pass does not move the model's random numbers.
-            generator=torch.Generator().manual_seed(torch.initial_seed() ^ position.epoch),
-        )
-        try:
-            self._items: Any = iter(loader)
-        except OSError as error:
-            if error.errno == errno.ENOSPC:
-                error.strerror = f"no room for the workers' locks; {SHARED_MEMORY_ADVICE}"
-            raise
-
-    def __next__(self) -> Delivery:
-        delivery: Delivery = next(self._items)
-        if delivery.note.error:
-            raise delivery.note.error
-        return delivery
-
-    def close(self) -> None:
-        self._items._shutdown_workers()

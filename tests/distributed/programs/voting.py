@@ -3,6 +3,8 @@
 import logging.handlers
 import os
 import signal
+from contextlib import nullcontext
+from unittest import mock
 
 import torch._dynamo  # noqa: F401  (DDP needs it, and here it is imported once)
 import torch.distributed as dist
@@ -72,6 +74,12 @@ def work(records):
     ]:
         loader = tb.Loader(tb.from_generator(function).batch(2), num_workers=workers)
         report(name, failure(flat, loader))
+    with (
+        mock.patch("os.fork", side_effect=OSError("no more processes"))
+        if rank == 2
+        else nullcontext()
+    ):
+        report("no-start", failure(flat, tb.Loader(generated, num_workers=1)))
     report("afterwards", observed(generated))
 
     def until_killed(loader):
