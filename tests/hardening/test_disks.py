@@ -113,7 +113,10 @@ class Made(NamedTuple):
     "wrap", [loader, lambda data, n: tb.Loader(data, num_workers=n)], ids=["DataLoader", "Loader"]
 )
 @pytest.mark.parametrize("kilobytes", [512, 4096], ids=["no batch fits", "a few fit"])
-def test_workers_copy_their_batches_when_shared_memory_is_small(tmp_path, wrap, kilobytes):
+def test_workers_without_segments_copy_when_shared_memory_is_small(
+    tmp_path, monkeypatch, wrap, kilobytes
+):
+    monkeypatch.delattr(os, "memfd_create", raising=False)  # as on macOS
     rows = np.arange(40, dtype=np.uint8).repeat(600_000)
     (tmp_path / "data").write_bytes(rows.tobytes())
     data = tb.FixedLengthDataset(tmp_path / "data", {"x": tb.Raw("uint8", (600_000,))})
@@ -129,6 +132,19 @@ def test_workers_copy_their_batches_when_shared_memory_is_small(tmp_path, wrap, 
         assert all(torch.equal(one.computed, one.loaded.bfloat16()) for one in kept)
         assert not kept[-1].loaded.is_shared()
         assert kept[-1].descriptors - kept[0].descriptors < 16
+
+    confined(work)
+
+
+def test_segments_need_no_room_in_shared_memory(tmp_path):
+    (tmp_path / "data").write_bytes(np.arange(8, dtype=np.uint8).repeat(600_000).tobytes())
+    data = tb.FixedLengthDataset(tmp_path / "data", {"x": tb.Raw("uint8", (600_000,))}).batch(1)
+
+    def work():
+        mount_small_disk("/dev/shm", 512)
+        logging.getLogger("tfbridge").addHandler(logging.FileHandler(tmp_path / "log"))
+        assert [int(batch["x"].max()) for batch in loader(data, 2)] == list(range(8))
+        assert not (tmp_path / "log").read_text()
 
     confined(work)
 

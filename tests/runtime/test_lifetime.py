@@ -156,11 +156,6 @@ def test_released_memory_of_many_sizes_does_not_pile_up():
         tracemalloc.stop()
 
 
-def test_large_arrays_are_loaded_straight_into_shared_memory(images):
-    seen = images.batch(4).map(lambda batch: {"shared": batch["pixels"].is_shared()})
-    assert next(iter(loader(seen, 1))) == {"shared": True}
-
-
 def test_loading_ahead_is_bounded(tmp_path):
     started = threading.Semaphore(0)
     data = numbered(tmp_path, [100]).batch(1).map(lambda batch: started.release() or batch)

@@ -118,8 +118,9 @@ struct FileTable {
 };
 
 // Python's own mmap keeps a descriptor open for each mapping.
-auto map_file(int descriptor, size_t size) {
-  void* address = mmap(nullptr, size, PROT_READ, MAP_SHARED, descriptor, 0);
+nb::object map_file(int descriptor, size_t size, bool writable) {
+  const int access = writable ? PROT_READ | PROT_WRITE : PROT_READ;
+  void* address = mmap(nullptr, size, access, MAP_SHARED, descriptor, 0);
   if (address == MAP_FAILED) {
     PyErr_SetFromErrno(PyExc_OSError);
     throw nb::python_error();
@@ -129,7 +130,8 @@ auto map_file(int descriptor, size_t size) {
     const std::unique_ptr<Mapping> mapping(static_cast<Mapping*>(old));
     munmap(mapping->first, mapping->second);
   });
-  return nb::ndarray<nb::numpy, const uint8_t, nb::ndim<1>>(address, {size}, owner);
+  if (writable) return nb::cast(nb::ndarray<nb::numpy, uint8_t>(address, {size}, owner));
+  return nb::cast(nb::ndarray<nb::numpy, const uint8_t>(address, {size}, owner));
 }
 
 }  // namespace

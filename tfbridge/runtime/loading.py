@@ -24,12 +24,14 @@ from tfbridge.runtime.transforms import (
     transform_columns,
     transform_examples,
 )
+from tfbridge.runtime.values import size_of
 from tfbridge.storage.files import DataFile
 
 Value = TypeVar("Value")
 
-# Unbatched records are loaded in groups that take about this long, which also bounds their memory.
-_GROUP_SECONDS = 0.004
+# Unbatched records are loaded in groups, which end at the first of these limits.
+_GROUP_SECONDS = 0.05
+_GROUP_BYTES = 1 << 22
 _LARGEST_GROUP = 512
 _SIZED = (np.ndarray, list)
 
@@ -115,6 +117,8 @@ class Loading:
         except Exception as error:
             loaded.error = error
         fitting = len(refs) * _GROUP_SECONDS / max(time.perf_counter() - began, 1e-6)
+        if loaded.items:
+            fitting = min(fitting, _GROUP_BYTES / max(size_of(loaded.items[0]), 1))
         self.group_size = max(1, min(int(fitting), 2 * self.group_size, _LARGEST_GROUP))
         return loaded
 

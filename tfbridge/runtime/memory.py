@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import os
 import threading
 import weakref
 from collections import deque
@@ -20,7 +19,6 @@ Array: TypeAlias = NDArray[Any]
 LARGE_BYTES = 1 << 17
 _ALIGNMENT = 64
 _MOST_SPARES = 64
-_UNSHARED_BYTES = 1 << 20  # the next pass's queues keep their locks in /dev/shm too
 
 # NumPy has no bfloat16, so its bits travel under this type until they become a tensor.
 BFLOAT16 = np.dtype([("bfloat16", np.uint16)])
@@ -29,6 +27,12 @@ BFLOAT16 = np.dtype([("bfloat16", np.uint16)])
 @cache
 def numpy_dtype(dtype: torch.dtype) -> np.dtype[Any]:
     return BFLOAT16 if dtype == torch.bfloat16 else np.dtype(str(dtype).removeprefix("torch."))
+
+
+def capacity_for(size: int) -> int:
+    """Rounded up by at most an eighth, so that a block fits batches of nearly its size."""
+    grain = 1 << (size.bit_length() - 4)
+    return -(-size // grain) * grain
 
 
 class _Lease(weakref.ref[Array]):
@@ -50,10 +54,8 @@ class _Blocks:
         self._lent_bytes = self._most_lent = 0
 
     def lend(self, count: int, dtype: np.dtype[Any]) -> Array:
-        size = count * dtype.itemsize
-        grain = 1 << (size.bit_length() - 4)
         with self._lock:
-            block = self._take(-(-size // grain) * grain)
+            block = self._take(capacity_for(count * dtype.itemsize))
         # Every view of this refers to it, and not to the block, because a memoryview lies between.
         array = np.frombuffer(block, dtype, count)
         lease = _Lease(array, self._returned.append)
@@ -108,18 +110,25 @@ class Memory:
         return torch.from_numpy(array)
 
 
-class _TorchMemory(Memory):
-    """Memory from one of torch's allocators, which only knows it again through its own storage."""
+class PinnedMemory(Memory):
+    """For a CUDA device: arrays can be copied while the device computes."""
 
-    def _allocate(self, size: int) -> torch.Tensor | None:
-        raise NotImplementedError
+    def __init__(self, device: torch.device) -> None:
+        super().__init__()
+        self._device = device
 
     def empty(self, shape: Sequence[int], dtype: DTypeLike) -> Array:
         size = math.prod(shape) * np.dtype(dtype).itemsize
-        block = self._allocate(size) if size else None
-        return np.empty(shape, dtype) if block is None else block.numpy().view(dtype).reshape(shape)
+        if not size:
+            return np.empty(shape, dtype)
+        return self._allocate(size).numpy().view(dtype).reshape(shape)
+
+    def empties(self, count: int, shape: Sequence[int], dtype: DTypeLike) -> list[Array]:
+        # Pinned blocks are slow to get, and nobody keeps these once they are copied.
+        return list(self.empty((count, *shape), dtype))
 
     def tensor(self, array: Array) -> torch.Tensor:
+        """torch's allocator only knows its memory again through its own storage."""
         plain = super().tensor(array)
         owner: Any = array
         while isinstance(owner, np.ndarray):
@@ -129,41 +138,6 @@ class _TorchMemory(Memory):
         storage = owner.untyped_storage()
         offset = (plain.data_ptr() - storage.data_ptr()) // plain.element_size()
         return plain.new_empty(0).set_(storage, offset, plain.shape, plain.stride())
-
-
-def can_share(size: int) -> bool:
-    """Asked first, because each attempt that fails leaks a descriptor and a file in torch."""
-    try:
-        status = os.statvfs("/dev/shm")
-    except OSError:
-        return True
-    # Twice over, for a worker that is asking at the same moment. No blocks means no limit.
-    return not status.f_blocks or status.f_bavail * status.f_frsize >= 2 * size + _UNSHARED_BYTES
-
-
-class SharedMemory(_TorchMemory):
-    """For a worker process: large arrays reach the parent without a copy."""
-
-    def _allocate(self, size: int) -> torch.Tensor | None:
-        if size < LARGE_BYTES or not can_share(size):
-            return None
-        try:
-            storage = torch.UntypedStorage._new_shared(size)  # type: ignore[no-untyped-call]
-        except RuntimeError:  # another worker took the room
-            return None
-        return torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage)
-
-
-class PinnedMemory(_TorchMemory):
-    """For a CUDA device: arrays can be copied while the device computes."""
-
-    def __init__(self, device: torch.device) -> None:
-        super().__init__()
-        self._device = device
-
-    def empties(self, count: int, shape: Sequence[int], dtype: DTypeLike) -> list[Array]:
-        # Pinned blocks are slow to get, and nobody keeps these once they are copied.
-        return list(self.empty((count, *shape), dtype))
 
     def _allocate(self, size: int) -> torch.Tensor:
         # Without this, a loading thread would start a context on the first device.

@@ -14,13 +14,14 @@ from torch.utils.data import get_worker_info
 from tfbridge.errors import Error
 from tfbridge.order.deal import Reader
 from tfbridge.runtime.epochs import Epochs
-from tfbridge.runtime.memory import Memory, SharedMemory
+from tfbridge.runtime.memory import Memory
 from tfbridge.runtime.monitor import Monitor
-from tfbridge.runtime.parcel import parcelled
+from tfbridge.runtime.parcel import parcelled, prepare_worker
 from tfbridge.runtime.placement import Rank
 from tfbridge.runtime.plan import Plan
 from tfbridge.runtime.producers import Item
 from tfbridge.runtime.reading import Opened, Reading
+from tfbridge.runtime.segments import SharedMemory
 from tfbridge.runtime.state import Position, States
 
 
@@ -78,6 +79,8 @@ class Running(Iterator[Item]):
         report_to: Callable[[Error], None] | None = None,
     ) -> None:
         self._monitor = Monitor(first=reader.index == 0, report_to=report_to)
+        if get_worker_info():
+            prepare_worker()
         memory = memory or (SharedMemory() if get_worker_info() else Memory())
         reading = Reading(plan, reader, epoch, mark, self._monitor, memory)
         self._items, self._fill = reading.items(), reading.pool.fill

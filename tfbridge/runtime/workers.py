@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from tfbridge.order.deal import Reader
 from tfbridge.runtime.delivery import Delivery, Note, deliveries
-from tfbridge.runtime.parcel import SHARED_MEMORY_ADVICE, fall_back_on_copies, packed
+from tfbridge.runtime.parcel import SHARED_MEMORY_ADVICE, packed
 from tfbridge.runtime.passes import Report
 from tfbridge.runtime.placement import Rank
 from tfbridge.runtime.plan import Plan
@@ -39,7 +39,6 @@ class _OnePass(IterableDataset[Any]):
     def __iter__(self) -> Iterator[Any]:
         info = get_worker_info()
         assert info is not None
-        fall_back_on_copies()
         # A DataLoader always starts at its first worker, so that one takes the next turn.
         worker = (info.id + self.position.next_worker) % info.num_workers
         try:

@@ -56,7 +56,7 @@ class Entry:
             with open(self._path, "rb") as stream:
                 size = os.fstat(stream.fileno()).st_size
                 if size >= _MAP_FROM_BYTES:
-                    stored = native.map_file(stream.fileno(), size)
+                    stored = native.map_file(stream.fileno(), size, False)
                 else:
                     stored = np.frombuffer(stream.read(), np.uint8)
         except OSError:

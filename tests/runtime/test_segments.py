@@ -1,0 +1,139 @@
+import multiprocessing
+import os
+import pickle
+import resource
+from itertools import islice
+
+import numpy as np
+import psutil
+import pytest
+import torch
+from helpers import loader
+from torch.utils.data import DataLoader, IterableDataset, default_collate
+
+import tfbridge as tb
+from tfbridge.runtime import segments
+
+pytestmark = pytest.mark.skipif(not segments.own_segments(), reason="needs Linux's /proc")
+
+ROW = 1 << 17
+
+
+@pytest.fixture
+def rows(tmp_path):
+    """Row i is full of i."""
+    (tmp_path / "data").write_bytes(np.arange(200, dtype=np.uint8).repeat(ROW).tobytes())
+    return tb.FixedLengthDataset(tmp_path / "data", {"x": tb.Raw("uint8", (ROW,))})
+
+
+def segment_of(address):
+    """Its inode, as the kernel lists it; None for other memory."""
+    with open("/proc/self/maps") as maps:
+        for line in maps:
+            start, stop = (int(edge, 16) for edge in line.split()[0].split("-"))
+            if start <= address < stop and "memfd:tfbridge" in line:
+                return int(line.split()[4])
+    return None
+
+
+def test_a_segment_is_lent_again_only_when_nobody_can_see_it():
+    pool = segments.Segments()
+    lent = pool.lend(ROW)
+    address, view = lent.ctypes.data, torch.from_numpy(lent[5:])
+    del lent
+    assert pool.lend(ROW).ctypes.data != address, "the worker holds a view"
+    ticket = pool.ticket(address, ROW)
+    del view
+    assert pool.lend(ROW).ctypes.data != address, "it is on its way"
+    received = ticket.redeem()[7:9]
+    assert pool.lend(ROW).ctypes.data != address, "the receiver holds a view"
+    fork = multiprocessing.get_context("fork")
+    done = fork.Event()
+    child = fork.Process(target=done.wait, daemon=True)
+    child.start()
+    del received
+    assert pool.lend(ROW).ctypes.data != address, "the receiver's child holds a view"
+    done.set()
+    child.join()
+    assert address in [one.ctypes.data for one in [pool.lend(ROW), pool.lend(ROW)]]
+
+
+def test_a_ticket_outlives_any_number_of_later_segments():
+    pool = segments.Segments()
+    first = pool.lend(ROW)
+    first[:] = 7
+    ticket = pool.ticket(first.ctypes.data + 3, 4)
+    del first
+    for later in [pool.lend(ROW) for _ in range(200)]:
+        later[:8] = 0
+    assert ticket.redeem().tolist() == [7] * 4
+
+
+def test_spares_of_many_sizes_do_not_pile_up():
+    pool, before = segments.Segments(), psutil.Process().num_fds()
+    for kilobytes in range(1000, 4000, 50):
+        pool.lend(kilobytes << 10)
+    assert psutil.Process().num_fds() - before <= 4
+
+
+def test_batches_are_loaded_straight_into_a_few_segments(rows):
+    data = rows.batch(2).options(threads=1)
+    data = data.map(lambda batch: {**batch, "loaded": segment_of(batch["x"].data_ptr())})
+    seen = [(batch["loaded"], segment_of(batch["x"].data_ptr())) for batch in loader(data, 1)]
+    assert all(loaded == received is not None for loaded, received in seen)
+    assert len(set(seen)) < 12
+
+
+def test_views_and_computed_tensors_arrive_whole_and_stay_so(rows):
+    def derived(batch):
+        x = batch["x"]
+        made = {"tail": x[1:], "turned": x.T, "half": x.bfloat16(), "column": x.float()[:, ::2]}
+        return {**batch, **made}
+
+    kept = [*islice(loader(rows.batch(2).map(derived), 2), 0, None, 9)]
+    for step, batch in enumerate(kept):
+        x = torch.arange(18 * step, 18 * step + 2, dtype=torch.uint8)[:, None].expand(2, ROW)
+        torch.testing.assert_close(batch, derived({"x": x}), rtol=0, atol=0)
+        assert segment_of(batch["half"].data_ptr())
+
+
+def test_every_batch_can_be_kept_under_few_descriptors(rows):
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    highest = max(map(int, os.listdir("/proc/self/fd")))
+    resource.setrlimit(resource.RLIMIT_NOFILE, (highest + 100, limits[1]))
+    try:
+        kept = [batch["x"] for batch in loader(rows.batch(1), 1)]
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    assert [(int(x.min()), int(x.max())) for x in kept] == [(row, row) for row in range(200)]
+    assert all(segment_of(x.data_ptr()) for x in kept[-5:])
+
+
+class Pickled(IterableDataset):
+    def __init__(self, data):
+        self.data = data
+
+    def __iter__(self):
+        return map(pickle.dumps, self.data)
+
+
+def test_a_plain_pickle_made_in_a_worker_holds_its_values(rows):
+    saved = list(loader(Pickled(rows.take(40).batch(1)), 1))
+    assert [int(pickle.loads(one)["x"].max()) for one in saved] == list(range(40))
+
+
+def test_collating_in_a_worker_gives_what_torch_gives(rows):
+    def varied(example):
+        first = example["x"][0]
+        inner = {"half": example["x"].bfloat16(), "pair": [first, first > 3]}
+        return {**example, "inner": inner, "array": first.numpy(), "name": "a", "count": 1.5}
+
+    data = rows.take(7).map(varied)
+    examples = list(data)
+    for step, batch in enumerate(DataLoader(data, batch_size=4, num_workers=1)):
+        expected = default_collate(examples[4 * step : 4 * step + 4])
+        assert type(batch) is dict
+        assert batch.pop("name") == expected.pop("name")
+        torch.testing.assert_close(batch, expected, rtol=0, atol=0)
+        assert segment_of(batch["x"].data_ptr())
+    assert step == 1
