@@ -183,7 +183,6 @@ def trimmed(batch: Any = None) -> Any:
 
 
 def sample() -> Sample:
-    trimmed()
     process = psutil.Process()
     workers = process.children()
     return Sample(
@@ -196,7 +195,7 @@ def sample() -> Sample:
     )
 
 
-def soak(folder: Path, seconds: float) -> list[Sample]:
+def soak(folder: Path, seconds: float, trim: bool = True) -> list[Sample]:
     """One sample for each round, in which every source is read."""
     datasets = {}
     for name, make in SOURCES.items():
@@ -204,7 +203,9 @@ def soak(folder: Path, seconds: float) -> list[Sample]:
         datasets[name] = make(folder / name)
     # Some leaks end with their pass, so two passes over everything stay open throughout.
     everything = tb.mix([data.shuffle(BATCH).repeat() for data in datasets.values()])
-    everything = everything.batch(BATCH).map(trimmed)  # which reaches the worker too
+    everything = everything.batch(BATCH)
+    if trim:
+        everything = everything.map(trimmed)  # which reaches the worker too
     samples: list[Sample] = []
     records, start, printed = 0, time.monotonic(), -1
     with ExitStack() as stack:
@@ -216,6 +217,8 @@ def soak(folder: Path, seconds: float) -> list[Sample]:
             for place, (name, data) in enumerate(datasets.items()):
                 # Workers are slow to start, so the sources take turns to have them.
                 records += exercise(name, data, turn, 2 * (place == turn % (len(datasets) + 1)))
+            if trim:
+                trimmed()
             samples.append(sample())
             if elapsed // 60 > printed:
                 printed = int(elapsed // 60)
@@ -250,15 +253,12 @@ def main() -> None:
         "--default-malloc", action="store_true", help="also count freed memory that glibc keeps"
     )
     arguments = parser.parse_args()
-    seconds = 60 * arguments.minutes
-    if arguments.default_malloc:
-        global _LIBC
-        _LIBC = None
-    if hasattr(_LIBC, "mallopt"):
+    seconds, trim = 60 * arguments.minutes, not arguments.default_malloc
+    if trim and hasattr(_LIBC, "mallopt"):
         _LIBC.mallopt(_M_ARENA_MAX, 1)  # see `trimmed`
     with tempfile.TemporaryDirectory() as folder:
         os.environ["TFBRIDGE_CACHE"] = os.path.join(folder, "cache")
-        judge(soak(Path(folder), seconds))
+        judge(soak(Path(folder), seconds, trim))
 
 
 if __name__ == "__main__":

@@ -65,3 +65,42 @@ def test_strings_outlive_their_parser_and_their_records():
     found = parser.parse(records, []).strings(0)
     del parser, records
     assert found.copies() == [value, default]
+
+
+def test_held_records_keep_their_bytes_while_others_come_and_go():
+    rng, shelf, kept = np.random.default_rng(0), native.Shelf(), []
+    sizes = [*range(70), *(2**bits + step for bits in range(7, 23, 3) for step in (-1, 0, 1))]
+    for _ in range(4):
+        records = [rng.bytes(size) for size in rng.permutation(sizes)]
+        kept += [*zip(records, shelf.hold(native.Spans.of(records)), strict=True)][::3]
+    del shelf
+    records, held = map(list, zip(*kept, strict=True))
+    assert native.Spans.of(held).copies() == records
+
+
+def test_rows_and_single_ranges_stay_inside_their_file(shelf, tmp_path):
+    files, content = shelf[1]()[0], (tmp_path / "odd").read_bytes()
+    numbers, bases, out = np.ones(2, np.int64), np.full(FILES, 5), np.empty((2, 3), np.uint8)
+    files.read_rows(numbers, np.array([7, 2]), bases, 10, out)
+    assert out.tobytes() == content[75:78] + content[25:28]
+    assert files.read_one(1, 75, 3) == content[75:78]
+    with pytest.raises(native.Fault, match="short"):
+        files.read_one(1, len(content) - 2, 3)
+    with pytest.raises(native.Fault, match="short"):
+        files.read_rows(numbers, np.array([0, 1]), bases, len(content), out)
+    with pytest.raises(ValueError, match="out of bounds"):
+        files.read_rows(numbers, np.array([0, 2**62]), bases, 10, out)
+
+
+def test_a_transformer_fills_one_row_or_all():
+    clips, shapes = [bytes([1, 2]), bytes([3, 4, 5])], np.array([[1, 1, 2, 1], [1, 1, 3, 1]])
+    flips = np.tile([2.0, 1, 0, 0, 0], (2, 1, 1))
+    transformer = native.Transformer(shapes, False, flips, [], shapes, False, False)
+    del shapes, flips
+    out = bytearray(5)
+    transformer.run_row(1, clips[1], out)
+    assert list(out) == [0, 0, 5, 4, 3]
+    transformer.run(native.Spans.of(clips), out)
+    assert list(out) == [2, 1, 5, 4, 3]
+    with pytest.raises(ValueError, match="does not match"):
+        transformer.run_row(0, clips[1], out)

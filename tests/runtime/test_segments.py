@@ -2,6 +2,8 @@ import multiprocessing
 import os
 import pickle
 import resource
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 
 import numpy as np
@@ -67,6 +69,15 @@ def test_a_ticket_outlives_any_number_of_later_segments():
     for later in [pool.lend(ROW) for _ in range(200)]:
         later[:8] = 0
     assert ticket.redeem().tolist() == [7] * 4
+
+
+def test_threads_that_start_together_get_the_same_segments(monkeypatch):
+    together, probe = threading.Barrier(2), segments._locks_follow_mappings
+    monkeypatch.setattr(segments, "_by_process", {})
+    monkeypatch.setattr(segments, "_locks_follow_mappings", lambda: [together.wait(), probe()][1])
+    with ThreadPoolExecutor(2) as pool:
+        first, second = pool.map(lambda _: segments.own_segments(), range(2))
+    assert first is second is segments.own_segments() is not None
 
 
 def test_spares_of_many_sizes_do_not_pile_up():

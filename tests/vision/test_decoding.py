@@ -119,6 +119,13 @@ def test_decoding_only_the_crop_gives_the_same_pixels(tf, tmp_path, options):
         assert same_bits(fused, transformed(whole, ops))
 
 
+def test_jpegs_that_share_all_headers_but_their_size_keep_their_own(tf, tmp_path):
+    images = [encoded(photo(height, 90 - height), "JPEG") for height in (20, 20, 41, 33, 70)]
+    images.insert(3, encoded(photo(41, 49), "JPEG", quality=30))
+    for ours, image in zip(image_records(tmp_path, images), images, strict=True):
+        assert same_bits(ours["image"], tf.io.decode_jpeg(image))
+
+
 def test_rows_below_the_crop_are_not_decoded():
     out = np.full((200, 64, 3), 7, np.uint8)
     jpeg.Jpeg(encoded(photo(200, 64), "JPEG"), accurate=False).decode(out, rows=50)

@@ -187,3 +187,15 @@ def test_each_field_may_have_its_own_method():
     ops = {("image", "mask"): [v.RandomResizedCrop((17, 17), method=("bilinear", "nearest"))]}
     (batch,) = tb.Dataset(Arrays(image=masks, mask=masks)).transform(ops).batch(4)
     assert (len(batch["image"].unique()), batch["mask"].unique().tolist()) == (11, [0, 10])
+
+
+@pytest.mark.parametrize("ops", [[v.Resize((5, 7)), v.Normalize(9, 3)], [v.RandomCrop((5, 7))]])
+def test_stored_pixels_are_transformed_alike_in_every_batch(tmp_path, ops):
+    (tmp_path / "data").write_bytes(noise((11, 2, 10, 12, 3), np.uint8).tobytes())
+    pixels = tb.Raw("uint8", (10, 12, 3))
+    data = tb.FixedLengthDataset(tmp_path / "data", {"a": pixels, "b": pixels})
+    data = data.transform({"a": ops, "b": [v.Flip(), v.ChannelsFirst()]}).options(threads=1)
+    (whole,), parts = list(data.batch(11)), list(data.batch(3))
+    assert [len(part["a"]) for part in parts] == [3, 3, 3, 2]
+    for name in "ab":
+        assert same_bits(np.concatenate([part[name] for part in parts]), whole[name])

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import reprlib
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sized
+from collections.abc import Callable, Mapping, Sized
 from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
@@ -16,6 +16,7 @@ from tfbridge.cli import formats
 from tfbridge.cli.guessing import guessed_schema
 from tfbridge.errors import extra
 from tfbridge.features import cell_of, split_schema
+from tfbridge.runtime.columns import leaves
 from tfbridge.sources.example.survey import NOT_AN_EXAMPLE, Survey
 from tfbridge.sources.tfds.folder import Folder
 from tfbridge.storage.files import DataFile
@@ -171,14 +172,6 @@ def _tfds(found: formats.Found) -> Inspection:
     splits = list(Folder(str(found.argument), None).splits)
     split = "train" if "train" in splits or not splits else splits[0]
     return Inspection(found, "TFDSDataset", {"split": split}, {"splits": ", ".join(splits)})
-
-
-def leaves(example: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for name, value in example.items():
-        if isinstance(value, Mapping):
-            yield from leaves(value, f"{prefix}{name}/")
-        else:
-            yield prefix + name, value
 
 
 def _observed(data: tb.Dataset, count: int) -> list[dict[str, Any]]:

@@ -11,7 +11,8 @@ import torch
 from PIL import Image, ImageDraw, ImageFont
 
 import tfbridge as tb
-from tfbridge.cli.inspecting import brief, leaves
+from tfbridge.cli.inspecting import brief
+from tfbridge.runtime.columns import leaves
 
 _COLUMNS, _ROWS = 6, 5
 _SIDE, _CAPTION, _MARGIN = 160, 30, 8

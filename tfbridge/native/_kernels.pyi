@@ -24,10 +24,15 @@ class Spans:
     def __len__(self) -> int: ...
     def __getitem__(self, index: int, /) -> bytes: ...
     def sizes(self) -> _Integers: ...
+    def all_of_size(self, size: int, /) -> bool: ...
     def trimmed(self, front: int, back: int, /) -> Spans: ...
     def copies(self) -> list[bytes]: ...
     def texts(self) -> list[str]: ...
     def join_into(self, out: _Buffer) -> None: ...
+
+class Shelf:
+    def hold(self, records: Spans, /) -> list[object]:
+        """Read-only buffers with a copy of each. Their memory is used again once they are freed."""
 
 def crc32c(data: _Buffer, /) -> int: ...
 def frame_record(payload: _Buffer, /) -> bytes: ...
@@ -46,6 +51,12 @@ class FileTable:
     ) -> None:
         """Fill bytes `offsets[i]` to `offsets[i + 1]` of `out` from `starts[i]` of `files[i]`."""
 
+    def read_rows(
+        self, files: _Integers, rows: _Integers, bases: _Integers, step: int, out: _Buffer, /
+    ) -> None:
+        """Fill the i-th of equal parts of `out` from `bases[files[i]] + rows[i] * step`."""
+
+    def read_one(self, file: int, start: int, size: int, /) -> bytes: ...
     def payloads(self, offsets: OffsetTable, files: _Integers, records: _Integers, /) -> Spans:
         """Read these TFRecord frames, and check them as `checked_payloads` does."""
 
@@ -93,15 +104,18 @@ class ShuffleBuffer:
     def push(self, weights: _Integers, /) -> _Integers: ...
     def draw(self, most: int, ended: bool, /) -> _Integers: ...
 
-def transform_clips(
-    clips: Spans,
-    shapes: _Integers,
-    is_float: bool,
-    steps: NDArray[np.float64],
-    constants: Sequence[float],
-    out: _Buffer,
-    out_shapes: _Integers,
-    out_is_float: bool,
-    channels_first: bool,
-    /,
-) -> None: ...
+class Transformer:
+    def __init__(
+        self,
+        shapes: _Integers,
+        is_float: bool,
+        steps: NDArray[np.float64],
+        constants: Sequence[float],
+        out_shapes: _Integers,
+        out_is_float: bool,
+        channels_first: bool,
+        /,
+    ) -> None: ...
+    def run(self, clips: Spans, out: _Buffer, /) -> None: ...
+    def run_row(self, row: int, clip: _Buffer, out: _Buffer, /) -> None:
+        """Fill only this row's part of `out`."""

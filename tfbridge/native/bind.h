@@ -61,7 +61,15 @@ class Buffer {
 struct Spans {
   std::vector<Span> items;
   std::shared_ptr<void> owner;  // keeps their memory alive; released only under the GIL
+
+  size_t bytes() const {
+    size_t total = 0;
+    for (const Span& item : items) total += item.size;
+    return total;
+  }
 };
+
+void copy_each(const Spans& spans, const std::vector<uint8_t*>& targets);
 
 template <class T>
 nb::ndarray<nb::numpy, T, nb::ndim<1>> to_array(std::vector<T> values) {
@@ -85,6 +93,7 @@ inline uint8_t* contents(nb::handle bytes) {
 }
 
 void bind_spans(nb::module_& module);
+void bind_held(nb::module_& module);
 void bind_storage(nb::module_& module);
 void bind_parsing(nb::module_& module);
 void bind_random(nb::module_& module);

@@ -52,7 +52,9 @@ void bind_random(nb::module_& module) {
       .def("push",
            [](ShuffleBuffer& buffer, const Integers& weights) {
              std::vector<int64_t> slots(weights.size());
+             GilRelease released(slots.size() > 2048);
              for (size_t i = 0; i < slots.size(); ++i) slots[i] = buffer.push(weights(i));
+             released.end();
              return to_array(std::move(slots));
            })
       .def("draw", [](ShuffleBuffer& buffer, size_t most, bool ended) {

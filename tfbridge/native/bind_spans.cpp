@@ -1,3 +1,5 @@
+#include <algorithm>
+
 #include "bind.h"
 
 namespace tfbridge {
@@ -28,18 +30,12 @@ Spans from_offsets(nb::handle object, const Integers& offsets) {
 nb::list copies(const Spans& spans) {
   nb::list list;
   std::vector<uint8_t*> targets;
-  size_t total = 0;
   for (const Span& item : spans.items) {
     const nb::bytes made = blank_bytes(item.size);
     targets.push_back(contents(made));
     list.append(made);
-    total += item.size;
   }
-  GilRelease released(total > 1 << 16);
-  for (size_t i = 0; i < targets.size(); ++i) {
-    if (spans.items[i].size) std::memcpy(targets[i], spans.items[i].data, spans.items[i].size);
-  }
-  released.end();
+  copy_each(spans, targets);
   return list;
 }
 
@@ -60,9 +56,7 @@ nb::list texts(const Spans& spans) {
 
 void join_into(const Spans& spans, nb::handle object) {
   const Buffer out(object, true);
-  size_t total = 0;
-  for (const Span& item : spans.items) total += item.size;
-  expect(total == out.size(), "the output has another size");
+  expect(spans.bytes() == out.size(), "the output has another size");
   WithoutGil released;
   uint8_t* to = out.data();
   for (const Span& item : spans.items) {
@@ -72,6 +66,13 @@ void join_into(const Spans& spans, nb::handle object) {
 }
 
 }  // namespace
+
+void copy_each(const Spans& spans, const std::vector<uint8_t*>& targets) {
+  GilRelease released(spans.bytes() > 1 << 16);
+  for (size_t i = 0; i < targets.size(); ++i) {
+    if (spans.items[i].size) std::memcpy(targets[i], spans.items[i].data, spans.items[i].size);
+  }
+}
 
 void bind_spans(nb::module_& module) {
   nb::class_<Spans>(module, "Spans")
@@ -85,6 +86,11 @@ void bind_spans(nb::module_& module) {
              sizes.reserve(spans.items.size());
              for (const Span& item : spans.items) sizes.push_back(static_cast<int64_t>(item.size));
              return to_array(std::move(sizes));
+           })
+      .def("all_of_size",
+           [](const Spans& spans, size_t size) {
+             const auto fits = [size](const Span& item) { return item.size == size; };
+             return std::all_of(spans.items.begin(), spans.items.end(), fits);
            })
       .def("trimmed",
            [](Spans spans, uint32_t front, uint32_t back) {

@@ -107,6 +107,35 @@ struct FileTable {
     read_ranges(files, *cache, std::move(ranges));
   }
 
+  void read_rows(const Integers& indexes, const Integers& rows, const Integers& bases, int64_t step,
+                 nb::handle object) const {
+    const Buffer out(object, true);
+    const size_t count = indexes.size(), size = count ? out.size() / count : 0;
+    expect(rows.size() == count && bases.size() == files.size() && size * count == out.size(),
+           "the lengths differ");
+    WithoutGil released;
+    std::vector<Range> ranges(count);
+    for (size_t i = 0; i < count; ++i) {
+      int64_t start;
+      expect(static_cast<size_t>(indexes(i)) < files.size() && bases(indexes(i)) >= 0 &&
+                 !__builtin_mul_overflow(rows(i), step, &start) && start >= 0 &&
+                 !__builtin_add_overflow(start, bases(indexes(i)), &start),
+             "a range is out of bounds");
+      ranges[i] = {indexes(i), start, static_cast<int64_t>(size), out.data() + i * size,
+                   static_cast<int64_t>(i)};
+    }
+    read_ranges(files, *cache, std::move(ranges));
+  }
+
+  nb::bytes read_one(size_t index, int64_t start, int64_t size) const {
+    expect(index < files.size() && start >= 0 && size >= 0, "a range is out of bounds");
+    nb::bytes content = blank_bytes(size);
+    GilRelease released(true);
+    read_ranges(files, *cache, {{static_cast<int64_t>(index), start, size, contents(content), 0}});
+    released.end();
+    return content;
+  }
+
   Spans payloads(const OffsetTable& table, const Integers& indexes, const Integers& records) {
     expect(table.offsets.size() == files.size(), "the tables are of different files");
     const std::shared_ptr<Workspace> workspace = workspaces.take();
@@ -179,6 +208,8 @@ void bind_storage(nb::module_& module) {
            [](FileTable* self, size_t count) { (new (self) FileTable)->files.resize(count); })
       .def("set", &FileTable::set)
       .def("read", &FileTable::read)
+      .def("read_rows", &FileTable::read_rows)
+      .def("read_one", &FileTable::read_one)
       .def("payloads", &FileTable::payloads);
   nb::class_<OffsetTable>(module, "OffsetTable")
       .def("__init__",

@@ -22,10 +22,12 @@ struct Plan {
   ResizeKey key{};
   std::vector<Tap> rows;
   std::vector<Group> groups;  // none if some group's inputs are too far apart
+  bool blends = false;        // shrinking by a whole factor may hit every column exactly
 
   void make(const Image& image, Method method, bool mirrored, const Output& out) {
     rows = axis_taps(image.height, out.height, method, false);
     const std::vector<Tap> columns = axis_taps(image.width, out.width, method, mirrored);
+    blends = std::any_of(columns.begin(), columns.end(), [](Tap t) { return t.lower != t.upper; });
     groups.clear();
     const Tap* tap = columns.data();
     for (int64_t left = out.width * out.channels, channel = 0; left > 0; left -= 16) {
@@ -58,12 +60,15 @@ TFBRIDGE_AVX512 inline __m512 pick(__m512i bytes, const uint32_t* places) {
   return _mm512_maskz_cvtepi32_ps(0xffff, picked);
 }
 
+template <bool kBlends>
 TFBRIDGE_AVX512 inline __m512 across(const uint8_t* row, const Group& group) {
   const __m512i bytes = _mm512_maskz_loadu_epi8(group.readable, row + group.window);
-  const __m512 lower = pick(bytes, group.lower), upper = pick(bytes, group.upper);
-  return lower + (upper - lower) * _mm512_load_ps(group.weights);
+  const __m512 lower = pick(bytes, group.lower);
+  if (!kBlends) return lower;
+  return lower + (pick(bytes, group.upper) - lower) * _mm512_load_ps(group.weights);
 }
 
+template <bool kBlends>
 TFBRIDGE_AVX512 void run(const Plan& plan, const Image image, Scaling scaling, const Output out) {
   const int64_t length = out.width * out.channels;
   // Streaming stores write memory without reading it first, and leave the input in the cache.
@@ -77,8 +82,9 @@ TFBRIDGE_AVX512 void run(const Plan& plan, const Image image, Scaling scaling, c
     int64_t x = 0;
     for (const Group* group = first; group != last; ++group, x += 16) {
       __builtin_prefetch(soon + group->window);
-      __m512 values = across(top, *group);
-      if (top != bottom) values += (across(bottom, *group) - values) * _mm512_set1_ps(tap.weight);
+      __m512 values = across<kBlends>(top, *group);
+      if (top != bottom)
+        values += (across<kBlends>(bottom, *group) - values) * _mm512_set1_ps(tap.weight);
       const uint16_t written = group->written;
       if (scaling.scales) {
         values = values * _mm512_maskz_loadu_ps(written, scaling.scales + x) -
@@ -112,7 +118,7 @@ bool bilinear_avx512(const Image& image, Method method, bool mirrored, Scaling s
     plan.key = key;
   }
   if (plan.groups.empty()) return false;
-  run(plan, image, scaling, out);
+  (plan.blends ? run<true> : run<false>)(plan, image, scaling, out);
   return true;
 }
 

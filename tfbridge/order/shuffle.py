@@ -22,6 +22,7 @@ from tfbridge.order.refs import (
 )
 
 _BLOCK = 4096
+_ONES = np.ones(_BLOCK, np.int64)
 _ROW = np.dtype((np.void, 8 * COLUMNS))  # NumPy moves whole rows faster as single items
 _HELD_BLOCK = 64  # a block keeps its records' bytes until the last of them is read
 _BOOKKEEPING_BYTES = 128  # what a buffered record costs beyond its own bytes
@@ -69,9 +70,7 @@ def buffered(
     cursor = Cursor(blocks)
     while count := min(cursor.at_hand(), _BLOCK):
         refs = concatenate(cursor.read(count))
-        slots = buffer.push(
-            refs.size + _BOOKKEEPING_BYTES if in_bytes else np.ones(count, np.int64)
-        )
+        slots = buffer.push(refs.size + _BOOKKEEPING_BYTES if in_bytes else _ONES[:count])
         kept.put(slots, refs, buffer.slots)
         # One large record can push out many small ones.
         drawn = buffer.draw(buffer.slots if in_bytes else count, False)

@@ -7,8 +7,7 @@ A column has one row for each record. It is a NumPy array, a list of Python valu
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import count, pairwise
 from typing import Any, TypeAlias
@@ -44,6 +43,13 @@ def _nest(flat: dict[str, Any]) -> dict[str, Any]:
             branch = branch.setdefault(key, {})
         branch[last] = value
     return tree
+
+
+def leaves(item: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """The fields inside nested dicts, named `a/b`."""
+    for key, value in item.items():
+        path = f"{prefix}{key}"
+        yield from leaves(value, f"{path}/") if isinstance(value, Mapping) else [(path, value)]
 
 
 @dataclass(slots=True)
@@ -138,14 +144,18 @@ def resolved(column: Column, memory: Memory) -> Column:
     return column.resolve(memory) if isinstance(column, Deferred) else column
 
 
-@contextmanager
-def blaming(field: str) -> Iterator[None]:
-    """Name the field in an error about one of its rows."""
-    try:
-        yield
-    except RowError as error:
-        error.field = field
-        raise
+class Blaming:
+    """Names the field in an error about one of its rows. A generator would cost more."""
+
+    def __init__(self, field: str) -> None:
+        self._field = field
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, RowError):
+            error.field = self._field
 
 
 def row_of(offsets: Integers, item: int) -> int:

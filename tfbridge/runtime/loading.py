@@ -13,15 +13,15 @@ from tfbridge.errors import Error, RowError
 from tfbridge.order.random import record_words
 from tfbridge.order.refs import Refs
 from tfbridge.ragged import collate
-from tfbridge.runtime.columns import Columns, as_batch, as_examples, blaming, resolved
+from tfbridge.runtime.columns import Blaming, Columns, as_batch, as_examples, resolved
 from tfbridge.runtime.memory import Memory
 from tfbridge.runtime.monitor import Monitor
 from tfbridge.runtime.plan import Batch, Map, Plan, Stage, Transform
 from tfbridge.runtime.source import Source
 from tfbridge.runtime.transforms import (
+    FusedTransform,
     only_decodes,
     transform_batch,
-    transform_columns,
     transform_examples,
 )
 from tfbridge.runtime.values import size_of
@@ -71,7 +71,7 @@ class Loading:
     ) -> None:
         self._plan, self._source, self._monitor = plan, source, monitor
         self._files = plan.files
-        self._fused: list[tuple[int, Transform]] = []
+        self._fused: list[FusedTransform] = []
         self._per_example: list[tuple[int, Map | Transform]] = []
         self._per_batch: list[tuple[int, Map | Transform]] = []
         batched, stream = False, _random_stages(plan.inputs)
@@ -79,7 +79,7 @@ class Loading:
             batched |= isinstance(stage, Batch)
             fusable = isinstance(source, Source) and not self._per_example and not self._per_batch
             if isinstance(stage, Transform) and fusable:
-                self._fused.append((stream, stage))
+                self._fused.append(FusedTransform(stage, stream))
             elif isinstance(stage, Map | Transform):
                 (self._per_batch if batched else self._per_example).append((stream, stage))
             stream += _is_random(stage)
@@ -176,11 +176,11 @@ class Loading:
                 if isinstance(column, _SIZED) and len(column) != count:
                     rows = f"{len(column)} rows of {name!r} for {count} records"
                     raise ValueError(f"{type(source).__name__}.load gave {rows}")
-            for stream, stage in self._fused:
-                columns = transform_columns(stage, stream, columns, refs, self._memory)
+            for stage in self._fused:
+                columns = stage.apply(columns, refs, self._memory)
             for name, column in columns.items():
                 if type(column) is not np.ndarray:
-                    with blaming(name):
+                    with Blaming(name):
                         columns[name] = resolved(column, self._memory)
             return columns
 

@@ -5,13 +5,15 @@ from __future__ import annotations
 import os
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from queue import Empty, SimpleQueue
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, TypeAlias, TypeVar
 
 Task = TypeVar("Task")
 Result = TypeVar("Result")
+_Box: TypeAlias = SimpleQueue[tuple[Any, BaseException | None]]
 
 THREAD_PREFIX = "tfbridge-load"
 _CLOSE_SECONDS = 30  # a user's function or a network file may never return
@@ -35,9 +37,9 @@ class OrderedPool(Generic[Task, Result]):
         self._tasks, self._work, self._clean_up = tasks, work, clean_up
         self._drawing = threading.Lock()
         self._room: SimpleQueue[None] = SimpleQueue()
-        # One box for each task, in order; None follows the last.
-        self._boxes: SimpleQueue[SimpleQueue[tuple[Any, BaseException | None]] | None]
-        self._boxes = SimpleQueue()
+        # One for each task, in order. They are made ahead, so the consumer wakes once for each.
+        self._boxes: SimpleQueue[_Box | None] = SimpleQueue()
+        self._unclaimed: deque[_Box] = deque()
         self._stopped = False
         self._process = os.getpid()
         self._running = threads
@@ -48,7 +50,7 @@ class OrderedPool(Generic[Task, Result]):
             for number in range(threads)
         ]
         for _ in range(read_ahead):
-            self._room.put(None)
+            self._make_room()
         for thread in self._threads:
             thread.start()
 
@@ -66,7 +68,7 @@ class OrderedPool(Generic[Task, Result]):
             finally:
                 del error  # or its traceback would keep this frame's batches alive
         self._taken += 1
-        self._room.put(None)
+        self._make_room()
         return result
 
     def fill(self) -> float:
@@ -84,6 +86,12 @@ class OrderedPool(Generic[Task, Result]):
             for thread in self._threads:
                 thread.join(max(deadline - time.monotonic(), 0))
         self._leave()
+
+    def _make_room(self) -> None:
+        box: _Box = SimpleQueue()
+        self._unclaimed.append(box)
+        self._boxes.put(box)
+        self._room.put(None)
 
     def _leave(self) -> None:
         try:
@@ -113,24 +121,23 @@ class OrderedPool(Generic[Task, Result]):
             self._running -= 1
             if self._running:
                 return
-        self._boxes.put(None)
+        self._boxes.put(None)  # which comes before any box that the next lines miss
+        while self._unclaimed:
+            self._unclaimed.popleft().put((None, None))
         self._leave()
 
     def _serve_one(self) -> bool:
         self._room.get()
-        box: SimpleQueue[tuple[Any, BaseException | None]] = SimpleQueue()
         with self._drawing:
             if self._stopped:
                 return False
+            box = self._unclaimed.popleft()
             try:
                 task = next(self._tasks)
             except BaseException as error:
-                if not isinstance(error, StopIteration):
-                    box.put((None, error))
-                    self._boxes.put(box)
+                box.put((None, None if isinstance(error, StopIteration) else error))
                 self._stop()
                 return False
-            self._boxes.put(box)
         try:
             result = self._work(task)
             self._finished += 1

@@ -12,7 +12,6 @@ import os
 import threading
 import weakref
 from collections.abc import Callable, Sequence
-from functools import cache
 from math import prod
 from typing import NamedTuple
 
@@ -139,22 +138,28 @@ def _bytes(segments: list[_Segment]) -> int:
     return sum(segment.capacity for segment in segments)
 
 
+_by_process: dict[int, Segments | None] = {}
+
+
 def own_segments() -> Segments | None:
     """None where the system cannot do this."""
-    return _segments_of(os.getpid())
+    process = os.getpid()
+    if process not in _by_process:
+        # Two threads may be here at once, and replacing the first's would void its tickets.
+        _by_process.setdefault(process, Segments() if _locks_follow_mappings() else None)
+    return _by_process[process]
 
 
-@cache
-def _segments_of(process: int) -> Segments | None:
+def _locks_follow_mappings() -> bool:
     try:
         os.readlink(f"/proc/{os.getppid()}/exe")  # needs the right that the parent will need
         segment = _Segment(1)
         received = segment.ticket(segment.address, 1).redeem()
     except (OSError, AttributeError):
-        return None
+        return False
     locked = not segment.is_free()
     del received
-    return Segments() if locked and segment.is_free() else None
+    return locked and segment.is_free()
 
 
 class SharedMemory(Memory):

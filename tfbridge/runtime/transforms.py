@@ -14,19 +14,21 @@ from tfbridge.order.random import record_words
 from tfbridge.order.refs import Refs
 from tfbridge.ragged import Ragged, is_variable, mark_variable
 from tfbridge.runtime.columns import (
+    Blaming,
     Column,
     Columns,
     Grouped,
     Rows,
+    Scattered,
     Unequal,
     as_batch,
     as_examples,
-    blaming,
+    leaves,
 )
 from tfbridge.runtime.images import as_clips, as_encoded, computed, holds_bytes
 from tfbridge.runtime.memory import Array, Memory
 from tfbridge.runtime.plan import Transform
-from tfbridge.vision.program import Program, compile_ops
+from tfbridge.vision.program import Clips, Program, compile_ops
 
 
 class _Field:
@@ -37,7 +39,7 @@ class _Field:
         self._levels: list[Grouped] = []
         self.rows = np.arange(rows)  # the row of each item
         if isinstance(column, list) and holds_bytes(column):
-            with blaming(name):
+            with Blaming(name):
                 column = as_encoded(column)
         while isinstance(column, Grouped):
             self._levels.append(column)
@@ -50,7 +52,7 @@ class _Field:
     def result(self, program: Program) -> Column:
         with self.blamed():
             column = computed(program, self.clips, self._items, self._memory)
-        with blaming(self._name):
+        with Blaming(self._name):
             for level in reversed(self._levels):
                 column = level.around(column)
         return column
@@ -64,9 +66,51 @@ class _Field:
             raise
 
 
+class _Repeatable:
+    """Ops that draw nothing, compiled once for all batches of one shape."""
+
+    def __init__(self, program: Program, clips: Clips) -> None:
+        self._transformer, self._dtype = program.transformer(clips), program.dtype
+        self._shape = len(clips.sizes), *program.shapes()[0].tolist()
+
+    def result(self, column: Scattered, memory: Memory) -> Array:
+        out = memory.empty(self._shape, self._dtype)
+        self._transformer.run(column.spans, out)
+        return out
+
+
+class FusedTransform:
+    """A stage that reads a source's columns, batch after batch."""
+
+    def __init__(self, stage: Transform, stream: int) -> None:
+        self._stage, self._stream = stage, stream
+        self._names = _names(stage)
+        self._latest: tuple[object, dict[str, _Repeatable]] = None, {}
+
+    def apply(self, columns: Columns, refs: Refs, memory: Memory) -> Columns:
+        inputs: list[Any] = [columns.get(name) for name in self._names]
+        form = [type(one) is Scattered and (len(refs), one.shape, one.dtype) for one in inputs]
+        known, compiled = self._latest
+        if form == known:
+            for name, column in zip(self._names, inputs, strict=True):
+                columns[name] = compiled[name].result(column, memory)
+            return columns
+        kept: dict[str, _Repeatable] | None = {} if all(form) else None
+        columns = transform_columns(self._stage, self._stream, columns, refs, memory, kept)
+        if kept and len(kept) == len(self._names):
+            self._latest = form, kept
+        return columns
+
+
 def transform_columns(
-    stage: Transform, stream: int, columns: Columns, refs: Refs, memory: Memory
+    stage: Transform,
+    stream: int,
+    columns: Columns,
+    refs: Refs,
+    memory: Memory,
+    kept: dict[str, _Repeatable] | None = None,
 ) -> Columns:
+    """`kept` receives the programs that would serve again."""
     columns = dict(columns)
     for group, (names, ops) in enumerate(stage.groups):
         draws = [
@@ -87,6 +131,8 @@ def transform_columns(
                 programs = compile_ops(ops, clips, [own[first.rows] for own in draws])
             for (name, field), program in zip(fields.items(), programs, strict=True):
                 columns[name] = field.result(program)
+                if kept is not None and not any(op.draws for op in ops):
+                    kept[name] = _Repeatable(program, field.clips)
     return columns
 
 
@@ -148,16 +194,10 @@ def _keys(item: Any, name: str) -> tuple[str, ...]:
     return ()
 
 
-def _paths(item: Mapping[Any, Any], prefix: str = "") -> Iterator[str]:
-    for key, value in item.items():
-        path = f"{prefix}{key}"
-        yield from _paths(value, f"{path}/") if isinstance(value, Mapping) else (path,)
-
-
 def _field(item: Any, name: str) -> Any:
     keys = _keys(item, name)
     if not keys:
-        has = list(_paths(item)) if isinstance(item, Mapping) else type(item).__name__
+        has = [*dict(leaves(item))] if isinstance(item, Mapping) else type(item).__name__
         raise ValueError(f"transform names the field {name!r}, but its input is {has}")
     for key in keys:
         item = item[key]

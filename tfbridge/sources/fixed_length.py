@@ -48,6 +48,7 @@ class FixedLengthSource(StoredSource):
 
     def open(self) -> None:
         self._ranges, self._versions = RangeReader(self._data), Versions()
+        self._shelf = native.Shelf()
 
     def close(self) -> None:
         self._ranges.close()
@@ -78,7 +79,7 @@ class FixedLengthSource(StoredSource):
             end = reached if stop is None else min(reached, stop)
             for first in range(max(record, start), end, _RECORDS_IN_A_BLOCK):
                 bounds = np.arange(first, min(first + _RECORDS_IN_A_BLOCK, end) + 1)
-                held = native.Spans.cut(pending, (bounds - record) * self._size).copies()
+                held = self._shelf.hold(native.Spans.cut(pending, (bounds - record) * self._size))
                 yield Refs.of(file, bounds[:-1], size=self._size, held=held)
             if end == stop:
                 return

@@ -79,7 +79,7 @@ class TFRecordSource(StoredSource):
         )
         self._ranges = RangeReader(self._data)
         self._offsets = native.OffsetTable(len(self.files))
-        self._versions = Versions()
+        self._versions, self._shelf = Versions(), native.Shelf()
 
     def close(self) -> None:
         self._ranges.close()
@@ -137,7 +137,7 @@ class TFRecordSource(StoredSource):
                     starts, sizes = offsets[kept][:-1], np.diff(offsets[kept])
                     try:
                         # Copies, so that a record waiting in a buffer does not keep its block.
-                        held = native.Spans.cut(frames.block, frames.bounds[kept]).copies()
+                        held = self._shelf.hold(native.Spans.cut(frames.block, frames.bounds[kept]))
                     except MemoryError:
                         raise framing.out_of_memory(data.name, low, int(starts[0])) from None
                     yield Refs.of(file, np.arange(low, high), offset=starts, size=sizes, held=held)

@@ -179,10 +179,29 @@ class RangeReader:
         except native.Fault as fault:
             raise self._explained(fault, files) from None
 
-    def read_one(self, file: int, start: int, size: int) -> NDArray[np.uint8]:
-        out, numbers = np.empty(size, np.uint8), np.array([file, start, 0, size])
-        self.read(numbers[:1], numbers[1:2], numbers[2:], out)
-        return out
+    def read_rows(
+        self,
+        files: NDArray[np.int64],
+        rows: NDArray[np.int64],
+        bases: NDArray[np.int64],
+        step: int,
+        out: NDArray[Any],
+    ) -> None:
+        """For local files: fill the i-th part of `out` from `bases[files[i]] + rows[i] * step`."""
+        try:
+            self._table.read_rows(files, rows, bases, step, out)
+        except native.Fault as fault:
+            raise self._explained(fault, files) from None
+
+    def read_one(self, file: int, start: int, size: int) -> memoryview:
+        if file in self._remote:
+            out = np.empty(size, np.uint8)
+            self._read_one_by_one([file], [start], [0, size], out)
+            return out.data
+        try:
+            return memoryview(self._table.read_one(file, start, size))
+        except native.Fault as fault:
+            raise self._explained(fault, np.array([file])) from None
 
     def payloads(
         self, offsets: native.OffsetTable, files: NDArray[np.int64], records: NDArray[np.int64]

@@ -105,18 +105,24 @@ def walk(
     record: int = 0,
     offset: int = 0,
 ) -> Iterator[Frames]:
-    """Every record from where `stream` stands, which is at this `record` and `offset`."""
+    """Every record from where `stream` stands, which is at this `record` and `offset`.
+
+    Each block overwrites the one before.
+    """
     most = size * (_BEST_DEFLATE_RATIO if compression else 1)
     held = 0
     needed = HEADER_BYTES
     pieces: list[bytes] = []
+    room = np.empty(0, np.uint8)
     try:
         for piece in read_blocks(stream, compression):
             pieces.append(piece)
             held += len(piece)
             if held < needed:
                 continue
-            block = np.empty(held, np.uint8)
+            if not held <= len(room) <= 2 * max(held, BLOCK_BYTES):
+                room = np.empty(held + min(held, BLOCK_BYTES) // 8, np.uint8)
+            block = room[:held]
             native.Spans.of(pieces).join_into(block)  # unlike bytes.join, without the GIL
             pieces.clear()
             bounds, problem = native.find_frames(block, 0, MAX_RECORD_BYTES)

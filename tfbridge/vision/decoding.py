@@ -56,7 +56,7 @@ def encoded_clips(
 
     def decode(row: int, out: Pixels, rows: int) -> None:
         try:
-            images[row].decode(out[0], rows)
+            images[row].decode(out, rows)
         except Exception as error:
             raise undecodable(row, error) from None
 

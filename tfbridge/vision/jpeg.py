@@ -15,6 +15,7 @@ _FRAMES = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
 _SCAN, _RESTART_INTERVAL, _JFIF, _ADOBE = 0xDA, 0xDD, 0xE0, 0xEE
 _WITHOUT_LENGTH = frozenset((0x00, 0x01, *range(0xD0, 0xDA)))
 _DATA_LEFT_OVER = "extraneous bytes before marker 0xd9"
+_COLOURS = {1: "GRAY", 3: "RGB", 4: "RGBA"}
 _CONTEXT_ROWS = 2  # chroma upsampling looks this far down
 
 
@@ -35,8 +36,7 @@ class _Headers:
             segment = data[at - 1 : at + 1 + int.from_bytes(data[at + 1 : at + 3])]
             at += max(len(segment) - 1, 1)
             if marker in _FRAMES and len(segment) >= 10:
-                self.height_at = len(mended) + 5
-                self.height, self.width, self.components = struct.unpack_from(">HHB", segment, 5)
+                self.height_at, self.components = len(mended) + 5, segment[9]
                 sequential = marker in _SEQUENTIAL_FRAMES
             elif marker == _JFIF and segment.startswith(b"JFIF\0", 4):
                 segment = segment[:9] + b"\x01" + segment[10:]  # the major version
@@ -47,27 +47,33 @@ class _Headers:
                 self.can_stop_early &= sequential and segment[4] == self.components
                 if sequential:  # which ignores these three bytes, yet complains of them
                     mended[-3:] = b"\x00\x3f\x00"
-                self.stored, self.mended = data[:at], bytes(mended)
+                self.length, self.mended = at, bytes(mended)
+                self.sound = data.startswith(mended) and at == len(mended)
+                self._before, self._after = mended[: self.height_at], mended[self.height_at + 4 :]
                 return
         raise ValueError("it is cut short")
+
+    def also_open(self, data: bytes) -> bool:
+        """Whether an image has these very headers, but for its height and width."""
+        before = self.sound and data.startswith(self._before)
+        return before and data.startswith(self._after, self.height_at + 4)
 
 
 class Jpeg:
     """A JPEG whose headers have been read."""
 
-    _latest: _Headers | None = None  # frames from one camera or encoder all have the same
+    _latest: _Headers | None = None  # one camera or encoder writes the same for every image
 
     def __init__(self, data: bytes, accurate: bool) -> None:
         headers = Jpeg._latest
-        if headers is None or not data.startswith(headers.stored):
+        if headers is None or not headers.also_open(data):
             headers = Jpeg._latest = _Headers(data)
         # Checked here, so that it is found however few rows are decoded.
-        if data.rfind(b"\xff\xd9", len(headers.stored)) < 0:
+        if data.rfind(b"\xff\xd9", headers.length) < 0:
             raise ValueError("it is cut short")
-        sound = headers.mended == headers.stored
-        self._data = data if sound else headers.mended + data[len(headers.stored) :]
+        self._data = data if headers.sound else headers.mended + data[headers.length :]
         self._headers, self._accurate = headers, accurate
-        self.height, self.width = headers.height, headers.width
+        self.height, self.width = struct.unpack_from(">HH", self._data, headers.height_at)
         self.channels = 1 if headers.components == 1 else 3
 
     def decode(self, out: NDArray[np.uint8], rows: int) -> None:
@@ -75,7 +81,7 @@ class Jpeg:
         if self._headers.components == 4:
             out[...] = self._from_cmyk(out.shape[2])
             return
-        colours = {1: "GRAY", 3: "RGB", 4: "RGBA"}[out.shape[2]]
+        colours = _COLOURS[out.shape[2]]
         if not self._decode_top(colours, out, rows + _CONTEXT_ROWS):
             self._decode_whole(colours, out)
 

@@ -20,7 +20,7 @@ Integers: TypeAlias = NDArray[np.int64]
 Draws: TypeAlias = NDArray[np.float64]  # uniform in [0, 1), one row for each record
 
 Allocate: TypeAlias = Callable[[Sequence[int], DTypeLike], NDArray[Any]]
-# decode(row, out, rows) fills at least the first `rows` rows of each frame of `out`.
+# decode(row, out, rows) fills at least the first `rows` rows of one image, `out`.
 Decode: TypeAlias = Callable[[int, NDArray[np.uint8], int], None]
 
 FRAMES, HEIGHT, WIDTH, CHANNELS = range(4)
@@ -117,6 +117,14 @@ class Program:
                 break
         return [*clips.sizes[:, HEIGHT].tolist()]
 
+    @property
+    def dtype(self) -> DTypeLike:
+        return np.float32 if self.is_float else np.uint8
+
+    def transformer(self, clips: Clips) -> native.Transformer:
+        given, made = (clips.sizes, clips.is_float), (self.sizes, self.is_float)
+        return native.Transformer(*given, self.steps, self.constants, *made, self.channels_first)
+
     def shapes(self) -> Integers:
         """Each record's result shape."""
         axes = [CHANNELS, HEIGHT, WIDTH] if self.channels_first else [HEIGHT, WIDTH, CHANNELS]
@@ -169,34 +177,18 @@ def compile_ops(
 def run(program: Program, clips: Clips, empty: Allocate, scratch: Allocate) -> NDArray[Any]:
     """All results, end to end in one flat array."""
     counts = program.sizes.prod(axis=1)
-    out = empty([int(counts.sum())], np.float32 if program.is_float else np.uint8)
-
-    def transform(pixels: native.Spans, rows: slice, into: NDArray[Any]) -> None:
-        native.transform_clips(
-            pixels,
-            clips.sizes[rows],
-            clips.is_float,
-            program.steps[rows],
-            program.constants,
-            into,
-            program.sizes[rows],
-            program.is_float,
-            program.channels_first,
-        )
-
+    out, transformer = empty([int(counts.sum())], program.dtype), program.transformer(clips)
     if isinstance(clips.pixels, native.Spans):
-        transform(clips.pixels, slice(None), out)
+        transformer.run(clips.pixels, out)
         return out
     # One at a time, so that each is transformed while it is still in the processor's cache.
     unchanged = not program.length and not program.channels_first
     canvas = out if unchanged else scratch([int(clips.sizes.prod(axis=1).max(initial=0))], np.uint8)
-    start = 0
-    each = zip(clips.sizes.tolist(), counts.tolist(), program.rows_needed(clips), strict=True)
-    for row, (shape, count, rows) in enumerate(each):
-        result = out[start : start + count]
-        pixels = (result if unchanged else canvas[: math.prod(shape)]).reshape(shape)
+    starts = np.cumsum(counts) - counts if unchanged else np.zeros_like(counts)
+    each = zip(clips.sizes.tolist(), starts.tolist(), program.rows_needed(clips), strict=True)
+    for row, ((_, *shape), start, rows) in enumerate(each):
+        pixels = np.ndarray(shape, np.uint8, canvas, start)
         clips.pixels(row, pixels, rows)
         if not unchanged:
-            transform(native.Spans.of([pixels]), slice(row, row + 1), result)
-        start += count
+            transformer.run_row(row, pixels, out)
     return out

@@ -16,7 +16,7 @@ def uneven(datasets):
 
 
 def start_methods(data):
-    multiprocessing.set_forkserver_preload(["tfbridge"])
+    multiprocessing.set_forkserver_preload(["tfbridge.loader", "tfbridge.sources.tfrecord"])
     for method in ("fork", "spawn", "forkserver"):
         data.set_epoch(0)
         report(method, flat(loader(data, 2, multiprocessing_context=method)))

@@ -46,16 +46,17 @@ def nested(values: list[Any], shape: Sequence[int]) -> list[Any]:
 
 
 def raw_column(feature: Raw | SerializedTensor, spans: native.Spans, memory: Memory) -> Column:
-    dtype, shape, sizes = numpy_dtype(feature.dtype), feature.fixed_shape, spans.sizes()
+    dtype, shape = numpy_dtype(feature.dtype), feature.fixed_shape
     row_bytes = dtype.itemsize * math.prod(shape)
+    if not feature.variable and spans.all_of_size(row_bytes):
+        return Scattered(spans, dtype, shape)
+    sizes = spans.sizes()
     wrong = sizes % row_bytes != 0 if feature.variable else sizes != row_bytes
     if wrong.any():
         row = int(wrong.argmax())
         raise RowError(SchemaError, row, _wrong_size(feature, int(sizes[row])))
-    if feature.variable:
-        offsets = np.concatenate([[0], np.cumsum(sizes // row_bytes)])
-        return Rows(joined(spans, (int(offsets[-1]), *shape), dtype, memory), offsets)
-    return Scattered(spans, dtype, shape)
+    offsets = np.concatenate([[0], np.cumsum(sizes // row_bytes)])
+    return Rows(joined(spans, (int(offsets[-1]), *shape), dtype, memory), offsets)
 
 
 def _wrong_size(feature: Raw | SerializedTensor, size: int) -> str:

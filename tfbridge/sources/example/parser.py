@@ -27,7 +27,7 @@ from tfbridge.features import (
     cell_of,
     dtype_name,
 )
-from tfbridge.runtime.columns import Column, Columns, Deferred, Grouped, blaming, grouped, row_of
+from tfbridge.runtime.columns import Blaming, Column, Columns, Deferred, Grouped, grouped, row_of
 from tfbridge.runtime.images import Encoded
 from tfbridge.runtime.memory import BFLOAT16, Array, Memory, numpy_dtype
 from tfbridge.sources.example import arrays
@@ -67,10 +67,11 @@ class ExampleParser:
     def __init__(self, features: Mapping[str, Feature], *, inferred: bool = False) -> None:
         self._features, self._inferred = features, inferred
         self._fields = [_Field(name, declared) for name, declared in features.items()]
-        self._direct = [field for field in self._fields if field.direct]
-        self._alike: dict[tuple[Any, ...], list[_Field]] = {}
-        for field in self._direct:
-            self._alike.setdefault((field.shape, field.stored), []).append(field)
+        self._direct = [field.name for field in self._fields if field.direct]
+        self._alike: dict[tuple[tuple[int, ...], np.dtype[Any]], list[str]] = {}
+        for field in self._fields:
+            if field.direct:
+                self._alike.setdefault((field.shape, field.stored), []).append(field.name)
         self._unfinished = [
             (index, field)
             for index, field in enumerate(self._fields)
@@ -80,13 +81,11 @@ class ExampleParser:
 
     def parse(self, records: native.Spans, memory: Memory) -> Columns:
         columns: dict[str, Any] = dict.fromkeys(self._features)
-        for fields in self._alike.values():
-            outputs = memory.empties(
-                len(fields), (len(records), *fields[0].shape), fields[0].stored
-            )
-            columns.update(zip([field.name for field in fields], outputs, strict=True))
+        for (shape, dtype), names in self._alike.items():
+            outputs = memory.empties(len(names), (len(records), *shape), dtype)
+            columns.update(zip(names, outputs, strict=True))
         try:
-            parsed = self._native.parse(records, [columns[field.name] for field in self._direct])
+            parsed = self._native.parse(records, [*map(columns.__getitem__, self._direct)])
             for index, field in self._unfinished:
                 if field.direct:
                     columns[field.name] = _converted(field, columns[field.name], memory)
@@ -106,7 +105,7 @@ def _gathered(
 ) -> Column:
     """A column whose size was not known before parsing."""
     if not field.variable and not field.sequence:
-        with blaming(field.name):
+        with Blaming(field.name):
             return _items(field, parsed, index, rows, memory)
     value_offsets, cell_offsets = parsed.value_offsets(index), parsed.cell_offsets(index)
     item_offsets = value_offsets // math.prod(field.shape)

@@ -26,14 +26,14 @@ def filters_of(dataset: h5py.Dataset) -> list[int]:
     return [plist.get_filter(number)[0] for number in range(plist.get_nfilters())]
 
 
-def inflated_to(size: int, stored: memoryview) -> Array:
+def inflated_to(size: int, stored: memoryview) -> bytearray:
     try:
         content = deflate.zlib_decompress(stored, size)
     except deflate.DeflateError:
         content = bytearray()
     if len(content) != size:
         raise ValueError(f"it does not inflate to {size:,} bytes")
-    return np.frombuffer(content, np.uint8)
+    return content
 
 
 class CheckedDataset:

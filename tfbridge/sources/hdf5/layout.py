@@ -7,6 +7,7 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
+from functools import cached_property
 from typing import Any
 
 import h5py
@@ -42,11 +43,11 @@ class Storage:
     # (offset, size) of each chunk, in row-major order.
     chunks: Integers = field(default_factory=lambda: np.empty((0, 2), np.int64))
 
-    @property
+    @cached_property
     def chunk_rows(self) -> int:
         return self.chunk_shape[0]
 
-    @property
+    @cached_property
     def filtered(self) -> bool:
         return self.access not in (Access.RANGES, Access.H5PY_ROWS)
 

@@ -6,6 +6,7 @@ import math
 from collections import deque
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import h5py
@@ -28,7 +29,7 @@ class Table:
     row_shape: tuple[int, ...]
     dtype: np.dtype[Any]
 
-    @property
+    @cached_property
     def row_bytes(self) -> int:
         return math.prod(self.row_shape) * self.dtype.itemsize
 
@@ -42,16 +43,16 @@ class Field:
     shape: tuple[int, ...]  # of one row
     dtype: np.dtype[Any]
 
-    @property
+    @cached_property
     def is_text(self) -> bool:
         string = h5py.check_string_dtype(self.dtype)
         return bool(string and string.encoding == "utf-8")
 
-    @property
+    @cached_property
     def is_string(self) -> bool:
         return bool(h5py.check_string_dtype(self.dtype)) or self.dtype.kind == "V"
 
-    @property
+    @cached_property
     def ragged_dtype(self) -> np.dtype[Any] | None:
         base = None if self.is_string else h5py.check_vlen_dtype(self.dtype)
         return None if base is None else np.dtype(base).newbyteorder("=")

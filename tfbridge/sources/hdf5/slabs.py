@@ -6,6 +6,7 @@ import math
 import threading
 from collections.abc import Callable
 from itertools import product
+from typing import Any
 
 import numpy as np
 
@@ -25,11 +26,11 @@ class Slab:
         self._lock = threading.Lock()
         self._rows: Array | str | None = None
 
-    def rows(self, read: Callable[[], Array]) -> Array:
+    def rows(self, read: Callable[..., Array], *arguments: object) -> Array:
         with self._lock:
             if self._rows is None:
                 try:
-                    self._rows = read()
+                    self._rows = read(*arguments)
                 except ValueError as damage:  # remembered, since each of its rows will ask
                     self._rows = str(damage)
             if isinstance(self._rows, str):
@@ -51,18 +52,21 @@ def inflated(ranges: RangeReader, file: int, table: Table, storage: Storage, sla
     for corner, start, stop in zip(corners, offsets, offsets[1:], strict=False):
         part = rows[:, *(slice(at, at + size) for at, size in zip(corner, shape[1:], strict=True))]
         # Chunks at an edge are stored whole.
-        part[...] = _chunk(stored[start:stop], table, storage)[tuple(map(slice, part.shape))]
+        part[...] = _chunk(stored[start:stop].data, table, storage)[tuple(map(slice, part.shape))]
     return rows
 
 
-def _chunk(stored: Array, table: Table, storage: Storage) -> Array:
+def _chunk(stored: memoryview, table: Table, storage: Storage) -> Array:
     if storage.access == Access.SLABS:
-        return stored.view(table.dtype).reshape(-1, *table.row_shape)
+        return np.frombuffer(stored, table.dtype).reshape(-1, *table.row_shape)
     itemsize = table.dtype.itemsize
     size = math.prod(storage.chunk_shape) * itemsize
-    content = inflated_to(size, stored.data)
+    content: Any = inflated_to(size, stored)
     if storage.access == Access.SHUFFLED_GZIP and itemsize > 1:
-        planes, content = content.reshape(itemsize, -1), np.empty(size, np.uint8)
+        planes, content = (
+            np.ndarray((itemsize, size // itemsize), np.uint8, content),
+            np.empty(size, np.uint8),
+        )
         for place, plane in enumerate(planes):
             content[place::itemsize] = plane
-    return content.view(table.dtype).reshape(storage.chunk_shape)
+    return np.ndarray(storage.chunk_shape, table.dtype, content)

@@ -6,7 +6,6 @@ import math
 import warnings
 from collections import deque
 from collections.abc import Iterator, Mapping
-from functools import partial
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -15,7 +14,7 @@ import numpy as np
 from tfbridge import native
 from tfbridge.errors import CorruptDataError, Error, RowError
 from tfbridge.order.refs import Integers, Refs
-from tfbridge.runtime.columns import Columns, blaming, joined
+from tfbridge.runtime.columns import Blaming, Columns, joined
 from tfbridge.runtime.memory import Array, Memory
 from tfbridge.sources.hdf5 import schema, slabs
 from tfbridge.sources.hdf5.handles import H5PY_ERRORS, Handles, inspecting, is_io_error
@@ -79,6 +78,7 @@ class HDF5Source(StoredSource):
         self._layouts: dict[int, Layout] = {}
         # Where each table starts in each file, if it is contiguous there.
         self._starts = np.full((len(self._tables), len(self.files)), -1)
+        self._scattered: set[int] = set()  # the tables for which that is not always so
         self._slabs: WeakValueDictionary[tuple[int, ...], slabs.Slab] = WeakValueDictionary()
         # References that can seek hold no slabs, and the sample may have missed a compressed file.
         self._recent: deque[slabs.Slab] = deque(maxlen=4 * len(self._tables) * self.seekable)
@@ -122,12 +122,12 @@ class HDF5Source(StoredSource):
     def load(self, refs: Refs, memory: Memory) -> Columns:
         tables = {}
         for place, table in enumerate(self._tables):
-            with blaming(table.path):
+            with Blaming(table.path):
                 rows = self._read(place, refs, memory)
             tables[table.path] = rows if self._window else rows[:, 0]
         columns = {}
         for name, field in self._fields.items():
-            with blaming(name):
+            with Blaming(name):
                 columns[name] = field.column(tables[field.table.path], memory)
         return columns
 
@@ -138,12 +138,14 @@ class HDF5Source(StoredSource):
             for place, storage in enumerate(layout.storages):
                 if storage.access == Access.RANGES and len(storage.chunks) == 1:
                     self._starts[place, file] = storage.chunks[0, 0]
+                else:
+                    self._scattered.add(place)
             self._layouts[file] = layout
         return self._layouts[file]
 
     def _slab(self, file: int, place: int, number: int) -> slabs.Slab:
-        slab = self._slabs.setdefault((file, place, number), new := slabs.Slab())
-        if slab is new:
+        if (slab := self._slabs.get((file, place, number))) is None:
+            slab = self._slabs.setdefault((file, place, number), slabs.Slab())
             self._recent.append(slab)
         return slab
 
@@ -165,13 +167,14 @@ class HDF5Source(StoredSource):
 
     def _read(self, place: int, refs: Refs, memory: Memory) -> Array:
         """[record, row in window, ...] of one table."""
-        table, firsts = self._tables[place], refs.record * self._stride
+        table, bases = self._tables[place], self._starts[place]
         shape = (len(refs), self._span, *table.row_shape)
-        bases = self._starts[place, refs.file]
-        if bases.min() >= 0:
-            return self._read_ranges(
-                refs.file, bases + firsts * table.row_bytes, shape, place, memory
-            )
+        if place not in self._scattered or bases[refs.file].min() >= 0:
+            out = memory.empty(shape, table.dtype)
+            step = self._stride * table.row_bytes
+            self._ranges.read_rows(refs.file, refs.record, bases, step, out)
+            return out
+        firsts = refs.record * self._stride
         storages = [self._layouts[file].storages[place] for file in refs.file.tolist()]
         if all(storage.access == Access.RANGES for storage in storages):
             rows = firsts[:, None] + np.arange(self._span)
@@ -180,9 +183,12 @@ class HDF5Source(StoredSource):
                 + own % storage.chunk_rows * table.row_bytes
                 for storage, own in zip(storages, rows, strict=True)
             ]
-            return self._read_ranges(
-                refs.file.repeat(self._span), np.concatenate(starts), shape, place, memory
+            out, offsets = (
+                memory.empty(shape, table.dtype),
+                np.arange(rows.size + 1) * table.row_bytes,
             )
+            self._ranges.read(refs.file.repeat(self._span), np.concatenate(starts), offsets, out)
+            return out
         parts: list[Array] = []
         for row, (file, first) in enumerate(zip(refs.file.tolist(), firsts.tolist(), strict=True)):
             try:
@@ -199,15 +205,6 @@ class HDF5Source(StoredSource):
             return np.concatenate(parts).reshape(shape)  # which also widens strings as needed
         return joined(native.Spans.of(parts), shape, table.dtype, memory)
 
-    def _read_ranges(
-        self, files: Integers, starts: Integers, shape: tuple[int, ...], place: int, memory: Memory
-    ) -> Array:
-        out = memory.empty(shape, self._tables[place].dtype)
-        self._ranges.read(
-            files, starts, np.arange(len(files) + 1) * (out.nbytes // len(files)), out
-        )
-        return out
-
     def _parts(self, file: int, place: int, first: int) -> list[Array]:
         """One record's rows, in one part for each slab."""
         storage, stop = self._layouts[file].storages[place], first + self._span
@@ -216,16 +213,16 @@ class HDF5Source(StoredSource):
         parts, size = [], storage.chunk_rows
         for number in range(first // size, (stop - 1) // size + 1):
             start = number * size
-            if storage.access == Access.H5PY_CHUNKS:
-                read = partial(self._from_h5py, file, place, start, start + size)
-            else:
-                read = partial(
-                    slabs.inflated, self._ranges, file, self._tables[place], storage, number
-                )
-            parts.append(
-                self._slab(file, place, number).rows(read)[max(first - start, 0) : stop - start]
-            )
+            rows = self._slab(file, place, number).rows(self._read_slab, file, place, number)
+            parts.append(rows[max(first - start, 0) : stop - start])
         return parts
+
+    def _read_slab(self, file: int, place: int, number: int) -> Array:
+        storage = self._layouts[file].storages[place]
+        if storage.access != Access.H5PY_CHUNKS:
+            return slabs.inflated(self._ranges, file, self._tables[place], storage, number)
+        start = number * storage.chunk_rows
+        return self._from_h5py(file, place, start, start + storage.chunk_rows)
 
     def _from_h5py(self, file: int, place: int, start: int, stop: int) -> Array:
         stamp, path = self._layouts[file].stamp, self._tables[place].path

@@ -13,7 +13,7 @@ import numpy as np
 
 from tfbridge.errors import CorruptDataError, Error, SchemaError
 from tfbridge.order.refs import Integers, Refs
-from tfbridge.runtime.columns import Columns, blaming
+from tfbridge.runtime.columns import Blaming, Columns
 from tfbridge.runtime.memory import Memory
 from tfbridge.sources.example.parser import ExampleParser
 from tfbridge.sources.example.survey import INFERENCE_RECORDS, Survey
@@ -90,7 +90,7 @@ class TFDSSource(TFRecordSource):
         parsed = super().load(refs, memory)
         columns: Columns = {}
         for layout in self._layouts:
-            with blaming(layout.name):
+            with Blaming(layout.name):
                 columns[layout.name] = layout.column(parsed, memory)
         return columns
 
