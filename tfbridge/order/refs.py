@@ -163,4 +163,4 @@ class Cursor:
 
     def skip(self, count: int) -> int:
         """Pass over references, and return how many there were."""
-        return sum(map(len, self.stream(count)))
+        return sum(map(len, self.stream(count))) if count else 0

@@ -69,7 +69,9 @@ class Loading:
         memory: Memory,
         monitor: Monitor,
     ) -> None:
-        self._plan, self._source, self._monitor = plan, source, monitor
+        self._plan, self._monitor = plan, monitor
+        self._source = source if isinstance(source, Source) else None
+        self._fetch = None if isinstance(source, Source) else source
         self._files = plan.files
         self._fused: list[FusedTransform] = []
         self._per_example: list[tuple[int, Map | Transform]] = []
@@ -89,14 +91,14 @@ class Loading:
         self.group_size = 1
 
     def batch(self, refs: Refs) -> Loaded:
-        if isinstance(self._source, Source):
+        if self._fetch is None:
             loaded = Loaded([None])
             refs, columns = self._sound_columns(refs, loaded)
             by_example = (
                 as_examples(columns, len(refs), self._memory) if self._per_example else None
             )
         else:
-            loaded = self._source(refs)
+            loaded = self._fetch(refs)
             by_example = [example for example in loaded.items if example is not None]
             refs = refs.gather(np.flatnonzero([example is not None for example in loaded.items]))
         if not len(refs):
@@ -124,8 +126,8 @@ class Loading:
 
     def _add_examples(self, refs: Refs, loaded: Loaded) -> None:
         examples: list[Any]
-        if not isinstance(self._source, Source):
-            fetched = self._source(refs)
+        if self._fetch is not None:
+            fetched = self._fetch(refs)
             examples, loaded.skipped = fetched.items, fetched.skipped
         else:
             try:
@@ -168,7 +170,7 @@ class Loading:
 
     def _columns(self, refs: Refs) -> Columns:
         source, count = self._source, len(refs)
-        assert isinstance(source, Source)
+        assert source is not None
 
         def load() -> Columns:
             columns = source.load(refs, self._memory)
@@ -252,7 +254,7 @@ class Loading:
             return action()
         except RowError as error:
             ref = refs.slice(error.row, error.row + 1)
-            offsets = self._source.offsets(ref) if isinstance(self._source, Source) else None
+            offsets = self._source.offsets(ref) if self._source is not None else None
             placed = error.kind.at(
                 self._file(ref.file[0]),
                 error.problem,
