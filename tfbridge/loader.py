@@ -24,7 +24,7 @@ from tfbridge.runtime.placement import Rank, plan_rank
 from tfbridge.runtime.state import Position, States
 from tfbridge.runtime.stats import Stats
 from tfbridge.runtime.vote import Ballot, can_vote, vote
-from tfbridge.runtime.workers import Workers
+from tfbridge.runtime.workers import from_workers
 
 
 class Loader:
@@ -191,7 +191,8 @@ class Loader:
         plan, device = self._plan, self._device
         arrivals: Iterator[Delivery]
         if self._workers:
-            arrivals = Workers(plan, self._rank(), start, self._workers, self._prefetch)
+            arrivals = from_workers(plan, self._rank(), start, self._workers, self._prefetch)
+            next(arrivals)  # so that they are forked by this thread, and not by the device's
         else:
             pinned = PinnedMemory(device) if device and device.type == "cuda" else None
             arrivals = deliveries(plan, reader, start, pinned)

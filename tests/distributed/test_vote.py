@@ -68,7 +68,7 @@ def test_only_the_given_group_shares_and_votes(results):
     [
         ("error", "OSError: the disk went away"),
         ("worker-error", "OSError: the disk went away"),
-        ("dead-worker", "RuntimeError: DataLoader worker"),
+        ("dead-worker", "was killed by SIGKILL"),
         ("no-start", "OSError: no more processes"),
     ],
 )

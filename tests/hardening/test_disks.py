@@ -19,6 +19,7 @@ from helpers import flat, framed, loader, numbered, write_payloads
 import tfbridge as tb
 from tfbridge.cli.converting import convert
 from tfbridge.cli.verifying import verify
+from tfbridge.runtime import segments
 
 NOISE = np.random.default_rng(0).bytes(50_000)
 
@@ -136,6 +137,7 @@ def test_workers_without_segments_copy_when_shared_memory_is_small(
     confined(work)
 
 
+@pytest.mark.skipif(not segments.own_segments(), reason="needs Linux's /proc")
 def test_segments_need_no_room_in_shared_memory(tmp_path):
     (tmp_path / "data").write_bytes(np.arange(8, dtype=np.uint8).repeat(600_000).tobytes())
     data = tb.FixedLengthDataset(tmp_path / "data", {"x": tb.Raw("uint8", (600_000,))}).batch(1)
@@ -149,12 +151,11 @@ def test_segments_need_no_room_in_shared_memory(tmp_path):
     confined(work)
 
 
-def test_workers_that_cannot_start_blame_shared_memory(tmp_path):
+def test_a_loaders_workers_need_no_shared_memory_to_start(tmp_path):
     def work():
         mount_small_disk("/dev/shm", 16)
         fill("/dev/shm")
-        with pytest.raises(OSError, match="make /dev/shm larger"):
-            flat(tb.Loader(numbered(tmp_path, [4]), num_workers=1))
+        assert flat(tb.Loader(numbered(tmp_path, [4]), num_workers=1)) == [0, 1, 2, 3]
 
     confined(work)
 

@@ -53,7 +53,7 @@ def test_a_pass_never_mixes_two_versions(tmp_path, name, replace, change):
     data = data.repeat().batch(soak.RECORDS).map(lambda batch: loaded.release() or batch)
     batches = iter(data.options(threads=1, read_ahead=1))
     assert soak.checked_ids(name, [next(batches)]) == list(range(soak.RECORDS))
-    assert loaded.acquire() and loaded.acquire()  # so the change falls between two loads
+    assert all(loaded.acquire(timeout=60) for _ in range(2))  # so the change falls between loads
     first, second = map(Path, data.files[:2])
     old = first.read_bytes()
     changes = {

@@ -15,7 +15,7 @@ import torch
 from helpers import flat, framed, loader, numbered, run_python
 
 import tfbridge as tb
-from tfbridge.runtime import memory, ordering, streams
+from tfbridge.runtime import loading, memory, ordering, streams
 
 FEATURES = {"id": tb.Int(), "pixels": tb.Raw("uint8", (256, 256))}
 
@@ -183,6 +183,15 @@ def test_memory_grows_by_no_more_than_the_index(tmp_path, buffer):
         data = tb.TFRecordDataset(tmp_path / str(count), parse=False)
         peaks.append(peak_bytes(data.shuffle(buffer).batch(4096)))
     assert peaks[1] - peaks[0] <= 16 * 900_000
+
+
+@pytest.mark.parametrize(
+    "change", [dict, lambda one: {"corner": one["pixels"][:2]}, lambda one: iter([one])]
+)
+def test_single_examples_are_loaded_a_few_megabytes_at_a_time(images, monkeypatch, change):
+    monkeypatch.setattr(loading, "_GROUP_SECONDS", 1e6)
+    data = images.repeat(3).map(change).options(threads=1, read_ahead=1)
+    assert peak_bytes(iter(data)) < 32e6
 
 
 def test_the_default_shuffle_of_a_stream_is_bounded_in_bytes(tmp_path, monkeypatch):

@@ -99,19 +99,30 @@ def test_views_and_computed_tensors_arrive_whole_and_stay_so(rows):
     def derived(batch):
         x = batch["x"]
         made = {"tail": x[1:], "turned": x.T, "half": x.bfloat16(), "column": x.float()[:, ::2]}
+        made |= {"planes": x.T.float(), "negated": torch.complex(x * 1.0, x * 2.0).conj().imag}
         return {**batch, **made}
 
     kept = [*islice(loader(rows.batch(2).map(derived), 2), 0, None, 9)]
     for step, batch in enumerate(kept):
         x = torch.arange(18 * step, 18 * step + 2, dtype=torch.uint8)[:, None].expand(2, ROW)
         torch.testing.assert_close(batch, derived({"x": x}), rtol=0, atol=0)
-        assert segment_of(batch["half"].data_ptr())
+        assert all(segment_of(batch[name].data_ptr()) for name in ("half", "planes"))
+
+
+def test_a_numpy_view_survives_its_tensor_being_passed_on(rows):
+    batches = iter(loader(rows.skip(3).batch(1), 1))
+    x = next(batches)["x"]
+    view = x.numpy()
+    x.share_memory_()
+    del x
+    assert len([None for _ in batches]) == 196
+    assert (view == 3).all()
 
 
 def test_every_batch_can_be_kept_under_few_descriptors(rows):
     limits = resource.getrlimit(resource.RLIMIT_NOFILE)
     highest = max(map(int, os.listdir("/proc/self/fd")))
-    resource.setrlimit(resource.RLIMIT_NOFILE, (highest + 100, limits[1]))
+    resource.setrlimit(resource.RLIMIT_NOFILE, (highest + 60, limits[1]))
     try:
         kept = [batch["x"] for batch in loader(rows.batch(1), 1)]
     finally:
@@ -133,7 +144,8 @@ def test_a_plain_pickle_made_in_a_worker_holds_its_values(rows):
     assert [int(pickle.loads(one)["x"].max()) for one in saved] == list(range(40))
 
 
-def test_collating_in_a_worker_gives_what_torch_gives(rows):
+@pytest.mark.parametrize("collate", [default_collate, tb.collate])
+def test_collating_in_a_worker_gives_what_it_gives_here(rows, collate):
     def varied(example):
         first = example["x"][0]
         inner = {"half": example["x"].bfloat16(), "pair": [first, first > 3]}
@@ -141,8 +153,8 @@ def test_collating_in_a_worker_gives_what_torch_gives(rows):
 
     data = rows.take(7).map(varied)
     examples = list(data)
-    for step, batch in enumerate(DataLoader(data, batch_size=4, num_workers=1)):
-        expected = default_collate(examples[4 * step : 4 * step + 4])
+    for step, batch in enumerate(DataLoader(data, batch_size=4, num_workers=1, collate_fn=collate)):
+        expected = collate(examples[4 * step : 4 * step + 4])
         assert type(batch) is dict
         assert batch.pop("name") == expected.pop("name")
         torch.testing.assert_close(batch, expected, rtol=0, atol=0)

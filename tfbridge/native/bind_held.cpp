@@ -54,7 +54,7 @@ class Shelf {
   size_t spare_bytes_ = 0;
 };
 
-struct Held {
+struct Shelved {
   PyObject object;
   PyObject* shelf;
   uint8_t* data;
@@ -62,7 +62,7 @@ struct Held {
 };
 
 void release(PyObject* object) {
-  const Held held = *reinterpret_cast<Held*>(object);
+  const Shelved held = *reinterpret_cast<Shelved*>(object);
   PyObject_Free(object);
   if (held.data) nb::inst_ptr<Shelf>(held.shelf)->give_back(held.data, held.size);
   Py_DECREF(held.shelf);
@@ -70,7 +70,7 @@ void release(PyObject* object) {
 }
 
 int view(PyObject* object, Py_buffer* out, int flags) {
-  const Held& held = *reinterpret_cast<Held*>(object);
+  const Shelved& held = *reinterpret_cast<Shelved*>(object);
   return PyBuffer_FillInfo(out, object, held.data, static_cast<Py_ssize_t>(held.size), 1, flags);
 }
 
@@ -79,7 +79,7 @@ nb::list hold(PyTypeObject* type, Shelf& shelf, const Spans& spans) {
   nb::list list;
   std::vector<uint8_t*> targets;
   for (const Span& item : spans.items) {
-    Held* const held = PyObject_New(Held, type);
+    Shelved* const held = PyObject_New(Shelved, type);
     if (!held) throw nb::python_error();
     held->shelf = owner.inc_ref().ptr(), held->data = nullptr, held->size = item.size;
     list.append(nb::steal(&held->object));
@@ -95,7 +95,7 @@ void bind_held(nb::module_& module) {
   static PyType_Slot slots[] = {{Py_tp_dealloc, reinterpret_cast<void*>(release)},
                                 {Py_bf_getbuffer, reinterpret_cast<void*>(view)},
                                 {0, nullptr}};
-  static PyType_Spec spec{"tfbridge.native._kernels.Held", sizeof(Held), 0,
+  static PyType_Spec spec{"tfbridge.native._kernels.Shelved", sizeof(Shelved), 0,
                           Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION, slots};
   auto* const type = reinterpret_cast<PyTypeObject*>(PyType_FromSpec(&spec));
   if (!type) throw nb::python_error();

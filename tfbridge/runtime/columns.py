@@ -59,6 +59,10 @@ class Rows:
     values: Array | Rows
     offsets: Integers
 
+    @property
+    def nbytes(self) -> int:
+        return self.values.nbytes
+
 
 class Unequal(list[Any]):
     """Arrays of different shapes, which can be single examples but not a batch."""

@@ -54,6 +54,7 @@ class Loaded:
     skipped: list[tuple[Error, int]] = field(default_factory=list)  # each with its max_errors
     examples: int = 1  # in each item
     error: BaseException | None = None
+    size: int = 0  # of single examples before any map, in bytes
 
 
 class Loading:
@@ -119,8 +120,10 @@ class Loading:
         except Exception as error:
             loaded.error = error
         fitting = len(refs) * _GROUP_SECONDS / max(time.perf_counter() - began, 1e-6)
-        if loaded.items:
-            fitting = min(fitting, _GROUP_BYTES / max(size_of(loaded.items[0]), 1))
+        # A map may make its examples larger, or keep what it was given out of sight.
+        first = next((item for item in loaded.items if item is not None), None)
+        size = max(loaded.size, len(refs) * size_of(first), 1)
+        fitting = min(fitting, len(refs) * _GROUP_BYTES / size)
         self.group_size = max(1, min(int(fitting), 2 * self.group_size, _LARGEST_GROUP))
         return loaded
 
@@ -129,9 +132,12 @@ class Loading:
         if self._fetch is not None:
             fetched = self._fetch(refs)
             examples, loaded.skipped = fetched.items, fetched.skipped
+            loaded.size += fetched.size or len(refs) * size_of(examples[0])
         else:
             try:
-                examples = as_examples(self._columns(refs), len(refs), self._memory)
+                columns = self._columns(refs)
+                examples = as_examples(columns, len(refs), self._memory)
+                loaded.size += size_of(columns)
             except Error as error:
                 if len(refs) > 1:
                     for row in range(len(refs)):

@@ -16,12 +16,12 @@ from tfbridge.order.deal import Reader
 from tfbridge.runtime.epochs import Epochs
 from tfbridge.runtime.memory import Memory
 from tfbridge.runtime.monitor import Monitor
-from tfbridge.runtime.parcel import parcelled, prepare_worker
 from tfbridge.runtime.placement import Rank
 from tfbridge.runtime.plan import Plan
 from tfbridge.runtime.producers import Item
 from tfbridge.runtime.reading import Opened, Reading
 from tfbridge.runtime.segments import SharedMemory
+from tfbridge.runtime.sending import prepare_worker
 from tfbridge.runtime.state import Position, States
 
 
@@ -133,11 +133,7 @@ class Pass:
         for item in self._running:
             self._mark = item.mark
             if item.value is not None:
-                return (
-                    parcelled(item.value, self._plan.batch is not None)
-                    if self._in_worker
-                    else item.value
-                )
+                return item.value
         raise StopIteration
 
     def close(self) -> None:

@@ -67,6 +67,8 @@ class OrderedPool(Generic[Task, Result]):
                 raise error
             finally:
                 del error  # or its traceback would keep this frame's batches alive
+        if result is None:
+            return None
         self._taken += 1
         self._make_room()
         return result

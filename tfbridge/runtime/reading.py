@@ -108,6 +108,7 @@ def _from_inputs(inputs: list[Loading], first_files: list[int], refs: Refs) -> L
         if loaded.error:
             raise loaded.error
         mixed.skipped += loaded.skipped
+        mixed.size += loaded.size
         for row, example in zip(rows.tolist(), loaded.items, strict=True):
             mixed.items[row] = example
     return mixed

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import fcntl
 import os
+import resource
 import threading
 import weakref
 from collections.abc import Callable, Sequence
@@ -22,7 +23,7 @@ from tfbridge import native
 from tfbridge.runtime.memory import LARGE_BYTES, Array, Memory, capacity_for
 
 _HEADER_BYTES = 64  # starts with the number of tickets that have been redeemed
-_MOST_SEGMENTS = 64  # each takes a descriptor
+_MOST_SEGMENTS = 64
 
 
 class Ticket(NamedTuple):
@@ -89,6 +90,8 @@ class Segments:
         self._lock = threading.Lock()
         self._known: list[_Segment] = []  # the latest to be lent is last
         self._most_in_use = 0
+        allowed = resource.getrlimit(resource.RLIMIT_NOFILE)[0]  # each takes a descriptor
+        self._most = _MOST_SEGMENTS if allowed < 0 else min(allowed // 4, _MOST_SEGMENTS)
 
     def lend(self, size: int) -> Array | None:
         capacity = capacity_for(size)
@@ -129,7 +132,7 @@ class Segments:
         # Where sizes vary, spares of every size would pile up.
         while _bytes(free) > self._most_in_use:
             known.remove(free.pop(0))
-        excess = max(len(known) + 1 - _MOST_SEGMENTS, 0)
+        excess = max(len(known) + 1 - self._most, 0)
         for segment in [one for one in known if not one.is_expected()][:excess]:
             known.remove(segment)
 

@@ -85,33 +85,37 @@ class FusedTransform:
     def __init__(self, stage: Transform, stream: int) -> None:
         self._stage, self._stream = stage, stream
         self._names = _names(stage)
+        draws = any(op.draws for _, ops in stage.groups for op in ops)
+        self._repeats = not draws and len(set(self._names)) == len(self._names)
         self._latest: tuple[object, dict[str, _Repeatable]] = None, {}
 
     def apply(self, columns: Columns, refs: Refs, memory: Memory) -> Columns:
         inputs: list[Any] = [columns.get(name) for name in self._names]
         form = [type(one) is Scattered and (len(refs), one.shape, one.dtype) for one in inputs]
+        if not (self._repeats and all(form)):
+            return transform_columns(self._stage, self._stream, columns, refs, memory)
         known, compiled = self._latest
-        if form == known:
-            for name, column in zip(self._names, inputs, strict=True):
-                columns[name] = compiled[name].result(column, memory)
-            return columns
-        kept: dict[str, _Repeatable] | None = {} if all(form) else None
-        columns = transform_columns(self._stage, self._stream, columns, refs, memory, kept)
-        if kept and len(kept) == len(self._names):
-            self._latest = form, kept
+        if form != known:
+            programs = _programs(self._stage, self._stream, columns, refs, memory)
+            compiled = {name: _Repeatable(program, one.clips) for name, one, program in programs}
+            self._latest = form, compiled
+        for name, column in zip(self._names, inputs, strict=True):
+            columns[name] = compiled[name].result(column, memory)
         return columns
 
 
 def transform_columns(
-    stage: Transform,
-    stream: int,
-    columns: Columns,
-    refs: Refs,
-    memory: Memory,
-    kept: dict[str, _Repeatable] | None = None,
+    stage: Transform, stream: int, columns: Columns, refs: Refs, memory: Memory
 ) -> Columns:
-    """`kept` receives the programs that would serve again."""
     columns = dict(columns)
+    for name, field, program in _programs(stage, stream, columns, refs, memory):
+        columns[name] = field.result(program)
+    return columns
+
+
+def _programs(
+    stage: Transform, stream: int, columns: Columns, refs: Refs, memory: Memory
+) -> Iterator[tuple[str, _Field, Program]]:
     for group, (names, ops) in enumerate(stage.groups):
         draws = [
             record_words(stage.seed, stream << 32 | group << 16 | place, refs, op.draws) / 2**32
@@ -130,10 +134,7 @@ def transform_columns(
                 clips = [field.clips for field in fields.values()]
                 programs = compile_ops(ops, clips, [own[first.rows] for own in draws])
             for (name, field), program in zip(fields.items(), programs, strict=True):
-                columns[name] = field.result(program)
-                if kept is not None and not any(op.draws for op in ops):
-                    kept[name] = _Repeatable(program, field.clips)
-    return columns
+                yield name, field, program
 
 
 def transform_examples(stage: Transform, stream: int, examples: list[Any], refs: Refs) -> list[Any]:

@@ -1,141 +1,177 @@
-"""A Loader's worker processes."""
+"""A Loader's worker processes. Each has its own socket and they share no lock, so a worker's death
+is an error at its next turn.
+
+Under a DataLoader it could leave the others waiting for ever, and is raised by a signal handler
+wherever the main thread happens to be, which may be the middle of a collective.
+"""
 
 from __future__ import annotations
 
-import errno
-import multiprocessing.connection
+import multiprocessing
+import os
 import pickle
+import random
 import signal
+import socket
 import threading
+import time
 import traceback
-from collections.abc import Iterator, Sequence
-from multiprocessing.process import BaseProcess
-from typing import Any, cast
+from collections import deque
+from collections.abc import Generator
+from contextlib import closing, suppress
+from multiprocessing.connection import Connection
+from multiprocessing.reduction import ForkingPickler
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
-from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+from torch.utils.data._utils import worker as torch_worker
 
 from tfbridge.order.deal import Reader
 from tfbridge.runtime.delivery import Delivery, Note, deliveries
-from tfbridge.runtime.parcel import SHARED_MEMORY_ADVICE, packed
 from tfbridge.runtime.passes import Report
 from tfbridge.runtime.placement import Rank
 from tfbridge.runtime.plan import Plan
+from tfbridge.runtime.sending import SHARED_MEMORY_ADVICE
 from tfbridge.runtime.state import Position
 
-_DYING_SECONDS = 1  # a process's pipes break a moment before its end is known
+_CHECK_SECONDS = 1  # another process may hold a dead one's end of the socket
+_CLOSE_SECONDS = 5
 _ADVICE: dict[int, str] = {
     signal.SIGKILL: "memory may have run out, so allow more or use fewer workers",
     signal.SIGBUS: SHARED_MEMORY_ADVICE,
 }
 
 
-class _OnePass(IterableDataset[Any]):
-    """A pass whose rank and position the training process has already decided."""
+class _Job(NamedTuple):
+    plan: Plan
+    reader: Reader
+    position: Position
+    prefetch: int
+    seed: int
 
-    def __init__(self, plan: Plan, rank: Rank, position: Position) -> None:
-        self.plan, self.rank, self.position = plan, rank, position
 
-    def __iter__(self) -> Iterator[Any]:
-        info = get_worker_info()
-        assert info is not None
-        # A DataLoader always starts at its first worker, so that one takes the next turn.
-        worker = (info.id + self.position.next_worker) % info.num_workers
+def _serve(job: _Job, parent: Connection) -> None:
+    _become_worker(job)
+    # The training process may open what was sent until it hangs up, so only that ends this.
+    with suppress(EOFError, ConnectionError), closing(_messages(job)) as messages:
+        for sent, message in enumerate(messages, 1):
+            parent.send_bytes(message)
+            if sent >= job.prefetch:
+                parent.recv_bytes()
+        while True:
+            parent.recv_bytes()
+
+
+def _become_worker(job: _Job) -> None:
+    """What a user's functions expect of a DataLoader's worker."""
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    signal.signal(signal.SIGINT, lambda *_: None)  # Ctrl-C is the training process's to handle
+    threading.Thread(target=_end_with, args=(os.getppid(),), daemon=True).start()
+    torch.set_num_threads(1)
+    random.seed(job.seed)
+    torch.manual_seed(job.seed)
+    np.random.seed(job.seed % 2**32)
+    known: Any = {"id": job.reader.worker, "num_workers": job.reader.workers, "seed": job.seed}
+    torch_worker._worker_info = torch_worker.WorkerInfo(**known, dataset=None)  # type: ignore[arg-type]
+
+
+def _end_with(parent: int) -> None:
+    while os.getppid() == parent:
+        time.sleep(_CHECK_SECONDS)
+    os._exit(1)
+
+
+def _messages(job: _Job) -> Generator[Any, None, None]:
+    try:
+        with closing(deliveries(job.plan, job.reader, job.position)) as items:
+            yield from map(ForkingPickler.dumps, items)
+    except Exception as error:
         try:
-            for value, note in deliveries(
-                self.plan, Reader(*self.rank, worker, info.num_workers), self.position
-            ):
-                yield Delivery(packed(value), note)
-        except Exception as error:
-            try:
-                # A DataLoader would rebuild the error from its text, and lose its attributes.
-                copy = pickle.loads(pickle.dumps(error))
-            except Exception:
-                raise error from None
-            copy.add_note(
-                f"In worker {worker}:\n{''.join(traceback.format_tb(error.__traceback__))}"
-            )
-            yield Delivery(None, Note(worker, Report(), error=copy))
-
-
-def _unchanged(item: Any) -> Any:
-    return item
-
-
-class _Watch(threading.Thread):
-    """Ends the other workers when one dies, since it may hold their queue's lock."""
-
-    def __init__(self, workers: Sequence[BaseProcess]) -> None:
-        super().__init__(name="tfbridge-workers", daemon=True)
-        self._living = {worker.sentinel: worker for worker in workers}
-        self.closing = False
-        self.death: str | None = None
-
-    def run(self) -> None:
-        while self._living and not self.death:
-            ended: Any = multiprocessing.connection.wait(self._living)[0]
-            if self.closing:
-                return
-            worker = self._living.pop(ended)
-            worker.join()
-            if status := worker.exitcode:
-                self.death = f"DataLoader worker (pid {worker.pid}) {_cause(status)}"
-        for worker in self._living.values():
-            worker.kill()
-
-
-def _cause(status: int) -> str:
-    advice = _ADVICE.get(-status, "run with num_workers=0 to see where")
-    if status > 0:
-        return f"exited with status {status}; {advice}"
-    names = {number.value: number.name for number in signal.Signals}
-    return f"was killed by {names.get(-status, f'signal {-status}')}; {advice}"
-
-
-class Workers(Iterator[Delivery]):
-    """A DataLoader's iterator that can be closed; left to the collector, it takes seconds."""
-
-    def __init__(self, plan: Plan, rank: Rank, position: Position, count: int, prefetch: int):
-        loader = DataLoader(
-            _OnePass(plan, rank, position),
-            batch_size=None,
-            collate_fn=_unchanged,
-            num_workers=count,
-            prefetch_factor=prefetch,
-            # Its own, so that starting a pass does not move the model's random numbers.
-            generator=torch.Generator().manual_seed(torch.initial_seed() ^ position.epoch),
-        )
-        try:
-            self._items = cast(Any, iter(loader))
-        except OSError as error:
-            if error.errno == errno.ENOSPC:
-                error.strerror = f"no room for the workers' locks; {SHARED_MEMORY_ADVICE}"
-            raise
-        # torch raises a worker's death from a signal handler, wherever the main thread happens to
-        # be, which could be the middle of a collective. Here it is raised by the next read.
-        torch._C._remove_worker_pids(id(self._items))
-        self._items._worker_pids_set = False
-        # With no writer left, reading half of a dead worker's message fails and does not hang.
-        self._items._worker_result_queue._writer.close()
-        self._watch = _Watch(self._items._workers)
-        self._watch.start()
-
-    def __next__(self) -> Delivery:
-        try:
-            delivery: Delivery = next(self._items)
-        except StopIteration:
-            raise
+            copy = pickle.loads(pickle.dumps(error))
         except Exception:
-            self._watch.join(_DYING_SECONDS)
-            if self._watch.death:
-                raise RuntimeError(self._watch.death) from None
-            raise
-        if delivery.note.error:
-            raise delivery.note.error
+            copy = RuntimeError(f"{type(error).__name__}: {error}")
+        frames = "".join(traceback.format_tb(error.__traceback__))
+        copy.add_note(f"In worker {job.reader.worker}:\n{frames}")
+        yield pickle.dumps(Delivery(None, Note(job.reader.worker, Report(), error=copy)))
+
+
+class _Worker:
+    def __init__(self, job: _Job) -> None:
+        self._number = job.reader.worker
+        self._link, theirs = multiprocessing.Pipe()
+        self._process = multiprocessing.Process(target=_serve, args=(job, theirs), daemon=True)
+        with theirs:
+            self._process.start()
+
+    def receive(self) -> Delivery:
+        try:
+            while not self._link.poll(_CHECK_SECONDS):
+                if not self._process.is_alive():
+                    raise EOFError
+            delivery: Delivery = self._link.recv()
+        except Exception:
+            self._process.join(_CHECK_SECONDS)  # its socket breaks a moment before it has ended
+            if self._process.is_alive():
+                raise
+            raise RuntimeError(self._death()) from None
+        with suppress(ConnectionError):
+            self._link.send_bytes(b"")  # makes room for one more
         return delivery
 
-    def close(self) -> None:
-        self._watch.closing = True
-        self._items._shutdown_workers()
-        if threading.current_thread() is not self._watch:  # the collector may run on any thread
-            self._watch.join(_DYING_SECONDS)
+    def hang_up(self) -> None:
+        """Closing would not be enough, since processes forked later have this end too."""
+        with suppress(OSError):
+            link = socket.socket(fileno=self._link.fileno())
+            try:
+                link.shutdown(socket.SHUT_RDWR)
+            finally:
+                link.detach()
+        self._link.close()
+
+    def end(self, deadline: float) -> None:
+        self._process.join(max(deadline - time.monotonic(), 0))
+        self._process.kill()
+        self._process.join()
+
+    def _death(self) -> str:
+        status = self._process.exitcode or 0
+        names = {number.value: number.name for number in signal.Signals}
+        killed = f"was killed by {names.get(-status, f'signal {-status}')}"
+        cause = killed if status < 0 else f"exited with status {status}"
+        advice = _ADVICE.get(-status, "run with num_workers=0 to see where")
+        return f"worker {self._number} (pid {self._process.pid}) {cause}; {advice}"
+
+
+def from_workers(
+    plan: Plan, rank: Rank, position: Position, count: int, prefetch: int
+) -> Generator[Delivery, None, None]:
+    """Each worker's items in turn. The first `next` starts them, and gives an empty delivery."""
+    seed = random.Random(f"{torch.initial_seed()} {position.epoch} {rank.rank}").getrandbits(62)
+    workers: list[_Worker] = []
+    parent = os.getpid()
+    try:
+        for turn in range(count):
+            number = (position.next_worker + turn) % count
+            reader = Reader(*rank, number, count)
+            workers.append(_Worker(_Job(plan, reader, position, prefetch, seed + number)))
+        yield Delivery(None, Note(0, Report()))
+        waiting = deque(workers)
+        while waiting:
+            worker = waiting.popleft()
+            delivery = worker.receive()
+            if delivery.note.error:
+                raise delivery.note.error
+            if delivery.note.mark is None:
+                worker.hang_up()
+            else:
+                waiting.append(worker)
+            yield delivery
+            del delivery
+    finally:
+        if os.getpid() == parent:  # a forked child has these objects, but they are not its own
+            for worker in workers:
+                worker.hang_up()
+            deadline = time.monotonic() + _CLOSE_SECONDS
+            for worker in workers:
+                worker.end(deadline)

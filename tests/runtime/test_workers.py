@@ -1,0 +1,132 @@
+import multiprocessing
+import multiprocessing.connection
+import os
+import random
+import signal
+import threading
+import time
+
+import numpy as np
+import psutil
+import pytest
+import torch
+from helpers import flat, numbered, run_python
+from torch.utils.data import get_worker_info
+
+import tfbridge as tb
+
+
+def bulky(shard):
+    """Each example is sent by value and overfills a socket, so workers wait in mid-message."""
+    while True:
+        yield {"process": os.getpid(), "bulk": bytes(1 << 20)}
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+@pytest.mark.parametrize(
+    ("number", "advice"),
+    [
+        (signal.SIGKILL, "SIGKILL; memory may have run out"),
+        (signal.SIGTERM, "SIGTERM; run with num_workers=0"),
+    ],
+)
+def test_a_death_is_raised_by_the_loader_and_never_inside_the_training_step(
+    workers, number, advice
+):
+    before = set(multiprocessing.active_children())
+    batches = iter(tb.Loader(tb.from_generator(bulky), num_workers=workers))
+    process = int(next(batches)["process"])
+    (worker,) = [child for child in multiprocessing.active_children() if child.pid == process]
+    time.sleep(0.1)
+    os.kill(process, number)
+    multiprocessing.connection.wait([worker.sentinel])
+    time.sleep(0.1)  # the step, in which a signal handler would raise
+    with pytest.raises(RuntimeError, match=rf"worker 0 \(pid {process}\) was killed by {advice}"):
+        for _ in range(100):
+            next(batches)
+    assert set(multiprocessing.active_children()) <= before
+
+
+@pytest.mark.parametrize("status", [0, 3])
+def test_an_exit_gives_its_status(tmp_path, status):
+    data = numbered(tmp_path, [4]).map(lambda example: os._exit(status))
+    with pytest.raises(RuntimeError, match=f"exited with status {status}"):
+        flat(tb.Loader(data, num_workers=2))
+
+
+def test_an_item_that_cannot_be_sent_is_an_error(tmp_path):
+    data = numbered(tmp_path, [4]).map(lambda example: {"id": threading.Lock()})
+    with pytest.raises(TypeError, match="cannot pickle"):
+        flat(tb.Loader(data, num_workers=1))
+
+
+def test_an_error_that_cannot_be_sent_keeps_its_text(tmp_path):
+    def fail(example):
+        raise ValueError("the cause", threading.Lock())
+
+    with pytest.raises(RuntimeError, match=r"ValueError.*the cause"):
+        flat(tb.Loader(numbered(tmp_path, [4]).map(fail), num_workers=1))
+
+
+def test_each_worker_and_epoch_has_its_own_repeatable_random_numbers(tmp_path):
+    def drawn(batch):
+        info = get_worker_info()
+        numbers = random.random(), np.random.rand(), float(torch.rand(()))
+        return (info.id, info.num_workers), numbers
+
+    def two_epochs():
+        loader = tb.Loader(numbered(tmp_path, [2]).batch(1).map(drawn), num_workers=2)
+        return [*loader, *loader]
+
+    state, first = torch.get_rng_state(), two_epochs()
+    assert [place for place, _ in first] == [(0, 2), (1, 2)] * 2
+    assert len({number for _, numbers in first for number in numbers}) == 12
+    assert two_epochs() == first
+    assert torch.equal(torch.get_rng_state(), state)
+
+
+def test_workers_send_no_more_than_prefetch(tmp_path):
+    loaded = multiprocessing.Semaphore(0)
+    data = numbered(tmp_path, [100]).batch(1).map(lambda batch: loaded.release() or batch)
+    batches = iter(tb.Loader(data.options(threads=1, read_ahead=1), num_workers=1, prefetch=3))
+    next(batches)
+    assert all(loaded.acquire(timeout=60) for _ in range(1 + 3 + 1))
+    assert not loaded.acquire(timeout=0.2)
+
+
+def test_a_later_loaders_workers_neither_hold_up_nor_end_an_earlier_ones(tmp_path):
+    data = numbered(tmp_path, [50]).batch(1)
+    before = set(multiprocessing.active_children())
+    first, second = (iter(tb.Loader(data, num_workers=1)) for _ in range(2))
+    next(first)
+    (worker,) = set(multiprocessing.active_children()) - before
+    assert flat(tb.Loader(data, num_workers=1)) == list(range(50))
+    next(second)
+    assert flat(first) == list(range(1, 50))
+    assert worker.exitcode == 0
+
+
+def is_running(process):
+    try:
+        return psutil.Process(process).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def test_workers_end_when_the_training_process_is_killed():
+    code = """
+        import os, tfbridge as tb
+
+        def own(shard):
+            while True:
+                yield {"process": os.getpid()}
+
+        batches = iter(tb.Loader(tb.from_generator(own), num_workers=2))
+        print(next(batches)["process"], next(batches)["process"], flush=True)
+        os._exit(0)
+    """
+    first, second = map(int, run_python(code).split())
+    deadline = time.monotonic() + 60
+    while is_running(first) or is_running(second):
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
