@@ -7,6 +7,7 @@ batch's labels runs out of descriptors.
 from __future__ import annotations
 
 import contextlib
+import gc
 import os
 from collections.abc import Callable, Sequence
 from functools import cache
@@ -35,6 +36,7 @@ def prepare_worker() -> None:
     ForkingPickler.register(torch.UntypedStorage, _storage_recipe)
     if default_collate_fn_map.get(torch.Tensor) is collate_tensor_fn:
         default_collate_fn_map[torch.Tensor] = _stacked
+    gc.freeze()  # or each full collection would visit, and so copy, all that the worker inherited
 
 
 def _is_plain(tensor: Any) -> bool:
