@@ -5,6 +5,7 @@ python -m benchmarks.soak [--minutes 15]
 
 import argparse
 import ctypes
+import gc
 import gzip
 import json
 import os
@@ -218,6 +219,7 @@ def soak(folder: Path, seconds: float, trim: bool = True) -> list[Sample]:
                 # Workers are slow to start, so the sources take turns to have them.
                 records += exercise(name, data, turn, 2 * (place == turn % (len(datasets) + 1)))
             if trim:
+                gc.collect()  # or a late collection of early garbage could hide a leak
                 trimmed()
             samples.append(sample())
             if elapsed // 60 > printed:
