@@ -134,6 +134,17 @@ def test_delivered_memory_is_never_overwritten(images, workers):
     assert all((corner == number % 256).all() for number, corner in kept)
 
 
+def test_dropped_datasets_leave_nothing_that_grows(images):
+    tracemalloc.start()
+    try:
+        for _ in range(10_000):
+            images.batch(4)
+        gc.collect()
+        assert tracemalloc.get_traced_memory()[0] < 400_000
+    finally:
+        tracemalloc.stop()
+
+
 def test_released_memory_is_used_again():
     heap = memory.Memory()
     first = heap.empty([1 << 20], np.uint8)

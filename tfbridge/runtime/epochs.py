@@ -24,6 +24,7 @@ from typing import Any
 from torch.utils.data import get_worker_info
 
 _UNFINISHED_PASSES_KEPT = 1024
+_MOST_RETIRED = 256
 
 
 def is_spawning() -> bool:
@@ -95,6 +96,9 @@ class Epochs:
         self._first = first  # for a training process with no entry yet
         self._name = uuid.uuid4().hex
         self._ledger = _Ledger.get()
+        if len(self._ledger.retired) > _MOST_RETIRED:
+            with self._ledger.edit():  # which clears them, and which a Loader never calls
+                pass
         self._worker_passes = 0
         self._worker_next: int | None = None
         weakref.finalize(self, _retire, self._ledger, self._name)

@@ -13,7 +13,7 @@ from tfbridge.runtime.pool import THREAD_PREFIX
 
 READ_AHEAD_BYTES = 64 << 20
 _MOST_FILES_AHEAD = 8
-_REFERENCE_BYTES = 64  # what a waiting record costs beyond its own bytes
+_REFERENCE_BYTES = 160  # what a waiting record costs beyond its own bytes
 
 Scan = Generator[Refs, None, None]
 
