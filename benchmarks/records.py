@@ -30,6 +30,8 @@ class Records:
         return "GZIP" if self.gzip else ""
 
 
+# Gives the values of this many records.
+Draw = Callable[[np.random.Generator, int], Columns]
 # Work that follows parsing, written for one library.
 Finish = Callable[[dict[str, Any]], dict[str, Any]]
 
@@ -54,13 +56,8 @@ def read_all(records: Records, finish: Finish | None, files: list[str]) -> Colum
     return {name: value.numpy() for name, value in parse(records, finish, serialized).items()}
 
 
-def write(
-    records: Records,
-    draw: Callable[[np.random.Generator, int], Columns],
-    folder: Path,
-    count: int,
-) -> None:
-    """Writes `count` records with TensorFlow; `draw(rng, n)` gives the values of n of them.
+def write(records: Records, draw: Draw, folder: Path, count: int) -> None:
+    """Writes `count` records with TensorFlow.
 
     A byte field is an array of pixels, or an object array of `bytes`.
     """

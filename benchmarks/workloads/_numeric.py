@@ -1,19 +1,16 @@
 """What the workloads that only parse numbers have in common."""
 
-from collections.abc import Callable
 from functools import partial
-
-import numpy as np
 
 from benchmarks import records
 from benchmarks.contenders import bridge, dali, tf_data, tf_queues, tfrecord_package
-from benchmarks.spec import Columns, Workload
+from benchmarks.spec import Workload
 
 
 def numeric_workload(
     name: str,
     layout: records.Records,
-    draw: Callable[[np.random.Generator, int], Columns],
+    draw: records.Draw,
     *,
     count: int,
     batch: int,

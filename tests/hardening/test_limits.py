@@ -92,10 +92,12 @@ def test_a_giant_plain_record(tmp_path, length, size, words, kind):
 
 
 def wait_until_idle():
-    before = -1.0
-    while time.process_time() - before > 0.005:
+    """Several quiet spells in a row, since a busy machine can starve the threads for one."""
+    quiet = 0
+    while quiet < 3:
         before = time.process_time()
         time.sleep(0.1)
+        quiet = quiet + 1 if time.process_time() - before < 0.005 else 0
 
 
 @pytest.mark.parametrize("format", ["tfrecord", "fixed"])

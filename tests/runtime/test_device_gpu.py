@@ -1,27 +1,21 @@
-"""Device prefetch on a real GPU. With TFBRIDGE_REQUIRE_GPU=1, having none is a failure."""
-
-import os
+"""`prefetch_to_device` on a real GPU."""
 
 import pytest
 import torch
+from gpu import require_gpu, stall
 
 import tfbridge as tb
-from tfbridge.runtime.device import copy_stream, resolve_device
+from tfbridge.runtime.device import copy_stream
 
 pytestmark = pytest.mark.gpu
 
 ELEMENTS = 4 << 20  # large enough for the allocator to reserve each batch separately
 BATCH_BYTES = 4 * ELEMENTS
-STALL_CYCLES = 200_000_000  # about a tenth of a second
 
 
 @pytest.fixture(autouse=True)
 def gpu():
-    if not torch.cuda.is_available():
-        if os.environ.get("TFBRIDGE_REQUIRE_GPU") == "1":
-            pytest.fail("TFBRIDGE_REQUIRE_GPU=1, but PyTorch sees no GPU", pytrace=False)
-        pytest.skip("needs a CUDA device")
-    return resolve_device("cuda")
+    return require_gpu()
 
 
 def filled(count, value=1):
@@ -42,11 +36,6 @@ def extremes(batch):
 
 def assert_counts_up(results, count):
     assert [result.tolist() for result in results] == [[n, n] for n in range(1, count + 1)]
-
-
-def stall(stream):
-    with torch.cuda.stream(stream):
-        torch.cuda._sleep(STALL_CYCLES)
 
 
 def warm_up(gpu):
@@ -169,40 +158,3 @@ def test_a_gpu_other_than_the_current_one(gpu):
     assert {batch.device for batch in batches} == {other}
     assert_counts_up([extremes(batch) for batch in batches], 3)
     assert torch.cuda.current_device() == gpu.index
-
-
-@pytest.mark.parametrize("num_workers", [0, 2])
-def test_the_loader_gives_the_same_batches_as_on_the_cpu(gpu, tmp_path, num_workers):
-    path = tmp_path / "data.tfrecord"
-    with tb.TFRecordWriter(path) as writer:
-        for number in range(50):
-            writer.write(
-                {
-                    "id": number,
-                    "point": [number / 2, -1.0],
-                    "tokens": list(range(1 + number % 5)),
-                    "name": b"record %d" % number,
-                }
-            )
-    features = {
-        "id": tb.Int(),
-        "point": tb.Float((2,)),
-        "tokens": tb.Int((None,)),
-        "name": tb.Bytes(),
-    }
-    dataset = tb.TFRecordDataset(path, features).shuffle(seed=1).batch(8)
-    on_cpu = tb.Loader(dataset)
-    on_gpu = tb.Loader(dataset, device="cuda", num_workers=num_workers)
-    try:
-        for _ in range(2):
-            expected_batches, batches = list(on_cpu), list(on_gpu)
-            assert len(batches) == 7
-            for batch, expected in zip(batches, expected_batches, strict=True):
-                assert batch["name"] == expected["name"]
-                for name in ("id", "point", "tokens"):
-                    assert batch[name].device == gpu
-                    assert batch[name].dtype == expected[name].dtype
-                    assert batch[name].tolist() == expected[name].tolist()
-    finally:
-        on_cpu.close()
-        on_gpu.close()

@@ -7,6 +7,7 @@ import torch
 from helpers import flat, loader, numbered, read_as, read_two_passes
 
 import tfbridge as tb
+from tfbridge.runtime import epochs
 
 
 @pytest.fixture
@@ -94,3 +95,16 @@ def test_ranks_that_inherit_a_dataset_count_alone(data, orders, start):
     assert [results.get(timeout=100) for _ in ranks] == [orders[:2]] * 2
     for rank in ranks:
         rank.join()
+
+
+def test_dropped_datasets_leave_nothing_behind():
+    ledger = epochs._Ledger.get()
+    with ledger.edit() as entries:
+        before = set(entries)
+    for _ in range(3):
+        epochs.Epochs().begin()
+    for _ in range(3 * epochs._MOST_RETIRED):  # as under a Loader, these never read the ledger
+        epochs.Epochs()
+    assert len(ledger._retired) <= epochs._MOST_RETIRED + 2
+    with ledger.edit() as entries:
+        assert set(entries) <= before

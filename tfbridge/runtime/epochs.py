@@ -40,7 +40,7 @@ class _Ledger:
 
     def __init__(self, descriptor: int) -> None:
         self._descriptor = descriptor
-        self.retired: list[str] = []
+        self._retired: list[str] = []
 
     @classmethod
     def get(cls) -> _Ledger:
@@ -59,6 +59,16 @@ class _Ledger:
     def __reduce__(self) -> tuple[Any, ...]:
         return _inherit, (DupFd(self._descriptor),)
 
+    def forget_with(self, owner: object, name: str) -> None:
+        """Drop this process's entry for `name` at some edit after `owner` has been collected."""
+        weakref.finalize(owner, self._retire, name)
+        if len(self._retired) > _MOST_RETIRED:  # a Loader makes no edits of its own
+            with self.edit():
+                pass
+
+    def _retire(self, name: str) -> None:
+        self._retired.append(f"{name} {os.getpid()}")
+
     @contextmanager
     def edit(self) -> Iterator[dict[str, Any]]:
         with self._threads:
@@ -66,8 +76,8 @@ class _Ledger:
             try:
                 stored = os.pread(self._descriptor, os.fstat(self._descriptor).st_size, 0)
                 entries = json.loads(stored or b"{}")
-                while self.retired:
-                    entries.pop(self.retired.pop(), None)
+                while self._retired:
+                    entries.pop(self._retired.pop(), None)
                 yield entries
                 # One write, padded over the old text, so that being killed cannot tear it.
                 os.pwrite(self._descriptor, json.dumps(entries).encode().ljust(len(stored)), 0)
@@ -82,10 +92,6 @@ def _inherit(handle: Any) -> _Ledger:
     return _Ledger(handle.detach())
 
 
-def _retire(ledger: _Ledger, name: str) -> None:
-    ledger.retired.append(f"{name} {os.getpid()}")
-
-
 class Epochs:
     """One dataset's counter. A copy, or another rank that inherits it, counts on alone."""
 
@@ -96,12 +102,9 @@ class Epochs:
         self._first = first  # for a training process with no entry yet
         self._name = uuid.uuid4().hex
         self._ledger = _Ledger.get()
-        if len(self._ledger.retired) > _MOST_RETIRED:
-            with self._ledger.edit():  # which clears them, and which a Loader never calls
-                pass
+        self._ledger.forget_with(self, self._name)
         self._worker_passes = 0
         self._worker_next: int | None = None
-        weakref.finalize(self, _retire, self._ledger, self._name)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         self._first = self.peek()

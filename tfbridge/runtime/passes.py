@@ -81,8 +81,8 @@ class Running(Iterator[Item]):
         self._monitor = Monitor(first=reader.index == 0, report_to=report_to)
         if get_worker_info():
             prepare_worker()
-        memory = memory or (SharedMemory() if get_worker_info() else Memory())
-        reading = Reading(plan, reader, epoch, mark, self._monitor, memory)
+            memory = memory or SharedMemory()
+        reading = Reading(plan, reader, epoch, mark, self._monitor, memory or Memory())
         self._items, self._fill = reading.items(), reading.pool.fill
         self._shut_down = weakref.finalize(self, _shut_down, self._monitor, reading)
 
