@@ -209,3 +209,16 @@ def test_other_files_or_another_chain_are_refused_saying_what_changed(tmp_path):
     state = state_after(tb.Loader(own.shard(rank=0, world_size=2)), 1)[1]
     with pytest.raises(tb.Error, match="each rank must load its own"):
         resumed(own.shard(rank=1, world_size=2), state)
+
+
+def test_a_peek_during_a_pass_does_not_spoil_its_later_states(tmp_path):
+    data = numbered(tmp_path, [20]).shuffle().batch(2)
+    loader = tb.Loader(data)
+    batches = iter(loader)
+    next(batches)
+    next(iter(loader))
+    next(batches)
+    state = stored(loader.state_dict())
+    rest = items(batches)
+    assert len(rest) == 8
+    assert items(resumed(data, state)) == rest

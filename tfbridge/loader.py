@@ -36,7 +36,7 @@ class Loader:
             copied on a side stream.
         num_workers: loading processes. With 0, threads load in this process, which is fastest
             unless `map` functions spend long in Python.
-        prefetch: batches kept ready on the device, and in each worker's queue.
+        prefetch: batches kept ready on the device, and in each worker's queue (32 at most).
         group: the process group whose ranks share the data, if not the default one.
     """
 
@@ -169,13 +169,14 @@ class Loader:
             passes.warn_of_uneven_ranks("they can only agree through torch.distributed")
             voting = False
         self._stats.begin_pass()
-        self._given = 0
+        self._given = given = 0
         with self._failure_shared() if voting else nullcontext():
             arrivals = self._deliveries(reader, start)
         with closing(arrivals):
             while delivery := self._agreed(arrivals) if voting else self._arrival(arrivals):
                 note = delivery.note
-                self._previous, self._given = replace(reached, marks=[*marks]), self._given + 1
+                self._previous, given = replace(reached, marks=[*marks]), given + 1
+                self._reached, self._given = reached, given  # another pass may have come between
                 marks[note.worker * alone] = note.mark
                 # Steps of a shared order go round the workers, however many there are on resuming.
                 reached.next_worker = note.worker + 1 if alone else note.mark[0][-1]
@@ -184,8 +185,7 @@ class Loader:
                 yield delivery.value
                 delivery = None
                 self._stats.tick(waited=False)
-        if self._reached is reached:
-            self._reached, self._given = self._next, 0
+        self._reached, self._given = self._next, 0
 
     def _deliveries(self, reader: Reader, start: Position) -> Any:
         plan, device = self._plan, self._device

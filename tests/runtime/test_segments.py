@@ -131,6 +131,36 @@ def test_every_batch_can_be_kept_under_few_descriptors(rows):
     assert all(segment_of(x.data_ptr()) for x in kept[-5:])
 
 
+class Subclass(torch.Tensor):
+    pass
+
+
+@pytest.mark.parametrize("size", [3, ROW])
+@pytest.mark.parametrize(
+    "make",
+    [
+        pytest.param(lambda x: x.bfloat16(), id="bfloat16"),
+        pytest.param(lambda x: x.clone().as_subclass(Subclass), id="subclass"),
+        pytest.param(lambda x: x.to_sparse(), id="sparse"),
+        pytest.param(lambda x: x.clone().expand(2, -1), id="expanded"),
+    ],
+)
+def test_no_kind_of_tensor_holds_a_descriptor(rows, make, size):
+    data, before = rows.take(30), psutil.Process().num_fds()
+    data = data.map(lambda example: make(example["x"][:size]))
+    kept = list(tb.Loader(data, num_workers=1))
+    assert psutil.Process().num_fds() - before < 10
+    torch.testing.assert_close(kept, list(data), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("size", [3, ROW])
+def test_changing_a_batch_does_not_reach_the_workers_constant(rows, dtype, size):
+    constant = torch.ones(size, dtype=dtype)
+    data = rows.take(20).map(lambda example: constant)
+    assert [float(one.mul_(2)[0]) for one in tb.Loader(data, num_workers=1)] == [2] * 20
+
+
 class Pickled(IterableDataset):
     def __init__(self, data):
         self.data = data

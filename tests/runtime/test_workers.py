@@ -3,14 +3,17 @@ import multiprocessing.connection
 import os
 import random
 import signal
+import subprocess
+import sys
 import threading
 import time
+from itertools import islice
 
 import numpy as np
 import psutil
 import pytest
 import torch
-from helpers import flat, numbered, run_python
+from helpers import flat, numbered
 from torch.utils.data import get_worker_info
 
 import tfbridge as tb
@@ -27,7 +30,7 @@ def bulky(shard):
     ("number", "advice"),
     [
         (signal.SIGKILL, "SIGKILL; memory may have run out"),
-        (signal.SIGTERM, "SIGTERM; run with num_workers=0"),
+        (signal.SIGTERM, "SIGTERM; see what it printed"),
     ],
 )
 def test_a_death_is_raised_by_the_loader_and_never_inside_the_training_step(
@@ -56,7 +59,7 @@ def test_an_exit_gives_its_status(tmp_path, status):
 
 def test_an_item_that_cannot_be_sent_is_an_error(tmp_path):
     data = numbered(tmp_path, [4]).map(lambda example: {"id": threading.Lock()})
-    with pytest.raises(TypeError, match="cannot pickle"):
+    with pytest.raises(TypeError, match=r"(?s)cannot pickle.*use num_workers=0"):
         flat(tb.Loader(data, num_workers=1))
 
 
@@ -64,8 +67,62 @@ def test_an_error_that_cannot_be_sent_keeps_its_text(tmp_path):
     def fail(example):
         raise ValueError("the cause", threading.Lock())
 
-    with pytest.raises(RuntimeError, match=r"ValueError.*the cause"):
+    with pytest.raises(RuntimeError, match=r"(?s)ValueError.*the cause.*from record 0 of"):
         flat(tb.Loader(numbered(tmp_path, [4]).map(fail), num_workers=1))
+
+
+class Formatted(Exception):
+    def __init__(self, record):
+        super().__init__(f"bad record {record}")
+        self.record = record
+
+
+class Keyworded(Exception):
+    def __init__(self, *, record):
+        super().__init__(f"bad record {record}")
+        self.record = record
+
+
+@pytest.mark.parametrize("kind", [Formatted, Keyworded])
+def test_an_error_keeps_its_class_text_attributes_and_cause(tmp_path, kind):
+    def fail(example):
+        raise kind(record=12) from KeyError("the first cause")
+
+    data, before = numbered(tmp_path, [4]).map(fail), psutil.Process().num_fds()
+    with pytest.raises(kind, match="KeyError: 'the first cause'") as caught:
+        flat(tb.Loader(data, num_workers=2))
+    assert (str(caught.value), caught.value.record) == ("bad record 12", 12)
+    assert psutil.Process().num_fds() <= before
+
+
+class Empty(Exception):
+    def __len__(self):
+        return 0
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("chain", [lambda data: data, lambda data: tb.mix([data]).batch(2)])
+def test_an_error_that_is_false_is_still_raised(tmp_path, chain, workers):
+    def fail(example):
+        if example["id"] == 5:
+            raise Empty
+        return example
+
+    with pytest.raises(Empty):
+        flat(tb.Loader(chain(numbered(tmp_path, [12]).map(fail)), num_workers=workers))
+
+
+def test_a_very_large_prefetch_does_not_fill_the_socket(tmp_path):
+    loader = tb.Loader(numbered(tmp_path, [2000]), num_workers=1, prefetch=10_000)
+    assert flat(loader) == list(range(2000))
+
+
+def test_a_resumed_pass_draws_new_random_numbers(tmp_path):
+    data = numbered(tmp_path, [4]).batch(1).map(lambda batch: random.random())
+    first, second = (tb.Loader(data.options(threads=1), num_workers=1) for _ in range(2))
+    early = list(islice(first, 2))
+    second.load_state_dict(first.state_dict())
+    assert len({*early, *second}) == 4
 
 
 def test_each_worker_and_epoch_has_its_own_repeatable_random_numbers(tmp_path):
@@ -113,19 +170,28 @@ def is_running(process):
         return False
 
 
-def test_workers_end_when_the_training_process_is_killed():
-    code = """
-        import os, tfbridge as tb
+TRAINER = """
+import multiprocessing, os, sys, time, tfbridge as tb
 
-        def own(shard):
-            while True:
-                yield {"process": os.getpid()}
+def stuck(shard):
+    yield {"process": os.getpid()}
+    time.sleep(600)
 
-        batches = iter(tb.Loader(tb.from_generator(own), num_workers=2))
-        print(next(batches)["process"], next(batches)["process"], flush=True)
-        os._exit(0)
-    """
-    first, second = map(int, run_python(code).split())
+if __name__ == "__main__":
+    multiprocessing.set_start_method(sys.argv[1])
+    multiprocessing.set_forkserver_preload(["tfbridge.loader"])
+    batches = iter(tb.Loader(tb.from_generator(stuck), num_workers=2))
+    print(next(batches)["process"], next(batches)["process"], flush=True)
+    os._exit(0)
+"""
+
+
+@pytest.mark.parametrize("method", ["fork", "forkserver"])
+def test_busy_workers_end_when_the_training_process_is_killed(tmp_path, method):
+    (tmp_path / "train.py").write_text(TRAINER)
+    command = [sys.executable, tmp_path / "train.py", method]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as trainer:
+        first, second = map(int, trainer.stdout.readline().split())
     deadline = time.monotonic() + 60
     while is_running(first) or is_running(second):
         assert time.monotonic() < deadline

@@ -105,7 +105,7 @@ def _from_inputs(inputs: list[Loading], first_files: list[int], refs: Refs) -> L
         own = refs.gather(rows)
         own.file[:] -= first_files[owner]
         loaded = inputs[owner].examples(own)
-        if loaded.error:
+        if loaded.error is not None:
             raise loaded.error
         mixed.skipped += loaded.skipped
         mixed.size += loaded.size
@@ -150,7 +150,7 @@ class Reading:
             for row, value in enumerate(loaded.items):
                 barren *= value is None
                 yield Item(value, marks[row], refs, row, loaded.examples)
-            if loaded.error:
+            if loaded.error is not None:
                 raise loaded.error
             value = loaded = result = None  # type: ignore[assignment]  # release it while waiting
 

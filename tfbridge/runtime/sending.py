@@ -70,6 +70,7 @@ def _tensor_recipe(tensor: Any) -> Any:
     if tensor.nbytes < LARGE_BYTES:
         with contextlib.suppress(TypeError):  # NumPy cannot hold it
             return _tensor, (tensor.numpy(force=True),)
+        return _torch_tensor_recipe(tensor.resolve_conj().resolve_neg().clone())
     tensor, segments = tensor.resolve_conj().resolve_neg(), own_segments()
     expanded = tensor.nbytes > tensor.untyped_storage().size()
     if segments and not expanded and not segments.holds(tensor.data_ptr()):
@@ -83,16 +84,26 @@ def _storage_recipe(storage: Any) -> Any:
     waiting for ever. So the last resort is a copy."""
     if storage.device.type != "cpu" or not storage.size():
         return _torch_storage_recipe(storage)
-    segments = own_segments()
-    if segments and (ticket := segments.ticket(storage.data_ptr(), storage.size())):
+    size, shared = storage.size(), storage.is_shared()
+    content = torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage)
+    if not shared and (ticket := _ticket_for(content)):
         return _redeemed, (ticket,)
-    if storage.is_shared() or _has_room(storage.size()):
+    if shared or (size >= LARGE_BYTES and _has_room(size)):
         # This also fails for reasons that more room would not mend, so it earns no warning.
         with contextlib.suppress(RuntimeError, OSError):
             return _torch_storage_recipe(storage)
-    else:
+    elif size >= LARGE_BYTES:
         _warn_once()
-    return _storage, (torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage).numpy(),)
+    return _storage, (content.numpy(),)
+
+
+def _ticket_for(content: torch.Tensor) -> Ticket | None:
+    """For the bytes where they lie, or for a copy if they are large and in no segment."""
+    segments = own_segments()
+    if segments and not segments.holds(content.data_ptr()):
+        copy = _empty_like(content)
+        content = content if copy is None else copy.copy_(content)
+    return segments.ticket(content.data_ptr(), content.nbytes) if segments else None
 
 
 def _has_room(size: int) -> bool:

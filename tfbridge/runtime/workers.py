@@ -15,7 +15,6 @@ import signal
 import socket
 import threading
 import time
-import traceback
 from collections import deque
 from collections.abc import Generator
 from contextlib import closing, suppress
@@ -33,10 +32,13 @@ from tfbridge.runtime.passes import Report
 from tfbridge.runtime.placement import Rank
 from tfbridge.runtime.plan import Plan
 from tfbridge.runtime.sending import SHARED_MEMORY_ADVICE
+from tfbridge.runtime.sent_errors import sendable
 from tfbridge.runtime.state import Position
 
 _CHECK_SECONDS = 1  # another process may hold a dead one's end of the socket
 _CLOSE_SECONDS = 5
+_MOST_IN_FLIGHT = 32  # unread receipts must fit in the socket, or both ends would wait to write
+_PICKLING_ADVICE = "a worker's items are pickled; give values that allow it, or use num_workers=0"
 _ADVICE: dict[int, str] = {
     signal.SIGKILL: "memory may have run out, so allow more or use fewer workers",
     signal.SIGBUS: SHARED_MEMORY_ADVICE,
@@ -57,7 +59,7 @@ def _serve(job: _Job, parent: Connection) -> None:
     with suppress(EOFError, ConnectionError), closing(_messages(job)) as messages:
         for sent, message in enumerate(messages, 1):
             parent.send_bytes(message)
-            if sent >= job.prefetch:
+            if sent >= min(job.prefetch, _MOST_IN_FLIGHT):
                 parent.recv_bytes()
         while True:
             parent.recv_bytes()
@@ -77,23 +79,29 @@ def _become_worker(job: _Job) -> None:
 
 
 def _end_with(parent: int) -> None:
-    while os.getppid() == parent:
+    """`parent` may be a fork server, and a forked sibling may hold the trainer's sentinel."""
+    trainer = multiprocessing.parent_process()
+    while os.getppid() == parent and trainer and trainer.is_alive():
         time.sleep(_CHECK_SECONDS)
     os._exit(1)
 
 
 def _messages(job: _Job) -> Generator[Any, None, None]:
+    number = job.reader.worker
     try:
         with closing(deliveries(job.plan, job.reader, job.position)) as items:
-            yield from map(ForkingPickler.dumps, items)
+            yield from map(_pickled, items)
     except Exception as error:
-        try:
-            copy = pickle.loads(pickle.dumps(error))
-        except Exception:
-            copy = RuntimeError(f"{type(error).__name__}: {error}")
-        frames = "".join(traceback.format_tb(error.__traceback__))
-        copy.add_note(f"In worker {job.reader.worker}:\n{frames}")
-        yield pickle.dumps(Delivery(None, Note(job.reader.worker, Report(), error=copy)))
+        failure = sendable(error, f"worker {number}")
+        yield pickle.dumps(Delivery(None, Note(number, Report(), error=failure)))
+
+
+def _pickled(delivery: Delivery) -> Any:
+    try:
+        return ForkingPickler.dumps(delivery)
+    except Exception as error:
+        error.add_note(_PICKLING_ADVICE)
+        raise
 
 
 class _Worker:
@@ -110,9 +118,10 @@ class _Worker:
                 if not self._process.is_alive():
                     raise EOFError
             delivery: Delivery = self._link.recv()
-        except Exception:
+        except Exception as error:
             self._process.join(_CHECK_SECONDS)  # its socket breaks a moment before it has ended
             if self._process.is_alive():
+                error.add_note(f"while unpickling an item from worker {self._number}")
                 raise
             raise RuntimeError(self._death()) from None
         with suppress(ConnectionError):
@@ -133,13 +142,14 @@ class _Worker:
         self._process.join(max(deadline - time.monotonic(), 0))
         self._process.kill()
         self._process.join()
+        del self._process  # with its descriptors, which an error's traceback would keep open
 
     def _death(self) -> str:
         status = self._process.exitcode or 0
         names = {number.value: number.name for number in signal.Signals}
         killed = f"was killed by {names.get(-status, f'signal {-status}')}"
         cause = killed if status < 0 else f"exited with status {status}"
-        advice = _ADVICE.get(-status, "run with num_workers=0 to see where")
+        advice = _ADVICE.get(-status, "see what it printed, or run with num_workers=0")
         return f"worker {self._number} (pid {self._process.pid}) {cause}; {advice}"
 
 
@@ -147,7 +157,9 @@ def from_workers(
     plan: Plan, rank: Rank, position: Position, count: int, prefetch: int
 ) -> Generator[Delivery, None, None]:
     """Each worker's items in turn. The first `next` starts them, and gives an empty delivery."""
-    seed = random.Random(f"{torch.initial_seed()} {position.epoch} {rank.rank}").getrandbits(62)
+    # With the marks, a resumed pass does not draw the numbers that its first steps had.
+    named = f"{torch.initial_seed()} {position.epoch} {rank.rank}{position.marks or ''}"
+    seed = random.Random(named).getrandbits(62)
     workers: list[_Worker] = []
     parent = os.getpid()
     try:
@@ -160,7 +172,7 @@ def from_workers(
         while waiting:
             worker = waiting.popleft()
             delivery = worker.receive()
-            if delivery.note.error:
+            if delivery.note.error is not None:
                 raise delivery.note.error
             if delivery.note.mark is None:
                 worker.hang_up()

@@ -1,0 +1,42 @@
+"""Copies of errors that read the same in another process."""
+
+from __future__ import annotations
+
+import pickle
+import traceback
+from contextlib import suppress
+from typing import Any
+
+
+class _Uninitialised:
+    """Unpickles as the error without its `__init__`, which may not take its own `args`."""
+
+    def __init__(self, error: BaseException) -> None:
+        self._error = error
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _made, (type(self._error), self._error.args), vars(self._error)
+
+
+def _made(kind: type[BaseException], args: tuple[Any, ...]) -> BaseException:
+    return kind.__new__(kind, *args)
+
+
+def sendable(error: BaseException, place: str) -> Any:
+    """What unpickles as `error`, or failing that as a `RuntimeError` with its text.
+
+    Pickling drops tracebacks and causes, so they become a note.
+    """
+    told = traceback.TracebackException.from_exception(error)
+    told.__notes__ = None
+    error.add_note(f"In {place}:\n{''.join(told.format()).rstrip()}")
+    with suppress(Exception):
+        copy = pickle.loads(pickle.dumps(error))
+        if (type(copy), str(copy), copy.__notes__) == (type(error), str(error), error.__notes__):
+            return error
+    with suppress(Exception):
+        str(pickle.loads(pickle.dumps(_Uninitialised(error))))  # which may need what __init__ set
+        return _Uninitialised(error)
+    stand_in = RuntimeError(f"{type(error).__name__}: {error}")
+    stand_in.__notes__ = error.__notes__
+    return stand_in
