@@ -9,6 +9,7 @@ import gc
 import gzip
 import json
 import os
+import re
 import statistics
 import tempfile
 import time
@@ -183,15 +184,21 @@ def trimmed(batch: Any = None) -> Any:
     return batch
 
 
+def megabytes(process: psutil.Process) -> float:
+    """Resident memory, less pages of libraries, which the kernel may take back at any time."""
+    status = Path(f"/proc/{process.pid}/status").read_text()
+    return sum(map(int, re.findall(r"Rss(?:Anon|Shmem):\s*(\d+)", status))) * 1024 / 1e6
+
+
 def sample() -> Sample:
     process = psutil.Process()
     workers = process.children()
     return Sample(
-        process.memory_info().rss / 1e6,
+        megabytes(process),
         process.num_threads(),
         process.num_fds(),
         len(workers),
-        sum(worker.memory_info().rss for worker in workers) / 1e6,
+        sum(map(megabytes, workers)),
         sum(worker.num_fds() for worker in workers),
     )
 
@@ -232,14 +239,18 @@ def soak(folder: Path, seconds: float, trim: bool = True) -> list[Sample]:
 
 
 def judge(samples: list[Sample]) -> None:
-    """Compare the last quarter with the second, since the first fills caches and pools."""
+    """Compare the last quarter with the lower of the middle two, so that one fall hides no rise.
+
+    The first quarter fills caches and pools.
+    """
     quarter, grown = len(samples) // 4, []
     for name, values, allowed in zip(
         Sample._fields, zip(*samples, strict=True), ALLOWED_GROWTH, strict=True
     ):
         # A count is only ever too high, while something that has been told to end is ending.
         level = statistics.median if "megabytes" in name else min
-        early, late = level(values[quarter : 2 * quarter]), level(values[-quarter:])
+        early = min(level(values[start : start + quarter]) for start in (quarter, 2 * quarter))
+        late = level(values[-quarter:])
         print(f"{name:>20} {early:7.1f} -> {late:7.1f}  (may grow by {allowed})")
         if late - early > allowed:
             grown.append(name)

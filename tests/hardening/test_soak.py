@@ -44,3 +44,9 @@ def test_leaks_are_caught(tmp_path):
 
 def test_growth_that_stops_early_is_flat():
     soak.judge([soak.Sample(100 * min(turn, 2), 5 + turn % 2, 9, 1, 50, 9) for turn in range(16)])
+
+
+def test_a_fall_does_not_hide_later_growth():
+    samples = [soak.Sample(300 + 5 * turn - 70 * (turn > 7), 5, 9, 1, 50, 9) for turn in range(16)]
+    with pytest.raises(SystemExit, match=r"not flat: megabytes$"):
+        soak.judge(samples)

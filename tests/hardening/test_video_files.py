@@ -1,6 +1,8 @@
 """Videos that are cut where no length says so, mirrored, or opened without probing."""
 
+import ctypes
 import dataclasses
+import gc
 import struct
 from contextlib import closing
 from itertools import product
@@ -8,6 +10,7 @@ from itertools import product
 import av
 import numpy as np
 import pytest
+from hardening.confinement import confined
 from helpers import moving, same_bits, straight_decode, write_video
 
 import tfbridge as tb
@@ -17,6 +20,11 @@ from tfbridge.sources.video.table import frame_table
 from tfbridge.storage.files import DataFile
 
 FRAMES = moving(24)
+MALLINFO = [
+    ("before", ctypes.c_size_t * 7),
+    ("in_use", ctypes.c_size_t),
+    ("after", ctypes.c_size_t * 2),
+]
 
 
 def remuxed(source, path, *, prepare=None, audio=False, **options):
@@ -152,3 +160,24 @@ def test_pixels_do_not_depend_on_probing(tmp_path, size, options):
             with closing(Decoder(file, chosen, frozenset(wanted), None)) as decoder:
                 assert same_bits([*map(decoder.read, wanted)], expected[wanted]), (file.name, probe)
                 assert decoder._shortcuts  # or it would have opened the file again, and probed
+
+
+@pytest.mark.skipif(not hasattr(ctypes.CDLL(None), "mallinfo2"), reason="needs glibc's figures")
+def test_clips_that_end_before_their_file_leak_nothing(tmp_path):
+    write_video(tmp_path / "a.mp4", FRAMES)
+    file = DataFile.named(str(tmp_path / "a.mp4"))
+    table, mallinfo = frame_table(file), ctypes.CDLL(None).mallinfo2
+    mallinfo.restype = type("Figures", (ctypes.Structure,), {"_fields_": MALLINFO})
+
+    def in_use_after(clips):
+        for _ in range(clips):
+            with closing(Decoder(file, table, frozenset([0]), None)) as decoder:
+                decoder.read(0)
+        gc.collect()
+        return mallinfo().in_use
+
+    def work():
+        # The least of several, since a table that doubles is no leak. A leak is 144 bytes a clip.
+        assert np.diff([in_use_after(200) for _ in range(5)]).min() < 200 * 32
+
+    confined(work)

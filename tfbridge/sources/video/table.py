@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from contextlib import closing
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import cached_property
@@ -55,11 +56,13 @@ class FrameTable:
 
 
 def packets_of(container: Any, stream: Any) -> Iterator[Any]:
-    for packet in container.demux(stream):
-        if packet.is_corrupt:
-            raise BadVideoError("it is damaged or cut short")
-        if packet.size:
-            yield packet
+    # PyAV's generator leaks its read buffer if it is dropped without being closed.
+    with closing(container.demux(stream)) as packets:
+        for packet in packets:
+            if packet.is_corrupt:
+                raise BadVideoError("it is damaged or cut short")
+            if packet.size:
+                yield packet
 
 
 def frame_table(file: DataFile) -> FrameTable:
