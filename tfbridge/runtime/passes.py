@@ -101,7 +101,7 @@ class Running(Iterator[Item]):
 
     def close(self) -> None:
         self._shut_down()
-        self._items, self._fill = iter(()), float
+        self._items, self._fill = iter(()), lambda: 0.0
 
 
 class Pass:
