@@ -177,7 +177,7 @@ def trimmed(batch: Any = None) -> Any:
     """Have glibc give back freed memory, so that what stays resident is what is still held.
 
     It can only do so fully in its first arena. Each of the others keeps the most that it ever
-    needed, and they creep towards that for longer than this test runs.
+    needed, and takes many minutes to reach that.
     """
     if hasattr(_LIBC, "malloc_trim"):
         _LIBC.malloc_trim(0)
