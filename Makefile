@@ -34,6 +34,7 @@ fuzz: $(VENV)/.has-dev
 test-gpu: $(VENV)/.has-dev
 	TFBRIDGE_REQUIRE_GPU=1 $(BIN)/python -m pytest -m gpu
 	$(BIN)/python -m benchmarks.overlap
+	$(BIN)/python -m benchmarks.feeding
 
 bench: $(VENV)/.has-reference
 	$(INSTALL) --quiet --requirement benchmarks/requirements.txt \
