@@ -1,6 +1,10 @@
+import copy
 import io
 import json
+import pickle
 import shutil
+import threading
+import time
 from itertools import islice
 
 import pytest
@@ -211,14 +215,68 @@ def test_other_files_or_another_chain_are_refused_saying_what_changed(tmp_path):
         resumed(own.shard(rank=1, world_size=2), state)
 
 
-def test_a_peek_during_a_pass_does_not_spoil_its_later_states(tmp_path):
-    data = numbered(tmp_path, [20]).shuffle().batch(2)
-    loader = tb.Loader(data)
+INTERRUPTIONS = {
+    "a peek": lambda loader: next(iter(loader)),
+    "the loader's set_epoch": lambda loader: loader.set_epoch(0),
+    "the dataset's set_epoch": lambda loader: loader.dataset.set_epoch(0),
+}
+
+
+@pytest.mark.parametrize("later", [0, 1])
+@pytest.mark.parametrize("name", INTERRUPTIONS)
+def test_state_follows_the_open_pass_through_an_interruption(tmp_path, name, later):
+    loader = tb.Loader(numbered(tmp_path, [20]).shuffle().batch(2))
     batches = iter(loader)
     next(batches)
-    next(iter(loader))
-    next(batches)
+    INTERRUPTIONS[name](loader)
+    list(islice(batches, later))
     state = stored(loader.state_dict())
     rest = items(batches)
-    assert len(rest) == 8
-    assert items(resumed(data, state)) == rest
+    assert len(rest) == 9 - later
+    assert items(resumed(loader.dataset, state)) == rest
+
+
+@pytest.mark.parametrize("count", [3, None])
+def test_state_does_not_go_back_to_a_peek_that_was_kept(tmp_path, count):
+    data = numbered(tmp_path, [20]).shuffle().batch(2)
+    loader, reference = tb.Loader(data), tb.Loader(data)
+    peek = iter(loader)
+    next(peek)
+    reference.set_epoch(1)
+    assert items(islice(loader, count)) == items(islice(reference, count))
+    assert loader.state_dict() == reference.state_dict()
+
+
+def test_an_iterator_that_was_not_read_yet_starts_from_a_loaded_state(tmp_path):
+    data = numbered(tmp_path, [8]).batch(2)
+    loader = tb.Loader(data)
+    batches = iter(loader)
+    loader.load_state_dict(state_after(tb.Loader(data), 1)[1])
+    assert flat(batches) == list(range(2, 8))
+
+
+@pytest.mark.parametrize("copied", [copy.copy, lambda one: pickle.loads(pickle.dumps(one))])
+def test_a_copied_loader_keeps_its_epoch_and_counts_alone(tmp_path, copied):
+    data = numbered(tmp_path, [20]).shuffle()
+    data.set_epoch(0)
+    loader = tb.Loader(data)
+    first = flat(loader)
+    assert flat(copied(loader)) == flat(loader) != first
+
+
+def test_closing_from_another_thread_ends_the_pass_and_loses_no_batch(tmp_path):
+    def closing(batch):
+        if batch["id"][0] == 2:
+            asked.wait()
+            while not batches.gi_running:
+                time.sleep(0.001)
+            loader.close()
+        return batch
+
+    data, asked = numbered(tmp_path, [8]).batch(2), threading.Event()
+    loader = tb.Loader(data.map(closing))
+    batches = iter(loader)
+    next(batches)
+    asked.set()
+    assert list(batches) == []
+    assert flat(resumed(data.map(dict), loader.state_dict())) == list(range(2, 8))

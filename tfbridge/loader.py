@@ -5,7 +5,8 @@ from __future__ import annotations
 import weakref
 from collections.abc import Generator, Iterator, Mapping
 from contextlib import closing, contextmanager, nullcontext
-from dataclasses import replace
+from copy import copy
+from inspect import GEN_CREATED, getgeneratorstate
 from types import SimpleNamespace
 from typing import Any, Self
 
@@ -16,6 +17,7 @@ from tfbridge.dataset import Dataset
 from tfbridge.errors import Error, whole_number
 from tfbridge.order.deal import Reader
 from tfbridge.runtime import passes
+from tfbridge.runtime.bookmark import Bookmark
 from tfbridge.runtime.delivery import Delivery, deliveries
 from tfbridge.runtime.device import DeviceIterator, resolve_device
 from tfbridge.runtime.memory import PinnedMemory
@@ -60,11 +62,8 @@ class Loader:
         self._workers = whole_number("num_workers", num_workers)
         self._prefetch = whole_number("prefetch", prefetch, 1)
         self._group = group
-        # Where the next pass starts, and what `state_dict` describes: the same between passes.
-        self._next = self._reached = Position(dataset._epochs.chosen)
+        self._bookmark = Bookmark(dataset._epochs.chosen)
         self._choices_seen = dataset._epochs.times_chosen
-        # Where the open pass was one batch ago, and how many it has given.
-        self._previous, self._given = self._reached, 0
         self._is_read_ahead = False
         self._states, self._stats = States(self._plan), Stats()
         self._open: weakref.WeakSet[Generator[Any, None, None]] = weakref.WeakSet()
@@ -86,8 +85,8 @@ class Loader:
         Choosing the epoch of a state that was just loaded keeps its position.
         """
         self._choices_seen = self.dataset._epochs.times_chosen
-        if whole_number("epoch", epoch) != self._next.epoch:
-            self._next = self._reached = Position(int(epoch))
+        if whole_number("epoch", epoch) != self._bookmark.upcoming.epoch:
+            self._bookmark.restart_at(Position(int(epoch)))
 
     @property
     def sampler(self) -> SimpleNamespace:
@@ -96,21 +95,22 @@ class Loader:
 
     def _announce_epoch(self, epoch: int) -> None:
         """With no length, Lightning reads a batch before it names the epoch, and stays ahead."""
-        if self._given != 1 or (self._plan.countable and not self._plan.endless) or not self._open:
+        trail = self._bookmark.latest if self._bookmark.is_in_pass else None
+        if not trail or trail.given != 1 or (self._plan.countable and not self._plan.endless):
             self.set_epoch(epoch)
             return
         self._is_read_ahead = True
-        if epoch > self._reached.epoch:
+        if epoch > trail.start.epoch:
             raise Error(
-                f"epoch {epoch} was chosen after epoch {self._reached.epoch} had begun. With "
+                f"epoch {epoch} was chosen after epoch {trail.start.epoch} had begun. With "
                 "Lightning, give this loader a length through Trainer(limit_train_batches=)"
             )
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch that you received, or after a pass the next's start."""
         self._follow_dataset()
-        behind = self._is_read_ahead and self._given
-        return self._states.save(self._previous if behind else self._reached, self._reader())
+        position = self._bookmark.position(one_behind=self._is_read_ahead)
+        return self._states.save(position, self._reader())
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next pass continue from a saved position.
@@ -120,18 +120,22 @@ class Loader:
         """
         position = self._states.load(state)
         self._states.check_sharing(state, self._reader(), elastic=True)
-        self.close()
+        # An iterator that has not been read yet starts from the new position.
+        self._end([one for one in self._open if getgeneratorstate(one) != GEN_CREATED])
         self._choices_seen = self.dataset._epochs.times_chosen
-        self._next = self._reached = position
+        self._bookmark.restart_at(position)
 
     def stats(self) -> dict[str, Any]:
         """This rank's throughput, waiting time, buffer levels and skipped records, so far."""
         return self._stats.summary()
 
     def close(self) -> None:
-        """End the passes in progress, with their threads and workers."""
-        for batches in list(self._open):
-            batches.close()
+        """End the passes in progress, with their threads and workers.
+
+        From a signal handler or another thread, a pass that is waiting for a batch ends when that
+        arrives, and does not give it.
+        """
+        self._end(list(self._open))
 
     def __enter__(self) -> Self:
         return self
@@ -140,10 +144,19 @@ class Loader:
         self.close()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_open": None}
+        return {**vars(self), "_open": None, "_bookmark": copy(self._bookmark)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _open=weakref.WeakSet())
+
+    def _end(self, iterators: list[Generator[Any, None, None]]) -> None:
+        self._bookmark.cancel_passes()
+        for batches in iterators:
+            try:
+                batches.close()
+            except ValueError as error:
+                if "already executing" not in str(error):  # then it will see its cancellation
+                    raise
 
     def _rank(self) -> Rank:
         if self._group is None or self._plan.rank is not None:
@@ -159,33 +172,26 @@ class Loader:
 
     def _batches(self) -> Generator[Any, None, None]:
         self._follow_dataset()
-        reader, start = self._reader(), self._next
+        reader = self._reader()
         alone = self._plan.is_alone(reader)
-        marks = list(start.marks) or [()] * (reader.workers if alone else 1)
-        self._reached = reached = replace(start, marks=marks)
-        self._next = Position(start.epoch + 1)
         voting = passes.needs_vote(self._plan, reader)
         if voting and not can_vote():
             passes.warn_of_uneven_ranks("they can only agree through torch.distributed")
             voting = False
         self._stats.begin_pass()
-        self._given = given = 0
-        with self._failure_shared() if voting else nullcontext():
-            arrivals = self._deliveries(reader, start)
-        with closing(arrivals):
-            while delivery := self._agreed(arrivals) if voting else self._arrival(arrivals):
-                note = delivery.note
-                self._previous, given = replace(reached, marks=[*marks]), given + 1
-                self._reached, self._given = reached, given  # another pass may have come between
-                marks[note.worker * alone] = note.mark
-                # Steps of a shared order go round the workers, however many there are on resuming.
-                reached.next_worker = note.worker + 1 if alone else note.mark[0][-1]
-                self._stats.count(note)
-                self._stats.tick(waited=True)
-                yield delivery.value
-                delivery = None
-                self._stats.tick(waited=False)
-        self._reached, self._given = self._next, 0
+        with self._bookmark.following(reader.workers if alone else 1) as trail:
+            with self._failure_shared() if voting else nullcontext():
+                arrivals = self._deliveries(reader, trail.start)
+            with closing(arrivals):
+                while delivery := self._agreed(arrivals) if voting else self._arrival(arrivals):
+                    if trail.is_cancelled:
+                        return
+                    self._bookmark.advance(trail, delivery.note, alone=alone)
+                    self._stats.count(delivery.note)
+                    self._stats.tick(waited=True)
+                    yield delivery.value
+                    delivery = None
+                    self._stats.tick(waited=False)
 
     def _deliveries(self, reader: Reader, start: Position) -> Any:
         plan, device = self._plan, self._device

@@ -120,6 +120,7 @@ def test_batches_made_on_the_gpu_are_finished_before_they_are_read(gpu):
             stall(torch.cuda.current_stream())
             yield torch.full((ELEMENTS,), number, dtype=torch.int32, device=gpu)
 
+    warm_up(gpu)
     batches = iter(tb.prefetch_to_device(on_gpu(), gpu))
     with torch.cuda.stream(torch.cuda.Stream()):
         assert_counts_up([extremes(batch) for batch in batches], 3)
@@ -143,6 +144,7 @@ def test_every_kind_of_tensor_arrives(gpu):
     for name, expected in dense.items():
         assert torch.equal(batch[name].cpu(), expected), name
     assert batch["channels last"].is_contiguous(memory_format=torch.channels_last)
+    assert batch["ragged"].offsets.device == gpu
     assert batch["ragged"].tolist() == rows.tolist()
     assert batch["jagged"].values().tolist() == rows.values.tolist()
     assert batch["jagged"].offsets().tolist() == rows.offsets.tolist()

@@ -54,16 +54,20 @@ def records(tmp_path):
     return tb.TFRecordDataset(path, FEATURES).shuffle(seed=1)
 
 
+def assert_moved(tensor, expected, device, name):
+    assert (tensor.device, tensor.dtype) == (device, expected.dtype), name
+    assert torch.equal(tensor.cpu(), expected), name
+
+
 def assert_same(batches, expected_batches, device):
     assert expected_batches
     for batch, expected in zip(batches, expected_batches, strict=True):
         for (name, value), (_, wanted) in zip(leaves(batch), leaves(expected), strict=True):
             if isinstance(wanted, tb.Ragged):
-                assert value.device == device
-                assert value.tolist() == wanted.tolist(), name
+                assert_moved(value.values, wanted.values, device, name)
+                assert_moved(value.offsets, wanted.offsets, device, name)
             elif isinstance(wanted, torch.Tensor):
-                assert (value.device, value.dtype) == (device, wanted.dtype), name
-                assert torch.equal(value.cpu(), wanted), name
+                assert_moved(value, wanted, device, name)
             else:
                 assert value == wanted, name
 

@@ -142,6 +142,7 @@ class Subclass(torch.Tensor):
         pytest.param(lambda x: x.bfloat16(), id="bfloat16"),
         pytest.param(lambda x: x.clone().as_subclass(Subclass), id="subclass"),
         pytest.param(lambda x: x.to_sparse(), id="sparse"),
+        pytest.param(lambda x: (x * 1j).conj().requires_grad_(), id="conjugate"),
         pytest.param(lambda x: x.clone().expand(2, -1), id="expanded"),
     ],
 )

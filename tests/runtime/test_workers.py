@@ -1,3 +1,4 @@
+import gc
 import multiprocessing
 import multiprocessing.connection
 import os
@@ -63,6 +64,17 @@ def test_an_item_that_cannot_be_sent_is_an_error(tmp_path):
         flat(tb.Loader(data, num_workers=1))
 
 
+class Exhausted:
+    def __reduce__(self):
+        return next(iter(()))
+
+
+def test_a_stop_iteration_from_pickling_is_not_the_end_of_the_data(tmp_path):
+    data = numbered(tmp_path, [4]).map(lambda example: Exhausted())
+    with pytest.raises(RuntimeError, match="pickling raised StopIteration"):
+        list(tb.Loader(data, num_workers=1))
+
+
 def test_an_error_that_cannot_be_sent_keeps_its_text(tmp_path):
     def fail(example):
         raise ValueError("the cause", threading.Lock())
@@ -93,6 +105,36 @@ def test_an_error_keeps_its_class_text_attributes_and_cause(tmp_path, kind):
         flat(tb.Loader(data, num_workers=2))
     assert (str(caught.value), caught.value.record) == ("bad record 12", 12)
     assert psutil.Process().num_fds() <= before
+
+
+class BadDisk(OSError):
+    def __init__(self, *, path):
+        super().__init__(5, "bad disk", path)
+
+
+class BadText(UnicodeDecodeError):
+    def __init__(self, *, path):
+        super().__init__("utf-8", b"\xff", 0, 1, path)
+
+
+class Slotted(Exception):
+    __slots__ = ("path",)
+
+    def __init__(self, *, path):
+        super().__init__("slotted")
+        self.path = path
+
+
+@pytest.mark.parametrize(
+    ("kind", "attribute"), [(BadDisk, "filename"), (BadText, "reason"), (Slotted, "path")]
+)
+def test_an_error_keeps_what_is_not_in_its_dict(tmp_path, kind, attribute):
+    def fail(example):
+        raise kind(path="a/b")
+
+    with pytest.raises(kind) as caught:
+        flat(tb.Loader(numbered(tmp_path, [4]).map(fail), num_workers=1))
+    assert (str(caught.value), getattr(caught.value, attribute)) == (str(kind(path="a/b")), "a/b")
 
 
 class Empty(Exception):
@@ -196,3 +238,37 @@ def test_busy_workers_end_when_the_training_process_is_killed(tmp_path, method):
     while is_running(first) or is_running(second):
         assert time.monotonic() < deadline
         time.sleep(0.01)
+
+
+def test_a_forked_worker_leaves_the_trainers_garbage_alone(tmp_path):
+    trainer, witness = os.getpid(), tmp_path / "finalised"
+
+    class Garbage:
+        def __del__(self):
+            if os.getpid() != trainer:
+                witness.touch()
+
+    class Collecting(multiprocessing.Process):
+        def start(self):
+            cycle = [Garbage()]
+            cycle.append(cycle)
+            del cycle
+            super().start()
+
+        def run(self):
+            gc.set_threshold(1)
+            super().run()
+
+    data = numbered(tmp_path, [2]).map(lambda example: gc.isenabled())
+    gc.collect()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(multiprocessing, "Process", Collecting)
+        assert list(tb.Loader(data, num_workers=1)) == [True, True]
+    assert gc.isenabled()
+    assert not witness.exists()
+
+
+def test_a_function_that_cannot_reach_a_spawned_worker_earns_advice(tmp_path, monkeypatch):
+    monkeypatch.setattr(multiprocessing, "Process", multiprocessing.get_context("spawn").Process)
+    with pytest.raises(Exception, match="define its functions at the top of a module"):
+        flat(tb.Loader(numbered(tmp_path, [2]).map(lambda example: example), num_workers=1))

@@ -95,10 +95,10 @@ def _inherit(handle: Any) -> _Ledger:
 class Epochs:
     """One dataset's counter. A copy, or another rank that inherits it, counts on alone."""
 
-    def __init__(self, first: int = 0, chosen: int = 0) -> None:
+    def __init__(self, first: int = 0, chosen: int = 0, times_chosen: int = 0) -> None:
         self.chosen = chosen
         """The last `set`, for Loaders and derived datasets to follow."""
-        self.times_chosen = 0
+        self.times_chosen = times_chosen
         self._first = first  # for a training process with no entry yet
         self._name = uuid.uuid4().hex
         self._ledger = _Ledger.get()
@@ -110,7 +110,7 @@ class Epochs:
         self._first = self.peek()
         if is_spawning():
             return super().__reduce_ex__(protocol)
-        return Epochs, (self._first, self.chosen)
+        return Epochs, (self._first, self.chosen, self.times_chosen)
 
     def peek(self) -> int:
         with self._entry() as entry:

@@ -64,14 +64,16 @@ def _stacked(tensors: Sequence[Any], *, collate_fn_map: Any = None) -> Any:
 
 
 def _tensor_recipe(tensor: Any) -> Any:
+    if tensor.is_conj() or tensor.is_neg():  # torch would send it without these flags
+        tensor = tensor.detach().resolve_conj().resolve_neg().requires_grad_(tensor.requires_grad)
     # Whoever shared a tensor may want the two processes to see each other's changes.
     if not _is_plain(tensor) or tensor.is_shared():
         return _torch_tensor_recipe(tensor)
     if tensor.nbytes < LARGE_BYTES:
         with contextlib.suppress(TypeError):  # NumPy cannot hold it
             return _tensor, (tensor.numpy(force=True),)
-        return _torch_tensor_recipe(tensor.resolve_conj().resolve_neg().clone())
-    tensor, segments = tensor.resolve_conj().resolve_neg(), own_segments()
+        return _torch_tensor_recipe(tensor.clone())
+    segments = own_segments()
     expanded = tensor.nbytes > tensor.untyped_storage().size()
     if segments and not expanded and not segments.holds(tensor.data_ptr()):
         copy = _empty_like(torch.empty_like(tensor, device="meta"))

@@ -9,17 +9,28 @@ from typing import Any
 
 
 class _Uninitialised:
-    """Unpickles as the error without its `__init__`, which may not take its own `args`."""
+    """Unpickles as the error without its class's `__init__`, which may not take its own `args`."""
 
     def __init__(self, error: BaseException) -> None:
         self._error = error
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _made, (type(self._error), self._error.args), vars(self._error)
+        kind = type(self._error)
+        base: Any = next(one for one in kind.__mro__ if _is_built_in(one))
+        attributes = object.__getstate__(self._error)
+        if isinstance(attributes, tuple):  # it has slots too
+            attributes = {**attributes[0], **attributes[1]}
+        return _made, (kind, base, base.__reduce__(self._error)[1]), attributes
 
 
-def _made(kind: type[BaseException], args: tuple[Any, ...]) -> BaseException:
-    return kind.__new__(kind, *args)
+def _is_built_in(kind: type) -> bool:
+    return kind.__module__ == "builtins" and issubclass(kind, BaseException)
+
+
+def _made(kind: type[BaseException], base: Any, args: tuple[Any, ...]) -> Any:
+    error = base.__new__(kind, *args)
+    base.__init__(error, *args)  # which sets `errno` and the like
+    return error
 
 
 def sendable(error: BaseException, place: str) -> Any:
@@ -37,6 +48,6 @@ def sendable(error: BaseException, place: str) -> Any:
     with suppress(Exception):
         str(pickle.loads(pickle.dumps(_Uninitialised(error))))  # which may need what __init__ set
         return _Uninitialised(error)
-    stand_in = RuntimeError(f"{type(error).__name__}: {error}")
+    stand_in = RuntimeError(f"{type(error).__name__}: {told}")
     stand_in.__notes__ = error.__notes__
     return stand_in

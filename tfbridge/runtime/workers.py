@@ -7,6 +7,7 @@ wherever the main thread happens to be, which may be the middle of a collective.
 
 from __future__ import annotations
 
+import gc
 import multiprocessing
 import os
 import pickle
@@ -16,8 +17,8 @@ import socket
 import threading
 import time
 from collections import deque
-from collections.abc import Generator
-from contextlib import closing, suppress
+from collections.abc import Generator, Iterator
+from contextlib import closing, contextmanager, suppress
 from multiprocessing.connection import Connection
 from multiprocessing.reduction import ForkingPickler
 from typing import Any, NamedTuple
@@ -39,6 +40,10 @@ _CHECK_SECONDS = 1  # another process may hold a dead one's end of the socket
 _CLOSE_SECONDS = 5
 _MOST_IN_FLIGHT = 32  # unread receipts must fit in the socket, or both ends would wait to write
 _PICKLING_ADVICE = "a worker's items are pickled; give values that allow it, or use num_workers=0"
+_STARTING_ADVICE = (
+    "unless workers are forked, the dataset is pickled; define its functions at the top of a "
+    "module, or use num_workers=0"
+)
 _ADVICE: dict[int, str] = {
     signal.SIGKILL: "memory may have run out, so allow more or use fewer workers",
     signal.SIGBUS: SHARED_MEMORY_ADVICE,
@@ -54,6 +59,8 @@ class _Job(NamedTuple):
 
 
 def _serve(job: _Job, parent: Connection) -> None:
+    gc.freeze()
+    gc.enable()
     _become_worker(job)
     # The training process may open what was sent until it hangs up, so only that ends this.
     with suppress(EOFError, ConnectionError), closing(_messages(job)) as messages:
@@ -99,9 +106,23 @@ def _messages(job: _Job) -> Generator[Any, None, None]:
 def _pickled(delivery: Delivery) -> Any:
     try:
         return ForkingPickler.dumps(delivery)
+    except StopIteration as error:  # which would pass for the end of the items
+        raise RuntimeError(f"pickling raised StopIteration; {_PICKLING_ADVICE}") from error
     except Exception as error:
         error.add_note(_PICKLING_ADVICE)
         raise
+
+
+@contextmanager
+def _collector_off() -> Iterator[None]:
+    """A forked worker must not finalise the trainer's garbage, which may hold CUDA objects."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
 
 
 class _Worker:
@@ -109,8 +130,12 @@ class _Worker:
         self._number = job.reader.worker
         self._link, theirs = multiprocessing.Pipe()
         self._process = multiprocessing.Process(target=_serve, args=(job, theirs), daemon=True)
-        with theirs:
-            self._process.start()
+        with theirs, _collector_off():
+            try:
+                self._process.start()
+            except (pickle.PicklingError, AttributeError, TypeError) as error:
+                error.add_note(_STARTING_ADVICE)
+                raise
 
     def receive(self) -> Delivery:
         try:
