@@ -2,30 +2,26 @@
 
 from __future__ import annotations
 
-import warnings
-from collections.abc import Generator, Iterator, Mapping
-from contextlib import closing
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from itertools import islice
 
 import numpy as np
 
 from tfbridge import native
 from tfbridge.dataset import Dataset
-from tfbridge.errors import CorruptDataError, Error, RowError, SchemaError, whole_number
-from tfbridge.features import Bytes, Feature, FeatureList, ListFeature, cell_of
+from tfbridge.errors import CorruptDataError, Error, RowError, whole_number
+from tfbridge.features import Bytes, Feature, FeatureList
 from tfbridge.order.refs import Integers, Refs
 from tfbridge.runtime.columns import Columns
 from tfbridge.runtime.memory import Memory
+from tfbridge.sources.example.inference import Payloads, inferred_schema, warn_of_misspellings
 from tfbridge.sources.example.parser import ExampleParser
-from tfbridge.sources.example.survey import INFERENCE_RECORDS, NOT_AN_EXAMPLE, Survey, near_keys
 from tfbridge.sources.stored import StoredSource, recompressed
 from tfbridge.storage import framing, record_index
 from tfbridge.storage.files import DataFile, RangeReader, Stamp, StorageOptions, Versions
 from tfbridge.storage.patterns import Files, is_index_file, resolve
 from tfbridge.storage.signatures import HEAD_BYTES
 
-_SPELLING_RECORDS = 32
 # A small file is scanned faster than a cache entry is made, which tells when there are many.
 _MANY_FILES, _SMALL_FILE_BYTES = 1000, 1 << 16
 _NO_MEMORY = "memory ran out in the batch that starts here; allow more, or load fewer at a time"
@@ -178,7 +174,7 @@ class TFRecordSource(StoredSource):
         pairs = zip(refs.file.tolist(), self.offsets(refs), strict=True)
         return [f"{self.files[file]}:{offset}" for file, offset in pairs]
 
-    def first_payloads(self) -> Generator[tuple[str, int, bytes], None, None]:
+    def first_payloads(self) -> Payloads:
         """(file, record, payload) of the intact records from the start, with no indexing.
 
         Damage is left for reading to report in its place, unless nothing can be read before it.
@@ -259,40 +255,6 @@ def _payloads(file: DataFile, compression: str | None) -> Iterator[tuple[int, by
                     )
 
 
-def _infer(source: TFRecordSource, skip_errors: bool) -> dict[str, Feature]:
-    survey, name = Survey(), None
-    with closing(source.first_payloads()) as payloads:
-        for name, record, payload in islice(payloads, INFERENCE_RECORDS):
-            problem = survey.add(payload)
-            # One stray payload among Examples is a record that on_error="skip" will pass over.
-            if problem and not (skip_errors and problem == NOT_AN_EXAMPLE):
-                raise SchemaError.at(name, f"no schema can be inferred: {problem}", record=record)
-    if name is not None and not survey.keys:
-        raise SchemaError.at(name, f"no schema can be inferred: {NOT_AN_EXAMPLE}")
-    return survey.schema()
-
-
-def _warn_of_misspellings(source: TFRecordSource) -> None:
-    """An optional feature under a wrong key would read as empty, or as its default, for ever."""
-    optional = []
-    for name, feature in source.features.items():
-        cell = cell_of(feature)
-        if isinstance(cell, ListFeature) and (cell.variable or cell.default is not None):
-            optional.append(name)
-    survey = Survey()
-    with closing(source.first_payloads()) as payloads:
-        try:
-            for _, _, payload in islice(payloads, _SPELLING_RECORDS if optional else 0):
-                survey.add(payload)
-        except CorruptDataError:
-            return  # reading reports it
-    undeclared = survey.keys.keys() - source.features.keys()
-    for name in optional:
-        if name not in survey.keys and (near := near_keys(name, undeclared)):
-            message = f"the first records have no feature {name!r}; did you mean {near[0]!r}?"
-            warnings.warn(message, stacklevel=3)
-
-
 def _declared(
     features: Mapping[str, Feature] | None, sequence_features: Mapping[str, Feature] | None
 ) -> dict[str, Feature]:
@@ -356,9 +318,10 @@ class TFRecordDataset(Dataset):
             resolve(files, storage_options), storage_options, index, on_error == "skip"
         )
         if parse and features is None and sequence_features is None:
-            source.declare(_infer(source, on_error == "skip"), inferred=True)
+            schema = inferred_schema(source.first_payloads(), on_error == "skip")
+            source.declare(schema, inferred=True)
         elif parse:
             source.declare(declared)
-            _warn_of_misspellings(source)
+            warn_of_misspellings(source.first_payloads(), declared)
         super().__init__(source, on_error=on_error, max_errors=max_errors, with_key=with_key)
         self._plan = replace(self._plan, cycle_length=cycle_length, block_length=block_length)

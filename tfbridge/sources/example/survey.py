@@ -54,6 +54,7 @@ class Survey:
     def __init__(self) -> None:
         self.records = 0
         self.keys: dict[str, Seen] = {}
+        self.last_file: str | None = None  # for an error about all of the records
 
     def add(self, payload: bytes) -> str | None:
         """Take in one record; or say why no single schema can cover it."""

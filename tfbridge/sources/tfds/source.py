@@ -5,18 +5,17 @@ from __future__ import annotations
 import copy
 import threading
 from collections.abc import Iterator, Mapping
-from contextlib import closing
-from itertools import islice
 from typing import Any
 
 import numpy as np
 
-from tfbridge.errors import CorruptDataError, Error, SchemaError
+from tfbridge.errors import CorruptDataError, Error
 from tfbridge.order.refs import Integers, Refs
 from tfbridge.runtime.columns import Blaming, Columns
 from tfbridge.runtime.memory import Memory
+from tfbridge.sources.example.inference import surveyed
 from tfbridge.sources.example.parser import ExampleParser
-from tfbridge.sources.example.survey import INFERENCE_RECORDS, Survey
+from tfbridge.sources.example.survey import Survey
 from tfbridge.sources.tfds.folder import INFO
 from tfbridge.sources.tfds.layout import Layout
 from tfbridge.sources.tfds.splits import Piece
@@ -43,13 +42,7 @@ class TFDSSource(TFRecordSource):
         self._layouts, self.features = layouts, features
 
     def survey(self) -> Survey:
-        """The keys of the first records."""
-        survey = Survey()
-        with closing(self.first_payloads()) as payloads:
-            for name, record, payload in islice(payloads, INFERENCE_RECORDS):
-                if (problem := survey.add(payload)) and not self._skip_errors:
-                    raise SchemaError.at(name, problem, record=record)
-        return survey
+        return surveyed(self.first_payloads(), lambda _: self._skip_errors)
 
     def open(self) -> None:
         super().open()
