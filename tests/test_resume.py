@@ -222,29 +222,47 @@ INTERRUPTIONS = {
 }
 
 
-@pytest.mark.parametrize("later", [0, 1])
 @pytest.mark.parametrize("name", INTERRUPTIONS)
-def test_state_follows_the_open_pass_through_an_interruption(tmp_path, name, later):
+def test_state_follows_the_open_pass_after_an_interruption(tmp_path, name):
     loader = tb.Loader(numbered(tmp_path, [20]).shuffle().batch(2))
     batches = iter(loader)
     next(batches)
     INTERRUPTIONS[name](loader)
-    list(islice(batches, later))
+    next(batches)
     state = stored(loader.state_dict())
     rest = items(batches)
-    assert len(rest) == 9 - later
+    assert len(rest) == 8
     assert items(resumed(loader.dataset, state)) == rest
 
 
-@pytest.mark.parametrize("count", [3, None])
-def test_state_does_not_go_back_to_a_peek_that_was_kept(tmp_path, count):
+@pytest.mark.parametrize("count", [1, 7, None])
+def test_state_does_not_go_back_to_an_iterator_that_was_kept(tmp_path, count):
     data = numbered(tmp_path, [20]).shuffle().batch(2)
     loader, reference = tb.Loader(data), tb.Loader(data)
-    peek = iter(loader)
-    next(peek)
+    kept = iter(loader)
+    list(islice(kept, 5))
     reference.set_epoch(1)
     assert items(islice(loader, count)) == items(islice(reference, count))
     assert loader.state_dict() == reference.state_dict()
+
+
+@pytest.mark.parametrize("epoch", [0, 1, 7])
+def test_state_after_set_epoch_is_where_the_next_pass_starts(tmp_path, epoch):
+    loader = tb.Loader(numbered(tmp_path, [20]).shuffle().batch(2))
+    unfinished = iter(loader)
+    next(unfinished)
+    loader.set_epoch(epoch)
+    assert items(resumed(loader.dataset, loader.state_dict())) == items(loader)
+
+
+@pytest.mark.parametrize("steps", [1, 2])
+def test_lightning_may_stop_each_epoch_of_unknown_length_early(tmp_path, steps):
+    data = numbered(tmp_path, [20]).shuffle().filter(bool).batch(2)
+    loader, reference = tb.Loader(data), tb.Loader(data)
+    for epoch in range(3):
+        loader.sampler.set_epoch(epoch)
+        batches = iter(loader)
+        assert items(islice(batches, steps)) == items(reference)[:steps]
 
 
 def test_an_iterator_that_was_not_read_yet_starts_from_a_loaded_state(tmp_path):
@@ -268,8 +286,7 @@ def test_closing_from_another_thread_ends_the_pass_and_loses_no_batch(tmp_path):
     def closing(batch):
         if batch["id"][0] == 2:
             asked.wait()
-            while not batches.gi_running:
-                time.sleep(0.001)
+            time.sleep(0.05)  # for the consumer to be waiting, though either order must do
             loader.close()
         return batch
 
@@ -280,3 +297,21 @@ def test_closing_from_another_thread_ends_the_pass_and_loses_no_batch(tmp_path):
     asked.set()
     assert list(batches) == []
     assert flat(resumed(data.map(dict), loader.state_dict())) == list(range(2, 8))
+
+
+def test_reading_while_another_thread_closes_ends_the_pass(tmp_path):
+    def slow(batch):
+        if batch["id"][0] == 2:
+            running.set()
+            time.sleep(0.3)
+        return batch
+
+    loader, running = tb.Loader(numbered(tmp_path, [8]).batch(2).map(slow)), threading.Event()
+    batches = iter(loader)
+    next(batches)
+    running.wait()
+    closer = threading.Thread(target=loader.close)
+    closer.start()
+    batches._closed.wait()
+    assert list(batches) == []
+    closer.join()

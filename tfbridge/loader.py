@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import threading
 import weakref
 from collections.abc import Generator, Iterator, Mapping
 from contextlib import closing, contextmanager, nullcontext
 from copy import copy
-from inspect import GEN_CREATED, getgeneratorstate
 from types import SimpleNamespace
 from typing import Any, Self
 
@@ -18,6 +18,7 @@ from tfbridge.errors import Error, whole_number
 from tfbridge.order.deal import Reader
 from tfbridge.runtime import passes
 from tfbridge.runtime.bookmark import Bookmark
+from tfbridge.runtime.closable import Closable
 from tfbridge.runtime.delivery import Delivery, deliveries
 from tfbridge.runtime.device import DeviceIterator, resolve_device
 from tfbridge.runtime.memory import PinnedMemory
@@ -64,12 +65,12 @@ class Loader:
         self._group = group
         self._bookmark = Bookmark(dataset._epochs.chosen)
         self._choices_seen = dataset._epochs.times_chosen
-        self._is_read_ahead = False
+        self._is_announced = self._is_read_ahead = False
         self._states, self._stats = States(self._plan), Stats()
-        self._open: weakref.WeakSet[Generator[Any, None, None]] = weakref.WeakSet()
+        self._open: weakref.WeakSet[Closable] = weakref.WeakSet()
 
     def __iter__(self) -> Iterator[Any]:
-        batches = self._batches()
+        batches = Closable(self._batches)
         self._open.add(batches)
         return batches
 
@@ -85,8 +86,7 @@ class Loader:
         Choosing the epoch of a state that was just loaded keeps its position.
         """
         self._choices_seen = self.dataset._epochs.times_chosen
-        if whole_number("epoch", epoch) != self._bookmark.upcoming.epoch:
-            self._bookmark.restart_at(Position(int(epoch)))
+        self._bookmark.choose(whole_number("epoch", epoch))
 
     @property
     def sampler(self) -> SimpleNamespace:
@@ -95,8 +95,9 @@ class Loader:
 
     def _announce_epoch(self, epoch: int) -> None:
         """With no length, Lightning reads a batch before it names the epoch, and stays ahead."""
-        trail = self._bookmark.latest if self._bookmark.is_in_pass else None
-        if not trail or trail.given != 1 or (self._plan.countable and not self._plan.endless):
+        trail, was_announced, self._is_announced = self._bookmark.latest, self._is_announced, True
+        has_length = self._plan.countable and not self._plan.endless
+        if has_length or was_announced or not trail or trail.given != 1 or not self._started():
             self.set_epoch(epoch)
             return
         self._is_read_ahead = True
@@ -120,8 +121,9 @@ class Loader:
         """
         position = self._states.load(state)
         self._states.check_sharing(state, self._reader(), elastic=True)
-        # An iterator that has not been read yet starts from the new position.
-        self._end([one for one in self._open if getgeneratorstate(one) != GEN_CREATED])
+        for batches in self._started():  # the others will start from the new position
+            batches.close()
+        self._is_announced = False
         self._choices_seen = self.dataset._epochs.times_chosen
         self._bookmark.restart_at(position)
 
@@ -132,10 +134,11 @@ class Loader:
     def close(self) -> None:
         """End the passes in progress, with their threads and workers.
 
-        From a signal handler or another thread, a pass that is waiting for a batch ends when that
-        arrives, and does not give it.
+        This affects no other rank. From a signal handler or another thread, a pass that is waiting
+        for a batch ends when that arrives, and does not give it.
         """
-        self._end(list(self._open))
+        for batches in list(self._open):
+            batches.close()
 
     def __enter__(self) -> Self:
         return self
@@ -149,14 +152,8 @@ class Loader:
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _open=weakref.WeakSet())
 
-    def _end(self, iterators: list[Generator[Any, None, None]]) -> None:
-        self._bookmark.cancel_passes()
-        for batches in iterators:
-            try:
-                batches.close()
-            except ValueError as error:
-                if "already executing" not in str(error):  # then it will see its cancellation
-                    raise
+    def _started(self) -> list[Closable]:
+        return [batches for batches in self._open if batches.is_started]
 
     def _rank(self) -> Rank:
         if self._group is None or self._plan.rank is not None:
@@ -170,7 +167,7 @@ class Loader:
         if self._choices_seen != self.dataset._epochs.times_chosen:
             self.set_epoch(self.dataset._epochs.chosen)
 
-    def _batches(self) -> Generator[Any, None, None]:
+    def _batches(self, closed: threading.Event) -> Generator[Any, None, None]:
         self._follow_dataset()
         reader = self._reader()
         alone = self._plan.is_alone(reader)
@@ -179,19 +176,25 @@ class Loader:
             passes.warn_of_uneven_ranks("they can only agree through torch.distributed")
             voting = False
         self._stats.begin_pass()
-        with self._bookmark.following(reader.workers if alone else 1) as trail:
-            with self._failure_shared() if voting else nullcontext():
-                arrivals = self._deliveries(reader, trail.start)
-            with closing(arrivals):
-                while delivery := self._agreed(arrivals) if voting else self._arrival(arrivals):
-                    if trail.is_cancelled:
-                        return
-                    self._bookmark.advance(trail, delivery.note, alone=alone)
-                    self._stats.count(delivery.note)
-                    self._stats.tick(waited=True)
-                    yield delivery.value
-                    delivery = None
-                    self._stats.tick(waited=False)
+        trail = self._bookmark.begin(reader.workers if alone else 1)
+        with self._failure_shared() if voting else nullcontext():
+            arrivals = self._deliveries(reader, trail.start)
+        with closing(arrivals):
+            while True:
+                delivery = self._agreed(arrivals) if voting else self._arrival(arrivals)
+                if closed.is_set():
+                    return
+                if not delivery:
+                    break
+                self._follow_dataset()
+                self._bookmark.advance(trail, delivery.note, alone=alone)
+                self._stats.count(delivery.note)
+                self._stats.tick(waited=True)
+                yield delivery.value
+                delivery = None
+                self._stats.tick(waited=False)
+        self._bookmark.end()
+        self._is_announced = False
 
     def _deliveries(self, reader: Reader, start: Position) -> Any:
         plan, device = self._plan, self._device

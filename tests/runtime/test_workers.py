@@ -117,6 +117,14 @@ class BadText(UnicodeDecodeError):
         super().__init__("utf-8", b"\xff", 0, 1, path)
 
 
+class Undecoded(UnicodeDecodeError):
+    def __init__(self, *, path):
+        self.path = path
+
+    def __str__(self):
+        return self.path
+
+
 class Slotted(Exception):
     __slots__ = ("path",)
 
@@ -126,7 +134,8 @@ class Slotted(Exception):
 
 
 @pytest.mark.parametrize(
-    ("kind", "attribute"), [(BadDisk, "filename"), (BadText, "reason"), (Slotted, "path")]
+    ("kind", "attribute"),
+    [(BadDisk, "filename"), (BadText, "reason"), (Undecoded, "path"), (Slotted, "path")],
 )
 def test_an_error_keeps_what_is_not_in_its_dict(tmp_path, kind, attribute):
     def fail(example):

@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import Any
 
 from tfbridge.runtime.delivery import Note
 from tfbridge.runtime.state import Position
 
 
-@dataclass(eq=False)
+@dataclass
 class Trail:
     """How far one pass has come."""
 
@@ -19,23 +16,14 @@ class Trail:
     reached: Position
     previous: Position  # one batch ago
     given: int = 0
-    is_cancelled: bool = False
 
 
 class Bookmark:
-    """Follows the pass that gave the last batch. Several may be open, as when a loop peeks."""
+    """Follows whichever came last: a batch from any open pass, a pass's end, or a new start."""
 
     def __init__(self, epoch: int) -> None:
         self.upcoming = Position(epoch)
-        self.latest: Trail | None = None  # None between passes
-        self._open: list[Trail] = []
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_open": []}
-
-    @property
-    def is_in_pass(self) -> bool:
-        return self.latest in self._open
+        self.latest: Trail | None = None
 
     def position(self, *, one_behind: bool) -> Position:
         if self.latest is None:
@@ -43,32 +31,18 @@ class Bookmark:
         return self.latest.previous if one_behind else self.latest.reached
 
     def restart_at(self, position: Position) -> None:
-        self.upcoming = position
-        if not self.is_in_pass:
-            self.latest = None
+        self.upcoming, self.latest = position, None
 
-    def cancel_passes(self) -> None:
-        """None of them will move the position again."""
-        for trail in self._open:
-            trail.is_cancelled = True
-        self._open = []
+    def choose(self, epoch: int) -> None:
+        """A position that is already in that epoch is kept."""
+        self.restart_at(self.upcoming if epoch == self.upcoming.epoch else Position(epoch))
 
-    @contextmanager
-    def following(self, orders: int) -> Iterator[Trail]:
+    def begin(self, orders: int) -> Trail:
         """Begin a pass, with a mark for each order that its workers read."""
         start, self.upcoming = self.upcoming, Position(self.upcoming.epoch + 1)
         begun = replace(start, marks=start.marks or [()] * orders)
-        self.latest = trail = Trail(start, begun, begun)
-        self._open.append(trail)
-        try:
-            yield trail
-            if not trail.is_cancelled:
-                self.latest = None
-        finally:
-            self._open = [other for other in self._open if other is not trail]
-            # Of two unfinished passes, the shorter was the peek.
-            if self.latest is trail and self._open:
-                self.latest = max([*self._open, trail], key=lambda one: one.given)
+        self.latest = Trail(start, begun, begun)
+        return self.latest
 
     def advance(self, trail: Trail, note: Note, *, alone: bool) -> None:
         """Move past a delivered item. Workers that are `alone` have an order each."""
@@ -81,3 +55,6 @@ class Bookmark:
         trail.reached = Position(trail.start.epoch, marks, next_worker)
         trail.given += 1
         self.latest = trail
+
+    def end(self) -> None:
+        self.latest = None

@@ -29,7 +29,8 @@ def _is_built_in(kind: type) -> bool:
 
 def _made(kind: type[BaseException], base: Any, args: tuple[Any, ...]) -> Any:
     error = base.__new__(kind, *args)
-    base.__init__(error, *args)  # which sets `errno` and the like
+    with suppress(TypeError):  # the class may have given it other arguments
+        base.__init__(error, *args)  # which sets `errno` and the like
     return error
 
 
