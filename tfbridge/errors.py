@@ -3,9 +3,22 @@
 from __future__ import annotations
 
 import operator
+import re
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from typing import Any, Self
+
+# pathlib turns https:// into https:/.
+_SCHEME = re.compile(r"(?!file://)(?:[a-z0-9]+::)*(?:[a-z][a-z0-9+.-]+://|https?:/)", re.I)
+_NEXT_IN_CHAIN = re.compile(r"(?<=::)(?=[a-z][a-z0-9+.-]+://)", re.I)
+# After a colon that starts no port comes a password, which may hold any character unescaped.
+_USER = re.compile(r"[^/:@?\[]*:(?![0-9]*(?:[/?]|$))[^@]*@(?:[^/?]*@)?|[^/?]*@")
+_BUCKET_USER = re.compile(r"[^/:@]*:[^@]*@|[^/]*@")  # with no port to tell from a password
+_BUCKETS = ("gcs", "gs", "s3", "s3a")
+# Here an @ with no password belongs to the place, as in container@account.
+_NAMES_A_PLACE = ("abfs", "abfss", "az", "hf", "memory", "oci", "tar", "wasb", "wasbs", "zip")
+_WEB_QUERY = re.compile(r"\?.*?(?=(?:::)?$)", re.DOTALL)
+_OTHER_QUERY = re.compile(r"\?[\w.%-]+=.*?(?=(?:::)?$)", re.DOTALL)  # a bare ? is a wildcard
 
 
 class Error(Exception):
@@ -34,6 +47,7 @@ class Error(Exception):
         field: str | None = None,
     ) -> Self:
         """Make an error whose message starts with the place of the fault."""
+        path = redacted(path)
         place = [printable(path)]
         if record is not None:
             place.append(f"record {record}")
@@ -96,6 +110,31 @@ def extra(module: str, name: str) -> Iterator[None]:
 def printable(text: str) -> str:
     """Escape control characters, so that a name from a file cannot drive a terminal."""
     return text if text.isprintable() else repr(text)
+
+
+def redacted(name: str) -> str:
+    """A file's name for showing: a URL loses its user, password and query."""
+    return split_secrets(name)[0] if ":/" in name else name
+
+
+def split_secrets(name: str) -> tuple[str, list[str]]:
+    """What of a name may be shown, and the parts that may not."""
+    if not _SCHEME.match(name):
+        return name, []
+    shown, secrets = "", []
+    for link in _NEXT_IN_CHAIN.split(name):
+        if start := _SCHEME.match(link):
+            scheme, rest = start[0].lower().rstrip(":/"), link[start.end() :]
+            user = (_BUCKET_USER if scheme in _BUCKETS else _USER).match(rest)
+            if user and (":" in user[0] or scheme not in _NAMES_A_PLACE):
+                secrets.append(user[0])
+                rest = rest[user.end() :]
+            if query := (_WEB_QUERY if scheme in ("http", "https") else _OTHER_QUERY).search(rest):
+                secrets.append(query[0])
+                rest = rest[: query.start()] + rest[query.end() :]
+            link = start[0] + rest
+        shown += link
+    return shown, secrets
 
 
 def whole_number(name: str, value: Any, minimum: int | None = 0) -> int:

@@ -366,4 +366,4 @@ def test_a_signed_url_is_enough(web, tmp_path):
 
 
 def test_passwords_and_signatures_are_left_out_of_names():
-    assert DataFile.named("https://me:p@ss@host:1/a@2?sig=x").name == "https://me@host:1/a@2"
+    assert DataFile.named("https://me:p@ss@host:1/a@2?sig=x").name == "https://host:1/a@2"

@@ -7,7 +7,7 @@ from collections import Counter
 from pathlib import Path
 from typing import NamedTuple
 
-from tfbridge.errors import Error
+from tfbridge.errors import Error, redacted
 from tfbridge.sources.images import is_image_file
 from tfbridge.sources.video import is_video_file
 from tfbridge.storage import framing
@@ -31,7 +31,7 @@ class Found(NamedTuple):
 
 
 def _format_of(name: str) -> str | None:
-    head = DataFile.named(name).head(HEAD_BYTES)
+    head, name = DataFile.named(name).head(HEAD_BYTES), redacted(name)
     if framing.declared_length(head) is not None:
         return TFRECORD
     kind = seems_to_be(head) or ""

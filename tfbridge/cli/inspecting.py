@@ -14,7 +14,7 @@ import torch
 import tfbridge as tb
 from tfbridge.cli import formats
 from tfbridge.cli.guessing import guessed_schema
-from tfbridge.errors import extra
+from tfbridge.errors import extra, redacted
 from tfbridge.features import cell_of, split_schema
 from tfbridge.runtime.columns import leaves
 from tfbridge.sources.example.survey import NOT_AN_EXAMPLE, Survey
@@ -54,8 +54,9 @@ class Inspection:
         }
 
 
-def declaration(kind: str, files: object, options: Mapping[str, Any]) -> str:
-    lines = [f"    {files!r},"]
+def declaration(kind: str, files: str | list[str], options: Mapping[str, Any]) -> str:
+    shown = redacted(files) if isinstance(files, str) else [*map(redacted, files)]
+    lines = [f"    {shown!r}," + "  # add the credentials or query again" * (shown != files)]
     for name, value in options.items():
         if isinstance(value, dict):
             entries = [f"        {key!r}: {one!r}," for key, one in value.items()]

@@ -12,6 +12,7 @@ import tfbridge as tb
 from tfbridge.cli import formats
 from tfbridge.cli.inspecting import inspect
 from tfbridge.cli.output import progress
+from tfbridge.errors import redacted
 from tfbridge.features import cell_of
 from tfbridge.runtime.placement import usable_cores
 from tfbridge.sources.example.survey import INFERENCE_RECORDS
@@ -26,6 +27,8 @@ def parity(patterns: list[str], records: int) -> dict[str, Any]:
     inspection = inspect(patterns, INFERENCE_RECORDS, tfds=False)
     if inspection.found.format != formats.TFRECORD or "features" not in inspection.options:
         raise tb.Error("TensorFlow's queue reference reads TFRecord files of Examples only")
+    if any(redacted(name) != name for name in inspection.found.files):
+        raise tb.Error("TensorFlow would print this URL's secrets; copy the files to a local disk")
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     cpu_tensorflow().get_logger().setLevel("ERROR")  # every queue function is deprecated
     data, size = inspection.dataset, min(records, _PARITY_BATCH)

@@ -14,6 +14,7 @@ from rich.table import Table
 from rich.text import Text
 
 from tfbridge.errors import printable
+from tfbridge.storage.scrubbing import scrubbed
 
 Item = TypeVar("Item")
 
@@ -29,7 +30,7 @@ def progress(items: Iterable[Item], task: str, total: int | None) -> Iterator[It
 
 
 def fail(message: str) -> None:
-    print(f"tfbridge: {printable(' '.join(message.split()))}", file=sys.stderr)
+    print(f"tfbridge: {printable(' '.join(scrubbed(message).split()))}", file=sys.stderr)
 
 
 def report(summary: Mapping[str, Any], as_json: bool) -> None:

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import os
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from tfbridge.errors import redacted
 from tfbridge.order.refs import Integers, Refs
 from tfbridge.runtime.columns import Columns
 from tfbridge.runtime.memory import Memory
@@ -27,6 +29,8 @@ class Source(ABC):
 
     countable: bool = True
     """Whether counting every file is affordable. If not, readers share whole files and vote."""
+
+    _shared_names: set[str] | None = None
 
     def open(self) -> None:  # noqa: B027
         """Set up what one pass needs, such as open files."""
@@ -87,4 +91,14 @@ class Source(ABC):
     def keys(self, refs: Refs) -> list[str]:
         """The `key` field of each record."""
         pairs = zip(refs.file.tolist(), refs.record.tolist(), strict=True)
-        return [f"{self.files[file]}:{record}" for file, record in pairs]
+        return [f"{self._key_name(file)}:{record}" for file, record in pairs]
+
+    def _key_name(self, file: int) -> str:
+        """What keys call a file. URLs that differ only in their secrets gain `#` and its number."""
+        given = self.files[file]
+        if (shown := redacted(given)) == given:
+            return given
+        if self._shared_names is None:
+            counts = Counter(map(redacted, set(self.files)))
+            self._shared_names = {name for name, count in counts.items() if count > 1}
+        return f"{shown}#{file}" if shown in self._shared_names else shown

@@ -51,7 +51,7 @@ class ImageSource(StoredSource):
         return "images"
 
     def keys(self, refs: Refs) -> list[str]:
-        return [self.files[file] for file in refs.file.tolist()]
+        return [self._key_name(file) for file in refs.file.tolist()]
 
 
 class ImageDataset(LabelledDataset):

@@ -40,7 +40,7 @@ class DataFile:
     """A file under the name that the user gave, still found if the working directory changes."""
 
     name: str
-    location: str
+    location: str = field(repr=False)  # a URL may hold secrets
 
     remote: ClassVar[bool] = False
 

@@ -12,6 +12,9 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
+from tfbridge.errors import redacted as redacted
+from tfbridge.storage.scrubbing import scrub_client_logs, scrubbed
+
 Result = TypeVar("Result")
 
 RETRIES = 6
@@ -22,8 +25,7 @@ _SMALLEST_REQUEST_BYTES = 1 << 10
 _WHOLE_FILES_BYTES = 256 << 20
 
 _URL = re.compile(r"(?!file://)([a-z0-9]+::)*[a-z][a-z0-9+.-]+://", re.IGNORECASE)
-_PASSWORD = re.compile(r"(://[^/\s:@]*):[^/\s]*@")
-_QUERY = re.compile(r"(https?://[^\s?]*)\?[^\s'\"]*", re.IGNORECASE)
+_CHAINED = re.compile(r"::[a-z][a-z0-9+.-]+://", re.IGNORECASE)
 # By process, because a forked child cannot use its parent's connections.
 _systems: dict[tuple[int, str, str], Any] = {}
 # The latest files from servers that ignore ranges, by URL and version.
@@ -40,16 +42,26 @@ def is_web(name: str) -> bool:
     return name.lower().startswith(("http://", "https://"))
 
 
-def redacted(text: str) -> str:
-    """Without the passwords and signatures that URLs may hold."""
-    return _QUERY.sub(r"\1", _PASSWORD.sub(r"\1@", text))
-
-
 def locate(url: str, options: Mapping[str, Any] | None) -> tuple[Any, str]:
     """The file system for a URL, and the path within it."""
+    if redacted(url) == url:
+        return _locate(url, options)
+    scrub_client_logs()
+    try:
+        return _locate(url, options)
+    except ImportError:
+        raise
+    except ValueError as error:
+        failure: Exception = ValueError(f"{redacted(url)}: {scrubbed(str(error), url)}")
+    except Exception as error:  # archives and some stores connect at once
+        failure = _translated(url, error)
+    raise failure
+
+
+def _locate(url: str, options: Mapping[str, Any] | None) -> tuple[Any, str]:
     import fsspec
 
-    if "::" in url.partition("://")[0]:
+    if _CHAINED.search(url):
         return fsspec.core.url_to_fs(url, **(options or {}))  # type: ignore[no-any-return]
     key = os.getpid(), "/".join(url.split("/")[:3]), repr(options)
     if key not in _systems:
@@ -91,7 +103,7 @@ def _translated(url: str, error: BaseException) -> OSError:
     status = getattr(error, "status", None)
     if isinstance(error, FileNotFoundError) or status in (404, 410):
         return FileNotFoundError(f"no such file or directory: {redacted(url)!r}")
-    message = f"{redacted(url)}: {type(error).__name__}: {redacted(str(error))}"
+    message = f"{redacted(url)}: {type(error).__name__}: {scrubbed(str(error), url)}"
     if isinstance(error, PermissionError) or status in (401, 403):
         return PermissionError(f"{message}; check the credentials in storage_options")
     if isinstance(status, int) and 400 <= status < 500 and status not in (408, 429):
@@ -187,7 +199,7 @@ class RemoteStream(io.RawIOBase):
         size = min(max(wanted, self._ahead), self._most, self._stop - self._position)
 
         def request() -> bytes:
-            system, path = locate(self._url, self._options)
+            system, path = _locate(self._url, self._options)
             block: bytes = system.cat_file(path, start=self._start, end=self._start + size)
             if size < len(block) == self._size:  # a server that ignores ranges
                 _keep_whole(self._url, self._version, block)

@@ -15,7 +15,7 @@ from tfbridge.errors import CorruptDataError, SchemaError
 from tfbridge.storage import record_index
 from tfbridge.storage.files import DataFile, StorageOptions
 from tfbridge.storage.patterns import local_path
-from tfbridge.storage.remote import is_remote, redacted
+from tfbridge.storage.remote import is_remote, is_web, redacted
 
 INFO = "dataset_info.json"
 _TEMPLATE = "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_X_OF_Y}"
@@ -32,7 +32,10 @@ class _Split:
 class Folder:
     def __init__(self, directory: str | os.PathLike[str], options: StorageOptions) -> None:
         text = os.fsdecode(directory)
-        self._root = (text if is_remote(text) else local_path(text)).removesuffix("/")
+        root = text if is_remote(text) else local_path(text)
+        # A signature for the whole folder goes after each file's name.
+        root, mark, query = root.partition("?") if is_web(root) else (root, "", "")
+        self._root, self._query = root.removesuffix("/"), mark + query
         self.options = options
         self.info = self.json(INFO)
         if self.info is None:
@@ -46,10 +49,10 @@ class Folder:
             raise SchemaError.at(self.shown(INFO), problem)
 
     def path(self, name: str) -> str:
-        return f"{self._root}/{name}"
+        return f"{self._root}/{name}{self._query}"
 
     def shown(self, name: str) -> str:
-        return redacted(self.path(name)) if is_remote(self._root) else self.path(name)
+        return redacted(self.path(name))
 
     def text(self, name: str) -> str | None:
         """A metadata file, or None if there is none."""
