@@ -21,6 +21,7 @@ from tfbridge.features import (
     INT_LIST,
     TENSOR_CODES,
     Bytes,
+    Feature,
     Float,
     Image,
     Int,
@@ -63,9 +64,33 @@ def encode_example(
     return message
 
 
-def encode_default(values: Sequence[Any]) -> bytes:
+def encode_default(name: str, values: Sequence[Any], declaration: Feature) -> bytes:
     """The Feature that the parser reads in place of a missing one."""
-    return _inferred_feature(values)
+    if not isinstance(declaration, Float) or not values:
+        return _inferred_feature(values)
+    # Nothing is stored, so a marker such as 1e30 may round to the type that it is given as.
+    given = np.array(values, np.float64)
+    rounded = _rounded(given, torch.float32)
+    if declaration.dtype == torch.float64 and (changed := _changed(given, rounded, torch.float32)):
+        raise ValueError(
+            f"the default of {name!r} passes through float32, which makes {changed[0]} into "
+            f"{changed[1]}: choose one that float32 holds, such as that"
+        )
+    return _float_list(rounded)
+
+
+def require_storable(name: str, declaration: Declaration) -> None:
+    """Refuse a declaration that promises more than its stored form holds."""
+    if isinstance(declaration, Float) and declaration.dtype == torch.float64:
+        raise SchemaError(
+            f"field {name!r}: a float list holds float32, so {declaration!r} would lose digits: "
+            f'declare it as tb.Raw("float64", {declaration.shape}) for writing and for reading'
+        )
+
+
+def fits_float32(values: _Array) -> bool:
+    """Whether float32 would round nothing but fractions."""
+    return _changed(values, _rounded(values, torch.float32), torch.float32) is None
 
 
 def _is_required(declaration: Declaration) -> bool:
@@ -129,6 +154,8 @@ def _feature(value: Any, declaration: Declaration | None) -> bytes:
     if isinstance(declaration, Int):
         return _int64_list(_cast(_cast(values, declaration.dtype), torch.int64))
     if isinstance(declaration, Float):
+        if declaration.dtype != torch.float32:
+            _cast(values, declaration.dtype)  # as reading will
         return _float_list(_cast(values, torch.float32))
     strings = _strings(values)
     if isinstance(declaration, Text):
@@ -226,7 +253,16 @@ def _from_numbers(numbers: Sequence[Any]) -> _Array:
         if min(numbers) >= 0 and max(numbers) < 2**64:
             return np.array(numbers, dtype=np.uint64)
         raise OverflowError(_does_not_fit(max(numbers, key=abs), torch.int64))
-    return array.astype(np.float64) if array.dtype.kind == "O" else array
+    if array.dtype.kind == "O":
+        array = array.astype(np.float64)
+    if array.dtype.kind in "fc" and len(numbers) > 1:
+        for place in np.flatnonzero(np.abs(array) >= _whole_limit(torch.float64)).tolist():
+            if isinstance(numbers[place], int) and numbers[place] != array[place].item():
+                raise SchemaError(
+                    f"it mixes floats with {numbers[place]}, which no float holds: give the "
+                    "integers a field of their own"
+                )
+    return array
 
 
 def _shaped(values: _Array, shape: Shape) -> _Array:
@@ -260,18 +296,64 @@ def _numpy_dtype(dtype: torch.dtype) -> np.dtype[Any]:
 
 
 def _cast(values: _Array, dtype: torch.dtype) -> _Array:
-    """Convert numbers, allowing floats to round and nothing else to change."""
+    """Convert numbers, allowing a fraction to round and nothing else to change."""
     target = _numpy_dtype(dtype)
-    if values.dtype == target or values.size == 0:
+    if (values.dtype == target and target.itemsize == dtype.itemsize) or values.size == 0:
         return values.astype(target, copy=False)
     if values.dtype.kind not in {"c": "biufc", "f": "biuf"}.get(target.kind, "biu"):
         raise SchemaError(_wrong_kind(values, _KIND_NAMES[target.kind]))
-    with np.errstate(over="ignore"):
+    if target.kind not in "fc":
         result = values.astype(target)
-    lost = np.isinf(result) & np.isfinite(values) if target.kind in "fc" else result != values
-    if lost.any():
-        raise OverflowError(_does_not_fit(values[lost][0], dtype))
+        if (lost := result != values).any():
+            raise OverflowError(_does_not_fit(values[lost][0], dtype))
+        return result
+    result = _rounded(values, dtype)
+    if changed := _changed(values, result, dtype):
+        given, stored = changed
+        advice = f"declare it as {_exact_declaration(values)} in features=, and read it so"
+        if math.isinf(stored):
+            raise OverflowError(f"{given} does not fit in {dtype_name(dtype)}: {advice}")
+        raise SchemaError(
+            f"{dtype_name(dtype)} would make {given} into {stored}: {advice}. If rounding does no "
+            f"harm, convert the value to {dtype_name(dtype)} first"
+        )
     return result
+
+
+def _rounded(values: _Array, dtype: torch.dtype) -> _Array:
+    with np.errstate(over="ignore"):
+        result = values.astype(_numpy_dtype(dtype))
+    if result.itemsize != dtype.itemsize:
+        return _as_array(torch.from_numpy(result).to(dtype))
+    return result
+
+
+@cache
+def _whole_limit(dtype: torch.dtype) -> np.float64:
+    """A float type holds every whole number up to this: 2**24 for float32."""
+    return np.float64(2 / torch.finfo(dtype).eps)
+
+
+def _changed(values: _Array, result: _Array, dtype: torch.dtype) -> tuple[Any, float] | None:
+    """The first number that lost more than a fraction, and what it became."""
+    if values.dtype.kind == "c":
+        real = _changed(values.real, result.real, dtype)
+        return real or _changed(values.imag, result.imag, dtype)
+    large = np.abs(result) >= _whole_limit(dtype)
+    if not large.any():
+        return None
+    given, stored = values[large], result.real[large]
+    if given.dtype.kind != "f":  # NumPy would compare them as float64, and Python is exact
+        given, stored = given.astype(object), stored.astype(object)
+    differ = np.flatnonzero((given != stored) & (np.abs(given) > _whole_limit(dtype)))
+    return (given.item(differ[0]), stored.item(differ[0])) if len(differ) else None
+
+
+def _exact_declaration(values: _Array) -> str:
+    name = "complex128" if values.dtype.kind == "c" else "float64"
+    if values.dtype.kind in "iu" and _changed(values, values.astype(float), torch.float64):
+        name = values.dtype.name
+    return f'tb.Raw("{name}", {values.shape})'
 
 
 def _does_not_fit(number: Any, dtype: torch.dtype) -> str:

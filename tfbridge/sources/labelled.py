@@ -10,7 +10,8 @@ from typing import Any, Self, TypeAlias
 import numpy as np
 
 from tfbridge.dataset import Dataset
-from tfbridge.errors import Error
+from tfbridge.encoding import fits_float32
+from tfbridge.errors import Error, redacted
 from tfbridge.features import Feature, Float, Int
 from tfbridge.order.refs import Refs
 from tfbridge.runtime.columns import Columns
@@ -51,7 +52,8 @@ class Labels:
             names, values = np.unique(values.astype(str), return_inverse=True)
             self.classes = names.tolist()
         python_floats = values.dtype.kind == "f" and not hasattr(labels, "dtype")
-        self.values = values.astype(np.float32 if python_floats else values.dtype.newbyteorder("="))
+        narrow = python_floats and fits_float32(values)
+        self.values = values.astype(np.float32 if narrow else values.dtype.newbyteorder("="))
 
     @property
     def features(self) -> dict[str, Feature]:
@@ -77,11 +79,13 @@ def _folders(files: Sequence[str], patterns: Files) -> list[str]:
     for file in files:
         root = next((root for root in roots if file.startswith(root)), None)
         if root is None:
-            folders.append(os.path.basename(os.path.dirname(os.path.abspath(file))))
+            folders.append(os.path.basename(os.path.dirname(os.path.abspath(redacted(file)))))
             continue
-        folder, slash, _ = file.removeprefix(root).lstrip("/").partition("/")
+        folder, slash, _ = redacted(file).removeprefix(redacted(root)).lstrip("/").partition("/")
         if not slash:
-            raise ValueError(f'labels="folder" needs a folder for each class; {file!r} is in none')
+            raise ValueError(
+                f'labels="folder" needs a folder for each class; {redacted(file)!r} is in none'
+            )
         folders.append(folder)
     return folders
 

@@ -52,7 +52,7 @@ class _Field:
         default = cell.default if isinstance(cell, ListFeature) else None
         if default == () and not self.variable and not self.sequence:
             raise ValueError(f"the default of {name!r} is empty, so it does not fill {cell.shape}")
-        fallback = None if default is None else encode_default(default)
+        fallback = None if default is None else encode_default(name, default, cell)
         count = math.prod(self.shape)
         self.spec = (name.encode(), cell.kind, self.sequence, self.variable, count, fallback)
 
