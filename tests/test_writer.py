@@ -1,9 +1,9 @@
 import copy
 import errno
-import gc
 import gzip
 import json
 import os
+import re
 import resource
 import struct
 import subprocess
@@ -13,6 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
+import PIL.Image
 import pytest
 import torch
 
@@ -285,17 +286,10 @@ def test_a_full_disk_publishes_no_shard(tmp_path, monkeypatch):
 
 def test_a_failed_write_cannot_be_ignored(path):
     with pytest.raises(ValueError, match="discarded"), tb.TFRecordWriter(path) as writer:
-        (temporary,) = path.parent.iterdir()
+        (temporary,) = path.parent.glob(".*/*/0")
         temporary.unlink()
         with pytest.raises(FileNotFoundError):
             writer.write(bytes(2 << 20))
-    assert os.listdir(path.parent) == []
-
-
-def test_a_forgotten_writer_warns_and_leaves_nothing(path):
-    with pytest.warns(RuntimeWarning, match="never closed"):
-        tb.TFRecordWriter(path).write(b"lost")
-        gc.collect()
     assert os.listdir(path.parent) == []
 
 
@@ -358,6 +352,77 @@ def test_a_refused_value_is_named_and_writing_goes_on(path, value, feature, erro
             writer.write({"fine": 1, "x": value})
         writer.write(b"next")
     assert payloads(path.read_bytes()) == [b"next"]
+
+
+TIMES = 1.7e9 + np.arange(6.0).reshape(2, 3)
+
+
+@pytest.mark.parametrize(
+    ("value", "feature", "in_steps"),
+    [
+        (1700000001.5, None, False),
+        (-(2.0**24) - 1, None, False),
+        (1e300, None, False),
+        (TIMES, None, False),
+        (torch.tensor(TIMES), tb.Float((2, 3)), False),
+        (TIMES, tb.Raw("float32", (2, 3)), False),
+        (TIMES, tb.SerializedTensor("float32", (None, 3)), False),
+        (TIMES, tb.Float((2, 3), dtype="float64"), False),
+        (0.1, tb.Float(dtype="float64"), False),
+        (2**24 + 1, tb.Float(), False),
+        (2**60 + 1, tb.Float(), False),
+        (2**63 - 1, tb.Raw("float64", ()), False),
+        ([2**24 + 1, 0.5], None, False),
+        (2049, tb.Raw("float16", ()), False),
+        (np.float32(257), tb.Raw("bfloat16", ()), False),
+        (70000.0, tb.Float(dtype="float16"), False),
+        (1700000001j, tb.Raw("complex64", ()), False),
+        (TIMES, None, True),
+        ([2**24 + 1, 0.5], None, True),
+    ],
+)
+def test_a_number_that_would_change_is_refused_and_the_advice_keeps_it(
+    encode, path, value, feature, in_steps
+):
+    record = ({}, {"x": value}) if in_steps else ({"x": value}, None)
+    with pytest.raises((tb.SchemaError, OverflowError), match="field 'x'") as caught:
+        encode(*record, feature and {"x": feature})
+    advised = {"x": eval(re.search(r'tb\.Raw\("\w+", \(.*?\)\)', str(caught.value))[0])}
+    encode(*record, advised)
+    (example,) = tb.TFRecordDataset(
+        path, **{"sequence_features" if in_steps else "features": advised}
+    )
+    assert example["x"].tolist() == np.asarray(value).tolist()
+
+
+def test_fractions_round_and_large_exact_numbers_pass(encode, path):
+    values = [0.1, 2.0**24 - 0.25, 2.0**24, 2.0**100, -1e9, 1e-60, np.inf, float(np.float32(1e30))]
+    encode({"x": values, "y": 2**40}, features={"y": tb.Float()})
+    (example,) = tb.TFRecordDataset(path)
+    assert (example["x"].tolist(), example["y"]) == (np.float32(values).tolist(), 2**40)
+
+
+def test_an_integer_that_no_float_holds_is_refused_among_floats(encode):
+    for feature in (None, {"x": tb.Raw("float64", (2,))}):
+        with pytest.raises(tb.SchemaError, match="9007199254740993, which no float holds"):
+            encode({"x": [2**53 + 1, 0.5]}, features=feature)
+
+
+def test_a_default_rounds_only_to_the_type_that_it_is_given_as(encode, path):
+    encode({"y": 1})
+    (example,) = tb.TFRecordDataset(path, {"x": tb.Float(default=1e30)})
+    assert example["x"] == 1e30
+    with pytest.raises(ValueError, match=r"default of 'x'.* into 1700000000\.0"):
+        tb.TFRecordDataset(path, {"x": tb.Float(dtype="float64", default=1700000001)})
+
+
+def test_labels_that_float32_would_change_stay_float64(tmp_path):
+    PIL.Image.new("RGB", (2, 2)).save(image := tmp_path / "a.png")
+    labels = [next(iter(tb.ImageDataset(image, labels=[x])))["label"] for x in (0.5, 1700000001.5)]
+    assert [(x.item(), x.dtype) for x in labels] == [
+        (0.5, torch.float32),
+        (1700000001.5, torch.float64),
+    ]
 
 
 @pytest.mark.parametrize(

@@ -2,28 +2,28 @@
 
 from __future__ import annotations
 
-import contextlib
-import errno
+import multiprocessing
 import os
-import secrets
-import struct
+import re
 import threading
-import warnings
 import weakref
-import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any, Self
 
-from tfbridge import native
-from tfbridge.encoding import Declaration, encode_example
-from tfbridge.errors import one_of
-from tfbridge.storage import framing
-from tfbridge.storage.patterns import local_path, shard_names
+import torch.distributed as dist
+from torch.utils.data import get_worker_info
 
-_BUFFER_BYTES_PER_SHARD = 1 << 20
+from tfbridge.encoding import Declaration, encode_example, require_storable
+from tfbridge.errors import Error
+from tfbridge.runtime.placement import process_rank
+from tfbridge.storage import unclosed
+from tfbridge.storage.authors import Author, process_start
+from tfbridge.storage.file_set import FileSet, naming_errors
+from tfbridge.storage.patterns import local_path, shard_names
+from tfbridge.storage.record_file import BUFFER_BYTES, RecordFile, choose_compression, framed
+
 _BUFFER_BYTES_IN_ALL = 128 << 20
-_STREAM_HEADERS = {None: b"", "gzip": b"\x1f\x8b\x08\0\0\0\0\0\0\xff", "zlib": b"\x78\x9c"}
-_LAST_DEFLATE_BLOCK = b"\x03\x00"
+_ENDING = re.compile(r"(@[0-9]{1,5})?(\.[^/@]*)?$")
 
 
 class TFRecordWriter:
@@ -38,7 +38,8 @@ class TFRecordWriter:
 
     Missing folders are made. The files, listed in `files`, appear when the writer is closed, and
     replace any of the same names. If the `with` block raises, nothing is written or replaced.
-    Threads may share a writer; processes may not.
+    A writer that is never closed sets its records aside, and makes the process exit with 1.
+    Threads may share a writer. Each process, rank or worker needs a path of its own.
     """
 
     def __init__(
@@ -49,21 +50,12 @@ class TFRecordWriter:
         features: Mapping[str, Declaration] | None = None,
     ) -> None:
         name = local_path(path)
-        compression = _choose_compression(compression, name)
+        compression = choose_compression(compression, name)
         self._features = _checked_features(features)
         self.files: tuple[str, ...] = shard_names(name)
-        for file in self.files:
-            _check_destination(file)
-        buffer_bytes = min(_BUFFER_BYTES_PER_SHARD, _BUFFER_BYTES_IN_ALL // len(self.files))
-        self._shards = [_Shard(file, compression, buffer_bytes) for file in self.files]
-        self._records = 0
-        self._closed = False
-        self._lock = threading.Lock()
         self._process = os.getpid()
-        self._unfinished = weakref.finalize(self, _abandon, name, self._shards, self._process)
-        with self._discarding_on_failure():
-            for shard in self._shards:
-                shard.create()
+        self._output = _Output(name, self.files, compression)
+        weakref.finalize(self, unclosed.dropped, self._output).atexit = False
 
     def write(
         self, example: Mapping[str, Any] | bytes, *, sequences: Mapping[str, Any] | None = None
@@ -71,51 +63,28 @@ class TFRecordWriter:
         """Add one record: a dict of Python, NumPy or torch values, or bytes to store as they are.
 
         Integers and booleans are stored as an int64 list, floats as a float32 list, and bytes and
-        text as a bytes list; arrays are flattened. `sequences` maps names to one value per step,
-        and makes the record a SequenceExample. A refused example leaves the writer usable.
+        text as a bytes list; arrays are flattened. A number of which more than a fraction would be
+        rounded is refused. `sequences` maps names to one value per step, and makes the record a
+        SequenceExample. A refused example leaves the writer usable.
         """
-        payload = self._payload(example, sequences)
-        if len(payload) > framing.MAX_RECORD_BYTES:
-            raise ValueError(
-                f"a record holds at most {framing.MAX_RECORD_BYTES:,} bytes, and this one has "
-                f"{len(payload):,}: split it into several"
-            )
-        record = native.frame_record(payload)
+        record = framed(self._payload(example, sequences))
         self._require_own_process()
-        with self._lock:
-            self._require_open()
-            with self._discarding_on_failure():
-                self._shards[self._records % len(self._shards)].append(record)
-                self._records += 1
+        self._output.append(record)
 
     def close(self) -> None:
         """Finish the files and give them their final names. Closing again does nothing."""
         self._require_own_process()
-        with self._lock:
-            if self._closed:
-                return
-            self._require_open()
-            with self._discarding_on_failure():
-                # All are on disk before any is renamed, so a full disk cannot mix old and new.
-                for shard in self._shards:
-                    shard.finish()
-                for shard in self._shards:
-                    os.replace(shard.temporary, shard.destination)
-            self._unfinished.detach()
-            self._closed = True
-            for folder in {os.path.dirname(shard.destination) for shard in self._shards}:
-                _sync_folder(folder)
+        self._output.close()
 
     def __enter__(self) -> Self:
-        self._require_open()
+        self._output.require_open()
         return self
 
     def __exit__(self, error_type: type[BaseException] | None, *details: object) -> None:
         if error_type is None:
             self.close()
         elif os.getpid() == self._process:
-            with self._lock:
-                self._discard()
+            self._output.discard()
 
     def __reduce__(self) -> str:
         raise TypeError("a TFRecordWriter cannot be copied or sent: give each process its own")
@@ -137,105 +106,112 @@ class TFRecordWriter:
         if os.getpid() != self._process:
             raise RuntimeError("this TFRecordWriter belongs to another process: give each its own")
 
-    def _require_open(self) -> None:
-        if self._closed:
-            raise ValueError(f"the writer of {self.files[0]!r} is closed")
-        if not self._unfinished.alive:
-            raise ValueError(f"{self.files[0]!r} was discarded after an earlier error")
 
-    @contextlib.contextmanager
-    def _discarding_on_failure(self) -> Iterator[None]:
+class _Output:
+    """A writer's shards, which outlive it if it is dropped without being closed."""
+
+    def __init__(self, name: str, paths: tuple[str, ...], compression: str | None) -> None:
+        self._name, self._author = paths[0], _this_author()
+        advice = _own_name_advice(name, self._author)
+        self.files = FileSet(paths, advice=advice)
+        self._lock = threading.RLock()
+        self._shards: list[RecordFile] = []
+        self._records, self._closed = 0, False
         try:
-            yield
+            for path in self.files.destinations:
+                if self._author and (sibling := self._author.sibling_who_wrote(path)):
+                    raise Error.at(
+                        path,
+                        f"{sibling} wrote it, and those records would be lost; {advice}. If it is "
+                        "from an earlier job, remove it",
+                    )
+            size = min(BUFFER_BYTES, _BUFFER_BYTES_IN_ALL // len(paths))
+            self._shards = [RecordFile(self.files, n, compression, size) for n in range(len(paths))]
+            unclosed.watch(self)
         except BaseException:
-            self._discard()
+            self.discard()
             raise
-
-    def _discard(self) -> None:
-        if self._unfinished.detach():
-            for shard in self._shards:
-                shard.discard()
-
-
-class _Shard:
-    """A file in the making.
-
-    Between flushes it holds no descriptor and no compressor, so thousands can be in progress.
-    Each flush is compressed alone and ends on a byte boundary; the pieces join into one stream,
-    as they must, because TensorFlow may stop silently at the end of the first.
-    """
-
-    def __init__(self, path: str, compression: str | None, buffer_bytes: int) -> None:
-        self.destination = os.path.realpath(path)
-        folder = os.path.dirname(self.destination)
-        self.temporary = os.path.join(folder, f".tfbridge-{secrets.token_hex(8)}.tmp")
-        self._compression = compression
-        self._buffer_bytes = buffer_bytes
-        self._pending = bytearray()
-        self._update_checksum = zlib.crc32 if compression == "gzip" else zlib.adler32
-        self._checksum = self._update_checksum(b"")
-        self._size = 0
-
-    def create(self) -> None:
-        with self._naming_errors():
-            os.makedirs(os.path.dirname(self.temporary), exist_ok=True)
-            with open(self.temporary, "xb") as file:
-                file.write(_STREAM_HEADERS[self._compression])
 
     def append(self, record: bytes) -> None:
-        self._pending += record
-        if len(self._pending) >= self._buffer_bytes:
-            self._flush(last=False)
+        with self._lock:
+            self.require_open()
+            try:
+                self._shards[self._records % len(self._shards)].append(record)
+                self._records += 1
+            except BaseException:
+                self.discard()
+                raise
 
-    def finish(self) -> None:
-        self._flush(last=True)
+    def close(self) -> None:
+        with self._lock:
+            if self._closed:
+                return
+            try:
+                self._finish_shards()
+                self.files.publish()
+                self._closed = True
+            finally:
+                self.discard()
+
+    def set_aside(self, *, refuse_readers: bool) -> None:
+        with self._lock:
+            try:
+                self._finish_shards()
+                self.files.set_aside(refuse_readers=refuse_readers)
+            finally:
+                self.discard()
 
     def discard(self) -> None:
-        self._pending = bytearray()
-        with contextlib.suppress(OSError):
-            os.remove(self.temporary)
+        """Let go of whatever is not published or set aside."""
+        with self._lock:
+            unclosed.forget(self, published=self._closed)
+            self._shards = []
+            self.files.discard()
 
-    def _flush(self, *, last: bool) -> None:
-        content, self._pending = self._pending, bytearray()
-        # Append mode would silently start again if someone had removed the file.
-        with self._naming_errors(), open(self.temporary, "r+b") as file:
-            file.seek(0, os.SEEK_END)
-            file.write(self._compress(content) if self._compression and content else content)
-            if last:
-                file.write(self._trailer())
-                file.flush()
-                os.fsync(file.fileno())
+    def require_open(self) -> None:
+        if self._closed:
+            raise ValueError(f"the writer of {self._name!r} is closed")
+        if not self._shards:
+            raise ValueError(f"{self._name!r} was discarded after an earlier error")
 
-    @contextlib.contextmanager
-    def _naming_errors(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            error.filename = self.destination
-            if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-                error.strerror = f"{error.strerror}; nothing was kept, so make room and write again"
-            raise
-
-    def _compress(self, content: bytearray) -> bytes:
-        self._checksum = self._update_checksum(content, self._checksum)
-        self._size += len(content)
-        deflater = zlib.compressobj(wbits=-zlib.MAX_WBITS)
-        return deflater.compress(content) + deflater.flush(zlib.Z_SYNC_FLUSH)
-
-    def _trailer(self) -> bytes:
-        if self._compression == "gzip":
-            return _LAST_DEFLATE_BLOCK + struct.pack("<II", self._checksum, self._size % 2**32)
-        if self._compression == "zlib":
-            return _LAST_DEFLATE_BLOCK + struct.pack(">I", self._checksum)
-        return b""
+    def _finish_shards(self) -> None:
+        self.require_open()
+        for shard in self._shards:
+            shard.finish()
+        if self._author:
+            for staged, destination in zip(self.files.staged, self.files.destinations, strict=True):
+                with naming_errors(destination):
+                    self._author.sign(staged, destination)
 
 
-def _choose_compression(compression: object, name: str) -> str | None:
-    if compression is None:
-        return "gzip" if name.lower().endswith(".gz") else None
-    choice = compression.lower() if isinstance(compression, str) else compression
-    one_of("compression", choice, (None, "gzip", "zlib"))
-    return str(choice)
+def _this_author() -> Author | None:
+    """None for a process that has no siblings."""
+    (rank, world_size), worker = process_rank(), get_worker_info()
+    if world_size == 1 and (worker is None or worker.num_workers == 1):
+        return None
+    parent = multiprocessing.parent_process() if worker else None
+    process = (parent and parent.pid) or os.getpid()
+    run = os.environ.get("TORCHELASTIC_RUN_ID")
+    # Only under torchrun or in a group is every rank running before any can have written.
+    together = run is not None or (dist.is_available() and dist.is_initialized())
+    return Author(
+        job=f"{world_size} {run} {os.environ.get('MASTER_PORT')}",
+        since=process_start(process) if together else 0,
+        rank=rank,
+        # A pass's workers count their seeds from one base.
+        loader=f"{process} {worker.seed - worker.id}" if worker else None,
+        worker=worker.id if worker else 0,
+    )
+
+
+def _own_name_advice(name: str, author: Author | None) -> str:
+    if author is None:
+        return "wait for it, or give each process a name of its own"
+    parts = "-{rank}" * (process_rank().world_size > 1)
+    parts += "-{torch.utils.data.get_worker_info().id}" * (author.loader is not None)
+    escaped = name.replace("{", "{{").replace("}", "}}")
+    own = _ENDING.sub(lambda ending: parts + ending[0], escaped, count=1)
+    return f"give each a name of its own, such as f{own!r}"
 
 
 def _checked_features(features: object) -> dict[str, Declaration]:
@@ -249,35 +225,5 @@ def _checked_features(features: object) -> dict[str, Declaration]:
                 f"features[{name!r}] must be a tb.Int(), tb.Float(), tb.Bytes(), tb.Text(), "
                 f"tb.Raw(...) or tb.SerializedTensor(...), not {feature!r}"
             )
+        require_storable(name, feature)
     return dict(features)
-
-
-def _check_destination(path: str) -> None:
-    if not os.path.basename(path) or os.path.isdir(path):
-        example = os.path.join(path, "data.tfrecord")
-        raise IsADirectoryError(f"{path!r} is a directory: name a file, such as {example!r}")
-    if os.path.exists(path) and not os.path.isfile(path):
-        raise ValueError(f"{path!r} is a pipe or a device, and only regular files can be written")
-
-
-def _sync_folder(folder: str) -> None:
-    """Make the new names survive a power cut, where the file system can."""
-    with contextlib.suppress(OSError):
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
-
-
-def _abandon(name: str, shards: list[_Shard], owner: int) -> None:
-    # A forked child drops its copy of the writer while the parent is still writing.
-    if os.getpid() == owner:
-        for shard in shards:
-            shard.discard()
-        warnings.warn(
-            f"{name!r} was not written, because its TFRecordWriter was never closed: "
-            "use a with block, or call close()",
-            RuntimeWarning,
-            stacklevel=1,
-        )

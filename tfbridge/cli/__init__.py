@@ -2,7 +2,6 @@
 
 import os
 import re
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -25,9 +24,7 @@ Json = Annotated[bool, typer.Option("--json", help="Report as JSON.")]
 def inspect(
     files: Files,
     records: Annotated[int, typer.Option(min=1, help="How many records to look into.")] = 1000,
-    preview: Annotated[
-        Path | None, typer.Option(help="Draw images or clips into this PNG.")
-    ] = None,
+    preview: Annotated[str | None, typer.Option(help="Draw images or clips into this PNG.")] = None,
     json: Json = False,
 ) -> None:
     """Show what files hold, and the declaration that reads them."""
@@ -37,7 +34,7 @@ def inspect(
     if preview:
         from tfbridge.cli.preview import draw
 
-        draw(found.dataset, preview)
+        draw(found.dataset, files, preview)
     output.report(found.summary(), json)
 
 
@@ -45,7 +42,7 @@ def inspect(
 def verify(
     files: Files,
     salvage: Annotated[
-        Path | None, typer.Option(help="Copy intact TFRecords into this folder.")
+        str | None, typer.Option(help="Copy intact TFRecords into this folder.")
     ] = None,
     json: Json = False,
 ) -> None:
@@ -100,6 +97,22 @@ def convert(
     output.report(
         converting.convert(files, to, (seed or 0) if shuffle else seed, compression, key), json
     )
+
+
+@app.command()
+def finish(
+    path: Annotated[str, typer.Argument(help="Any file of the set, or name@N.")],
+    discard: Annotated[bool, typer.Option("--discard", help="Drop the new files.")] = False,
+    json: Json = False,
+) -> None:
+    """Put in place the files that a stopped or unclosed writer left."""
+    from tfbridge.storage import file_set
+    from tfbridge.storage.patterns import local_path, shard_names
+    from tfbridge.storage.staging import stages_of
+
+    name = local_path(path)
+    count = file_set.finish(name if stages_of(name) else shard_names(name)[0], discard=discard)
+    output.report({"discarded_files" if discard else "finished_files": count}, json)
 
 
 @app.command()

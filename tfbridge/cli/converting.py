@@ -12,45 +12,39 @@ from tfbridge.cli import formats
 from tfbridge.cli.indexing import record_count
 from tfbridge.cli.inspecting import declaration, inspect
 from tfbridge.cli.output import progress
+from tfbridge.encoding import encode_example, require_storable
 from tfbridge.order.deal import even_part
 from tfbridge.sources.example.survey import INFERENCE_RECORDS
+from tfbridge.storage.file_set import FileSet
 from tfbridge.storage.files import DataFile
-from tfbridge.storage.patterns import local_path, shard_names
+from tfbridge.storage.patterns import local_path, require_outside, shard_names
+from tfbridge.storage.record_file import RecordFile, choose_compression, framed
 
 # What to read, how to make each example a record, and the arguments that read the records.
-Conversion = tuple[tb.Dataset, Callable[[Any], Any], dict[str, Any]]
+Conversion = tuple[tb.Dataset, Callable[[Any], bytes], dict[str, Any]]
 
 
 def convert(
     patterns: list[str], to: str, seed: int | None, compression: str | None, keys: list[str] | None
 ) -> dict[str, Any]:
-    names = shard_names(local_path(to))
-    for name in names:
-        if os.path.lexists(name):
-            raise tb.Error(f"{name!r} exists, and convert overwrites nothing")
-    data, as_record, options = _conversion(patterns, keys)
-    total = record_count(data)
-    examples = progress(
-        iter(data if seed is None else data.shuffle(seed=seed)), "Converting", total
-    )
-    written: list[str] = []
-    copied = 0
-    try:
-        for number, name in enumerate(names):
-            with tb.TFRecordWriter(
-                name, compression=compression, features=options.get("features")
-            ) as writer:
-                for example in islice(examples, even_part(total, len(names), number)[1]):
-                    writer.write(as_record(example))
-                    copied += 1
-            written.append(name)
+    name = local_path(to)
+    names, compression = shard_names(name), choose_compression(compression, name)
+    require_outside(patterns, names)
+    with FileSet(names, if_exists="convert overwrites nothing") as files:
+        data, as_record, options = _conversion(patterns, keys)
+        total, copied = record_count(data), 0
+        examples = progress(
+            iter(data if seed is None else data.shuffle(seed=seed)), "Converting", total
+        )
+        for number in range(len(names)):
+            shard = RecordFile(files, number, compression)
+            for example in islice(examples, even_part(total, len(names), number)[1]):
+                shard.append(framed(as_record(example)))
+                copied += 1
+            shard.finish()
         # This also ends the bar, and meets any error after the last record.
         if next(examples, None) is not None or copied != total:
-            raise tb.Error(f"{patterns} changed after its records were counted; convert it again")
-    except BaseException:
-        for name in written:  # a part of the set would pass for the whole under a glob
-            os.remove(name)
-        raise
+            raise tb.Error("the files changed after their records were counted; convert them again")
     return {
         "records": total,
         "shards": len(names),
@@ -73,18 +67,23 @@ def _conversion(patterns: list[str], keys: list[str] | None) -> Conversion:
         return tb.TFRecordDataset(found.files, parse=False), lambda one: one["record"], options
     if found.format == formats.HDF5:
         data = tb.HDF5Dataset(found.files, keys or None)
-        return data, dict, {"features": data.features}
+        stored = dict(data.features)
+        for name, feature in stored.items():
+            require_storable(name, feature)
+        return data, lambda one: encode_example(one, None, stored), {"features": stored}
     if found.format != formats.IMAGES:
         raise tb.Error(f"convert reads HDF5, images and TFRecords, not {found.format}")
     # Each image is decoded, so that a bad one is found now, and stored as its file's own bytes.
     images = inspect(patterns, 1).dataset
     files, labelled = images.files, "label" in images.features
 
-    def as_record(example: dict[str, Any]) -> dict[str, Any]:
-        name = files[example["index"]]
-        with DataFile.named(name).open() as stream:
-            record = {"image": stream.read(), "name": os.path.basename(name)}
-        return record | ({"label": example["label"]} if labelled else {})
+    def as_record(example: dict[str, Any]) -> bytes:
+        file = DataFile.named(files[example["index"]])
+        with file.open() as stream:
+            record = {"image": stream.read(), "name": os.path.basename(file.name)}
+        label = {"label": example["label"]} if labelled else {}
+        return encode_example(record | label, None, features)
 
-    features = {"image": tb.Image(3), "name": tb.Text()} | ({"label": tb.Int()} if labelled else {})
+    features: dict[str, Any] = {"image": tb.Image(3), "name": tb.Text()}
+    features |= {"label": tb.Int()} if labelled else {}
     return images, as_record, {"features": features}

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,7 +11,10 @@ from PIL import Image, ImageDraw, ImageFont
 
 import tfbridge as tb
 from tfbridge.cli.inspecting import brief
+from tfbridge.errors import redacted
 from tfbridge.runtime.columns import leaves
+from tfbridge.storage.file_set import FileSet, naming_errors
+from tfbridge.storage.patterns import local_path, require_outside
 
 _COLUMNS, _ROWS = 6, 5
 _SIDE, _CAPTION, _MARGIN = 160, 30, 8
@@ -47,9 +49,9 @@ def _tiles(data: tb.Dataset) -> Iterator[tuple[Image.Image, str] | None]:
         for name, value in fields.items():
             if not _is_picture(value):
                 continue
-            title = (
-                os.path.basename(data.files[fields["index"]]) if by_file else f"#{number} {name}"
-            )
+            title = f"#{number} {name}"
+            if by_file:
+                title = os.path.basename(redacted(data.files[fields["index"]]))
             if value.ndim == 3:
                 yield _thumbnail(value), f"{title}\n{label}"
                 continue
@@ -60,9 +62,20 @@ def _tiles(data: tb.Dataset) -> Iterator[tuple[Image.Image, str] | None]:
             yield None
 
 
-def draw(data: tb.Dataset, path: Path) -> None:
-    if path.exists() and any(os.path.exists(name) and path.samefile(name) for name in data.files):
-        raise tb.Error(f"the preview would overwrite {str(path)!r}, which is one of the files")
+def draw(data: tb.Dataset, patterns: list[str], to: str) -> None:
+    path = local_path(to)
+    local = filter(os.path.exists, data.files if os.path.exists(path) else ())
+    if any(os.path.samefile(path, name) for name in local):
+        raise tb.Error(f"the preview would overwrite {path!r}, which is one of the files")
+    require_outside(patterns, [path])
+    sheet = _sheet(data)
+    with FileSet([path]) as files, naming_errors(path), open(files.staged[0], "xb") as file:
+        sheet.save(file, "PNG")
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def _sheet(data: tb.Dataset) -> Image.Image:
     rows: list[list[tuple[Image.Image, str]]] = [[]]
     for tile in _tiles(data):
         if rows[-1] and (tile is None or len(rows[-1]) == _COLUMNS):
@@ -90,4 +103,4 @@ def draw(data: tb.Dataset, path: Path) -> None:
             pen.multiline_text(
                 (left, top + tallest + 2), "\n".join(lines[:2]), "black", font, spacing=2
             )
-    sheet.save(path, "PNG")
+    return sheet

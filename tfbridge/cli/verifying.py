@@ -5,51 +5,60 @@ from __future__ import annotations
 import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing, suppress
-from pathlib import Path
+from contextlib import closing, nullcontext
 from typing import Any
 
 import tfbridge as tb
 from tfbridge.cli import formats
 from tfbridge.cli.output import progress
-from tfbridge.errors import extra
+from tfbridge.errors import extra, redacted
 from tfbridge.order.deal import Reader
 from tfbridge.runtime.passes import Running
 from tfbridge.runtime.placement import usable_cores
 from tfbridge.sources.tfds.folder import Folder
 from tfbridge.sources.tfds.splits import pieces_of
 from tfbridge.storage import framing
+from tfbridge.storage.file_set import FileSet
 from tfbridge.storage.files import DataFile
+from tfbridge.storage.patterns import local_path, require_outside
+from tfbridge.storage.record_file import RecordFile, framed
 from tfbridge.storage.recovery import recovered
+from tfbridge.storage.remote import is_remote
+from tfbridge.storage.staging import require_whole
 
 Outcome = tuple[int, list[tb.Error]]  # intact records, faults
 
 
-def verify(patterns: list[str], salvage: Path | None) -> dict[str, Any]:
+def verify(patterns: list[str], salvage: str | os.PathLike[str] | None) -> dict[str, Any]:
     found = formats.find(patterns)
     if salvage and found.format != formats.TFRECORD:
         raise tb.Error(f"--salvage copies TFRecords, and these files are {found.format}")
-    files = list(dict.fromkeys(found.files))
-    copies = _copies(files, salvage) if salvage else [None] * len(files)
+    # Each file once, under the first of its spellings.
+    by_place: dict[str, str] = {}
+    for name in found.files:
+        by_place.setdefault(DataFile.named(name).location, name)
+    require_whole({os.path.dirname(place) for place in by_place if not is_remote(place)}, by_place)
+    files = list(by_place.values())
+    target = local_path(salvage) if salvage else None
+    copies = _copies(patterns, files, target) if target else None
     stop = threading.Event()
 
-    def check(name: str, copy: Path | None) -> Outcome:
+    def check(number: int) -> Outcome:
         if found.format == formats.TFRECORD:
-            return _check_records(name, copy, stop)
-        return _check_by_reading(found.format, name, max(usable_cores() // len(files), 1), stop)
+            return _check_records(files[number], copies, number, stop)
+        threads = max(usable_cores() // len(files), 1)
+        return _check_by_reading(found.format, files[number], threads, stop)
 
     intact, faults = 0, []
-    with ThreadPoolExecutor(usable_cores()) as pool:
+    with copies or nullcontext(), ThreadPoolExecutor(usable_cores()) as pool:
         try:
-            for count, errors in progress(pool.map(check, files, copies), "Verifying", len(files)):
+            outcomes = pool.map(check, range(len(files)))
+            for count, errors in progress(outcomes, "Verifying", len(files)):
                 intact += count
                 faults += errors
         except BaseException:
             stop.set()
             pool.shutdown(cancel_futures=True)
-            for copy in filter(None, copies):  # a part of the set would pass for the whole
-                with suppress(OSError):
-                    copy.unlink()
             raise
     for folder in (one for pattern in patterns for one in formats.tfds_folders(pattern)):
         faults += _against_metadata(folder, {error.path for error in faults})
@@ -57,7 +66,7 @@ def verify(patterns: list[str], salvage: Path | None) -> dict[str, Any]:
         "format": found.format,
         "files": len(files),
         "intact_records": intact,
-        "salvaged_to": salvage and str(salvage),
+        "salvaged_to": target,
         "faults": [
             {
                 "file": error.path,
@@ -87,33 +96,32 @@ def _against_metadata(directory: str, damaged: set[str | None]) -> list[tb.Error
     return faults
 
 
-def _copies(files: list[str], folder: Path) -> list[Path | None]:
-    paths = [os.path.abspath(name) for name in files]
+def _copies(patterns: list[str], files: list[str], folder: str) -> FileSet:
+    paths = [os.path.abspath(redacted(name)) for name in files]
     common = os.path.commonpath([os.path.dirname(path) for path in paths])
-    copies = [folder / os.path.relpath(path, common) for path in paths]
-    for copy in copies:
-        if os.path.lexists(copy):
-            raise tb.Error(
-                f"{str(copy)!r} exists, and salvaging overwrites nothing; use a new folder"
-            )
-    return [*copies]
+    copies = [os.path.join(folder, os.path.relpath(path, common)) for path in paths]
+    require_outside(patterns, copies)
+    return FileSet(copies, if_exists="salvaging overwrites nothing; use a new folder")
 
 
-def _check_records(name: str, copy: Path | None, stop: threading.Event) -> Outcome:
+def _check_records(
+    name: str, copies: FileSet | None, number: int, stop: threading.Event
+) -> Outcome:
     file, intact, faults = DataFile.named(name), 0, []
-    with ExitStack() as stack:
-        compression = framing.detect_compression(file.head(framing.HEADER_BYTES))
-        writer = copy and stack.enter_context(tb.TFRecordWriter(copy, compression=compression))
-        for part in recovered(file):
-            if stop.is_set():
-                raise KeyboardInterrupt  # which discards the unfinished copy
-            if isinstance(part, tb.Error):
-                faults.append(part)
-                continue
-            intact += len(part)
-            if writer:
-                for payload in part.copies():
-                    writer.write(payload)
+    compression = framing.detect_compression(file.head(framing.HEADER_BYTES))
+    copy = RecordFile(copies, number, compression) if copies else None
+    for part in recovered(file):
+        if stop.is_set():
+            raise KeyboardInterrupt
+        if isinstance(part, tb.Error):
+            faults.append(part)
+            continue
+        intact += len(part)
+        if copy:
+            for payload in part.copies():
+                copy.append(framed(payload))
+    if copy:
+        copy.finish()
     return intact, faults
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
@@ -21,6 +22,7 @@ from tfbridge.storage import framing, record_index
 from tfbridge.storage.files import DataFile, RangeReader, Stamp, StorageOptions, Versions
 from tfbridge.storage.patterns import Files, is_index_file, resolve
 from tfbridge.storage.signatures import HEAD_BYTES
+from tfbridge.storage.staging import require_whole
 
 # A small file is scanned faster than a cache entry is made, which tells when there are many.
 _MANY_FILES, _SMALL_FILE_BYTES = 1000, 1 << 16
@@ -47,6 +49,10 @@ class TFRecordSource(StoredSource):
         self._parse = self._inferred = False
         self._skip_errors = skip_errors
         self._data = self.all_files()
+        self._folders = {
+            data.location.rpartition(os.sep)[0] or os.sep for data in self._data if not data.remote
+        }
+        self._require_whole()
         # Remote files are read in sequence whatever they are, so each is looked at in its turn.
         local = enumerate(() if self.remote else self._data)
         self._compression = {file: self._detect(data) for file, data in local}
@@ -70,6 +76,7 @@ class TFRecordSource(StoredSource):
         self.features, self._parse, self._inferred = features, True, inferred
 
     def open(self) -> None:
+        self._require_whole()  # a writer may have been killed since the last pass
         self._parser = (
             ExampleParser(self.features, inferred=self._inferred) if self._parse else None
         )
@@ -172,7 +179,7 @@ class TFRecordSource(StoredSource):
 
     def keys(self, refs: Refs) -> list[str]:
         pairs = zip(refs.file.tolist(), self.offsets(refs), strict=True)
-        return [f"{self.files[file]}:{offset}" for file, offset in pairs]
+        return [f"{self._key_name(file)}:{offset}" for file, offset in pairs]
 
     def first_payloads(self) -> Payloads:
         """(file, record, payload) of the intact records from the start, with no indexing.
@@ -192,6 +199,9 @@ class TFRecordSource(StoredSource):
             except CorruptDataError:
                 if not self._skip_errors and not found:
                     raise
+
+    def _require_whole(self) -> None:
+        require_whole(self._folders, (data.location for data in self._data))
 
     def _detect(self, file: DataFile) -> str | None:
         head = file.head(HEAD_BYTES)

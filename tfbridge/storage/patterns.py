@@ -5,14 +5,18 @@ from __future__ import annotations
 import fnmatch
 import os
 import re
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import PurePath
 from typing import TypeAlias
 from urllib.parse import unquote
 
-from tfbridge.errors import printable
+from tfbridge.errors import Error, printable, redacted
 from tfbridge.storage import remote
 from tfbridge.storage.files import StorageOptions
+from tfbridge.storage.scrubbing import scrubbed
+from tfbridge.storage.staging import require_whole, unfinished_in
 
 Files: TypeAlias = str | os.PathLike[str] | Iterable["Files"]
 
@@ -64,6 +68,27 @@ def resolve(
     return paths
 
 
+def require_outside(patterns: Iterable[str], outputs: Iterable[str]) -> None:
+    """Refuse to write files that a directory or glob among `patterns` would then read."""
+    # For each real folder that a pattern passes through, what is left to match below it.
+    below: defaultdict[str, list[tuple[str, list[str]]]] = defaultdict(list)
+    for pattern in patterns:
+        if remote.is_remote(pattern) or os.path.isfile(path := local_path(pattern)):
+            continue
+        root, parts = _glob_parts(path)
+        for depth in range(len(parts)):
+            rest = parts[depth - (depth > 0 and parts[depth - 1] == "**") :]
+            for folder in _glob(root, parts[:depth]):
+                below[os.path.realpath(folder)].append((pattern, rest))
+    for output in outputs if below else ():
+        real = PurePath(os.path.realpath(output))
+        for parent in real.parents:
+            for pattern, rest in below.get(str(parent), ()):
+                if _fits(list(real.relative_to(parent).parts), rest):
+                    problem = f"it would become part of the input, {pattern!r}; write it elsewhere"
+                    raise Error.at(output, problem)
+
+
 def is_index_file(name: str) -> bool:
     """Whether a name is that of a record index, as the tfrecord package and DALI write them."""
     return name.lower().endswith(_INDEX_SUFFIXES)
@@ -76,7 +101,9 @@ def shard_names(spec: str) -> tuple[str, ...]:
         return (spec,)
     stem, count, suffix = match[1], int(match[2]), match[3] or ""
     if count == 0:
-        raise ValueError(f"{spec!r} names no shards: the number after @ must be at least 1")
+        raise ValueError(
+            f"{redacted(spec)!r} names no shards: the number after @ must be at least 1"
+        )
     return tuple(f"{stem}-{shard:05d}-of-{count:05d}{suffix}" for shard in range(count))
 
 
@@ -88,12 +115,14 @@ def local_path(path: str | os.PathLike[str]) -> str:
         if url[1].lower() != "file":
             raise ValueError(
                 f"this must be a local file, not one of the {url[1]}:// URLs: "
-                f"copy or mount {text!r} and give its local path"
+                f"copy or mount {redacted(text)!r} and give its local path"
             )
         text = url[2].removeprefix("localhost") if url[2].startswith("localhost/") else url[2]
         # pathlib escapes its URLs and fsspec does not.
         if not os.path.lexists(text):
             text = unquote(text, errors="surrogateescape")
+    elif redacted(text) != text:  # pathlib has taken one of its slashes
+        raise ValueError(f"{redacted(text)!r} was a URL before it became a Path: give it as a str")
     return os.path.expanduser(text)
 
 
@@ -113,16 +142,60 @@ def _flatten(files: object) -> Iterator[str]:
             yield from _flatten(item)
     else:
         raise TypeError(
-            f"files must be a path, a glob, a directory or a list of these, not {files!r}"
+            "files must be a path, a glob, a directory or a list of these, not "
+            + scrubbed(repr(files))
         )
 
 
 def _expand(pattern: str, wanted: Callable[[str], bool]) -> Iterable[str]:
     path = local_path(pattern)
-    if os.path.isdir(path):
-        return _choose(pattern, _files_under(path), wanted)
     if os.path.isfile(path):
         return (path,)
+    root, parts = _glob_parts(path)
+    try:
+        found = _matches(pattern, path, wanted)
+    except FileNotFoundError as error:
+        missing = error
+    else:
+        _require_none_missing({file[: file.rfind(os.sep) + 1] for file in found}, parts[-1])
+        return found
+    _require_none_missing(_glob(root, parts[:-1]), parts[-1] if parts else "")
+    raise missing
+
+
+def _require_none_missing(folders: Iterable[str], last_part: str) -> None:
+    """Refuse a pattern that would match files which a writer left unfinished."""
+    real = [os.path.realpath(folder) for folder in folders]
+    if names := {file: os.path.basename(file) for file in unfinished_in(real)}:
+        shards = set(shard_names(last_part))
+        require_whole(real, [f for f, n in names.items() if n in shards or _fits([n], [last_part])])
+
+
+def _glob_parts(path: str) -> tuple[str, list[str]]:
+    parts = [part for part in path.split(os.sep) if part]
+    if path.endswith(os.sep) or os.path.isdir(path):
+        parts += ["**", "*"]
+    elif parts[-1:] == ["**"]:
+        parts.append("*")
+    return os.sep if os.path.isabs(path) else "", parts
+
+
+def _fits(names: list[str], parts: list[str]) -> bool:
+    """Whether a glob's parts would match a path that need not exist yet."""
+    if not names or not parts:
+        return not names and not parts
+    if names[0] == parts[0]:
+        return _fits(names[1:], parts[1:])
+    if names[0].startswith(".") and not parts[0].startswith("."):
+        return False
+    if parts[0] == "**":
+        return _fits(names, parts[1:]) or _fits(names[1:], parts)
+    return fnmatch.fnmatchcase(names[0], parts[0]) and _fits(names[1:], parts[1:])
+
+
+def _matches(pattern: str, path: str, wanted: Callable[[str], bool]) -> Iterable[str]:
+    if os.path.isdir(path):
+        return _choose(pattern, _files_under(path), wanted)
     if os.path.exists(path):  # opening or reading it might never end
         raise ValueError(f"{pattern!r} is a pipe or a device; save its content to a file first")
     shards = shard_names(path)
@@ -131,12 +204,7 @@ def _expand(pattern: str, wanted: Callable[[str], bool]) -> Iterable[str]:
     if not _WILDCARD.search(path):
         raise FileNotFoundError(f"no such file or directory: {pattern!r}{_where(path)}")
 
-    root = os.sep if os.path.isabs(path) else ""
-    parts = [part for part in path.split(os.sep) if part]
-    if path.endswith(os.sep):
-        parts += ["**", "*"]
-    elif parts[-1] == "**":
-        parts.append("*")
+    root, parts = _glob_parts(path)
     matches = set(_glob(root, parts))
     found = [match for match in matches if not os.path.isdir(match)]
     if matches and not found:
@@ -180,7 +248,7 @@ def _expand_url(url: str, options: StorageOptions, wanted: Callable[[str], bool]
     ]
     # Listings drop the scheme, and for some stores the host.
     prefix = url.rstrip("/").removesuffix(path.strip("/"))
-    return _choose(remote.redacted(url), [prefix + name.lstrip("/") for name in listed], wanted)
+    return _choose(redacted(url), [prefix + name.lstrip("/") for name in listed], wanted)
 
 
 def _linked(folder: str, parts: list[str], options: StorageOptions) -> Iterator[str]:
@@ -286,7 +354,7 @@ def _is_listed(entry: os.DirEntry[str], hidden: bool) -> bool:
 
 
 def _some(paths: list[str]) -> str:
-    return ", ".join(map(printable, paths[:3])) + (", ..." if len(paths) > 3 else "")
+    return ", ".join(printable(redacted(path)) for path in paths[:3]) + ", ..." * (len(paths) > 3)
 
 
 def _where(path: str) -> str:
