@@ -2,10 +2,11 @@
 
 import threading
 from collections import Counter
+from itertools import islice
 
 import numpy as np
 import pytest
-from helpers import Arrays, chained, flat, items, loader, numbered, read_as
+from helpers import Arrays, chained, drain, flat, items, loader, numbered, read_as
 
 import tfbridge as tb
 
@@ -77,11 +78,18 @@ def test_take_after_a_filter_counts_over_all_readers():
     assert [len(read_as(data.repeat().batch(4).take(7), rank, 2, 3)) for rank in (0, 1)] == [7, 7]
 
 
-def test_unknown_counts_on_several_ranks_warn_without_a_vote():
+def test_unknown_counts_on_several_ranks_are_refused_without_a_vote():
     data = span(0, 9).filter(bool).shard(rank=0, world_size=2)
-    for batches in (data, tb.Loader(data)):
-        with pytest.warns(UserWarning, match="different numbers of steps"):
-            assert flat(batches) == [0, 2, 4, 6, 8]
+    for batches in (data, loader(data, 1), tb.Loader(data)):
+        with pytest.raises(tb.Error, match=r"different numbers of steps.*even=False"):
+            drain(batches)
+    assert flat(data.shard(even=False)) == flat(islice(data.repeat(), 5)) == [0, 2, 4, 6, 8]
+
+
+def test_an_endless_rank_with_nothing_is_an_error_and_no_hang():
+    data = span(0, 4).filter(lambda one: one["id"] % 2).repeat().shard(rank=0, world_size=2)
+    with pytest.raises(tb.Error, match="share is empty"):
+        flat(data)
 
 
 @KINDS
@@ -125,21 +133,6 @@ def test_a_wrong_mix_is_explained():
     ):
         with pytest.raises(ValueError, match=words):
             tb.mix(*arguments)
-
-
-def test_a_generator_may_reuse_its_arrays():
-    def reusing(shard):
-        array = np.zeros(2)
-        for number in range(4):
-            array[:] = number
-            yield {"id": array}
-
-    assert flat(tb.from_generator(reusing).batch(4)) == [0, 0, 1, 1, 2, 2, 3, 3]
-
-
-def test_a_reader_that_runs_short_of_its_part_of_a_take_says_so(caplog):
-    assert len(read_as(span(0, 40).filter(lambda one: one["id"] % 2).take(8), workers=2)) == 4
-    assert "ran out 4 short" in caplog.text
 
 
 def test_a_source_that_loses_a_row_is_caught():

@@ -16,7 +16,7 @@ LAYERS = [
     ["dataset"],
     ["runtime"],
     ["vision", "storage", "order", "encoding"],
-    ["native", "features", "ragged"],
+    ["native", "features", "ragged", "forks", "compat"],
     ["errors"],
 ]
 DEPTHS = {part: depth for depth, parts in enumerate(LAYERS) for part in parts}

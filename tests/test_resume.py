@@ -1,6 +1,7 @@
 import copy
 import io
 import json
+import os
 import pickle
 import shutil
 import threading
@@ -11,6 +12,7 @@ import pytest
 import torch
 from formats import FORMATS
 from helpers import ID, Arrays, chained, flat, items, numbered, read_as, run_python, write_ids
+from servers import S3, Web
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import tfbridge as tb
@@ -45,7 +47,10 @@ CHAINS = {
         [numbered(folder, [5]), tb.Dataset(Arrays(id=torch.arange(5, 12).numpy()))]
     ),
     "own mix": lambda folder: tb.mix(
-        [numbered(folder, [3], "gzip"), tb.from_generator(counting).skip(3)]
+        [
+            numbered(folder, [3], "gzip"),
+            tb.from_generator(counting).filter(lambda one: one["id"] > 2),
+        ]
     ),
 }
 
@@ -56,12 +61,12 @@ def test_every_source_resumes_before_during_and_after_an_epoch(
     tmp_path, name, workers, buffer, stops
 ):
     data = CHAINS[name](tmp_path).shuffle(buffer).batch(2)
-    straight = tb.Loader(data, num_workers=workers)
+    straight, *others = (tb.Loader(data, num_workers=workers) for _ in range(len(stops) + 1))
     first = items(straight)
     between, second = stored(straight.state_dict()), items(straight)
     assert (len(chained(first)), first != second) == (12, True)
-    for stop in stops:
-        seen, state = state_after(tb.Loader(data, num_workers=workers), stop)
+    for stop, other in zip(stops, others, strict=True):
+        seen, state = state_after(other, stop)
         loader = resumed(data, state, num_workers=workers)
         assert [seen + items(loader), items(loader)] == [first, second]
     assert items(resumed(data, between, num_workers=workers)) == second
@@ -203,8 +208,8 @@ def test_other_files_or_another_chain_are_refused_saying_what_changed(tmp_path):
     ):
         with pytest.raises(tb.Error, match=words):
             resumed(data.batch(2), state)
-    with pytest.raises(tb.Error, match="version 2"):
-        resumed(swapped, {**state, "version": 2})
+    with pytest.raises(tb.Error, match="version 3"):
+        resumed(swapped, {**state, "version": 3})
 
     zipped = chain("f", [4, 4], compression="gzip").batch(2)
     with pytest.raises(tb.Error, match="workers=1, not 2"):
@@ -213,6 +218,104 @@ def test_other_files_or_another_chain_are_refused_saying_what_changed(tmp_path):
     state = state_after(tb.Loader(own.shard(rank=0, world_size=2)), 1)[1]
     with pytest.raises(tb.Error, match="each rank must load its own"):
         resumed(own.shard(rank=1, world_size=2), state)
+
+
+@pytest.mark.parametrize("changed", [1, 37, 69])
+def test_a_change_in_any_files_size_is_refused(tmp_path, changed):
+    data = numbered(tmp_path, [3] * 70).shuffle().batch(10)
+    saver = tb.Loader(data)
+    state = state_after(saver, 2)[1]
+    with tb.TFRecordWriter(data.files[changed]) as writer:
+        writer.write({"id": 0})
+    for loader in (saver, tb.Loader(data), iter(data)):
+        with pytest.raises(tb.Error, match="other sizes"):
+            loader.load_state_dict(state)
+    seen, state = state_after(saver, 2)  # a new pass, of the new file
+    assert len(chained(seen + items(resumed(data, state)))) == 208
+
+
+@pytest.mark.parametrize("server", [S3, Web])
+def test_a_change_in_a_remote_files_size_is_refused(tmp_path, server):
+    files = write_ids(tmp_path, [3] * 70)
+    with server() as running:
+
+        def published():
+            url = running.publish(tmp_path)
+            names = [url + os.path.basename(file) for file in files]
+            return tb.TFRecordDataset(names, ID, storage_options=running.options).batch(10)
+
+        state = state_after(tb.Loader(published()), 2)[1]
+        tb.Loader(published()).load_state_dict(state)
+        with tb.TFRecordWriter(files[37]) as writer:
+            writer.write({"id": 0})
+        with pytest.raises(tb.Error, match="other sizes"):
+            resumed(published(), state)
+
+
+PEEKS = {
+    "dropped": lambda loader, kept: next(iter(loader)),
+    "kept": lambda loader, kept: kept.append(batches := iter(loader)) or next(batches),
+    "thrice": lambda loader, kept: [next(iter(loader)) for _ in range(3)][-1],
+    "after set_epoch": lambda loader, kept: (next(iter(loader)), loader.set_epoch(0))[0],
+}
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("name", PEEKS)
+def test_a_peek_keeps_a_loaded_position(tmp_path, name, workers):
+    data, kept = numbered(tmp_path, [20]).shuffle().batch(2), []
+    expected = items(read_as(data))[3:]
+    loader = resumed(data, state := state_after(tb.Loader(data), 3)[1], num_workers=workers)
+    assert items([PEEKS[name](loader, kept)]) == expected[:1]
+    if not kept:
+        assert loader.state_dict()["marks"] == state["marks"]
+    assert [items(loader), items(loader)] == [expected, items(read_as(data, epoch=1))]
+
+
+def test_taking_each_batch_from_a_new_pass_moves_on_from_a_loaded_position(tmp_path):
+    data = numbered(tmp_path, [200]).shuffle().batch(4)
+    loader = resumed(data, state_after(tb.Loader(data), 3)[1])
+    assert len({str(next(iter(loader))) for _ in range(20)}) > 10
+
+
+def test_a_peek_keeps_a_stateful_dataloaders_position(tmp_path):
+    first, second = (
+        StatefulDataLoader(numbered(tmp_path, [20]).shuffle().batch(2), None) for _ in range(2)
+    )
+    seen, state = state_after(first, 3)
+    second.load_state_dict(state)
+    next(iter(second))
+    assert seen + items(second) == items(read_as(first.dataset))
+
+
+def test_a_version_1_state_of_unknown_counts_keeps_its_meaning(tmp_path):
+    state = {
+        "version": 1,
+        "files": {"number": 2, "names": "b8dc35c999e055f0", "contents": "99aa579e703d1963"},
+        "chain": [
+            "tfrecord",
+            "interleave(1, 1)",
+            "filter",
+            "shuffle(4, seed=0, shuffle_files=True)",
+            "batch(drop_last=False)",
+        ],
+        "sharing": {
+            "by": "files",
+            "world_size": 1,
+            "workers": 2,
+            "batch_size": 2,
+            "even": True,
+            "rank": 0,
+        },
+        "epoch": 0,
+        "marks": [
+            [[4, 2, 2], [[], 0, 1, [[3, 3], []], 8]],
+            [[2, 1, 1], [[], 0, 1, [[4, 4], []], 8]],
+        ],
+        "next_worker": 1,
+    }
+    data = numbered(tmp_path, [9, 8]).filter(lambda one: one["id"] % 3).shuffle(4).batch(2)
+    assert items(resumed(data, state, num_workers=2)) == [[5, 13], [4, 14], [7]]
 
 
 INTERRUPTIONS = {
@@ -235,7 +338,7 @@ def test_state_follows_the_open_pass_after_an_interruption(tmp_path, name):
     assert items(resumed(loader.dataset, state)) == rest
 
 
-@pytest.mark.parametrize("count", [1, 7, None])
+@pytest.mark.parametrize("count", [2, 7, None])
 def test_state_does_not_go_back_to_an_iterator_that_was_kept(tmp_path, count):
     data = numbered(tmp_path, [20]).shuffle().batch(2)
     loader, reference = tb.Loader(data), tb.Loader(data)

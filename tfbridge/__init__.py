@@ -12,8 +12,8 @@ if TYPE_CHECKING:
     from tfbridge.errors import CorruptDataError, Error, SchemaError
     from tfbridge.features import Bytes, Float, Image, Int, Raw, SerializedTensor, Text
     from tfbridge.loader import Loader
+    from tfbridge.loader.prefetch import prefetch_to_device
     from tfbridge.ragged import Ragged, collate
-    from tfbridge.runtime.device import prefetch_to_device
     from tfbridge.runtime.source import Source
     from tfbridge.sources.fixed_length import FixedLengthDataset
     from tfbridge.sources.hdf5 import HDF5Dataset
@@ -63,8 +63,8 @@ _HOMES = {
     "errors": ["CorruptDataError", "Error", "SchemaError"],
     "features": ["Bytes", "Float", "Image", "Int", "Raw", "SerializedTensor", "Text"],
     "loader": ["Loader"],
+    "loader.prefetch": ["prefetch_to_device"],
     "ragged": ["Ragged", "collate"],
-    "runtime.device": ["prefetch_to_device"],
     "runtime.source": ["Source"],
     "sources.fixed_length": ["FixedLengthDataset"],
     "sources.hdf5": ["HDF5Dataset"],

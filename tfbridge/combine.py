@@ -17,8 +17,8 @@ def from_generator(fn: Callable[[Shard], Iterable[Any]]) -> Dataset:
     """The examples that `fn(shard)` yields.
 
     Every reader calls `fn` in every epoch, and must yield only part `shard.index` of
-    `shard.count`. `shard.epoch` and `shard.seed` are the same for all readers. Arrays are
-    copied as they are yielded, so `fn` may reuse them.
+    `shard.count`. `shard.epoch` and `shard.seed` are the same for all readers. Values are
+    copied as they are yielded, so `fn` may reuse them. A dataset that `fn` reads is read whole.
     """
     return Dataset._of(Plan(Generated(checked_function(fn), copied=True)))
 
@@ -45,7 +45,8 @@ def mix(
             f"mix needs one weight for each of its {len(datasets)} datasets, none negative and "
             f"some positive, not {shares}"
         )
-    plans = [one._plan for one, share in zip(datasets, shares, strict=True) if share]
+    inputs = [one for one, share in zip(datasets, shares, strict=True) if share]
+    plans = [one._plan for one in inputs]
     if any(plan.batch for plan in plans):
         raise ValueError("mix takes unbatched datasets; call batch on the mix")
     if len({(plan.rank, plan.world_size) for plan in plans}) > 1:
@@ -54,4 +55,4 @@ def mix(
         tuple(filter(None, shares)), whole_number("seed", seed, None), stop == "first"
     )
     mixed = plans[0].over(Mix(tuple(plans), sampler))
-    return Dataset._of(replace(mixed, by="auto", even=all(plan.even for plan in plans)))
+    return Dataset._of(replace(mixed, by="auto", even=all(plan.even for plan in plans)), inputs)

@@ -16,7 +16,12 @@ from tfbridge.errors import Error, one_of, whole_number
 from tfbridge.order.deal import Reader
 from tfbridge.order.records import Window
 from tfbridge.runtime import passes
-from tfbridge.runtime.epochs import Epochs, is_spawning
+from tfbridge.runtime.cuts import cut_of
+from tfbridge.runtime.epochs import Epochs
+from tfbridge.runtime.iterator import Pass
+from tfbridge.runtime.ledger import is_spawning
+from tfbridge.runtime.lineage import Lineage
+from tfbridge.runtime.peers import Peers, peers_for
 from tfbridge.runtime.placement import Rank, plan_rank, this_reader
 from tfbridge.runtime.plan import Batch, Flattened, Map, Plan, Repeat, Shuffle, Stage, Transform
 from tfbridge.runtime.source import Source
@@ -52,17 +57,21 @@ class Dataset(IterableDataset[Any]):
         if with_key and "key" in source.features:
             raise ValueError("with_key=True would hide the stored field that is also named 'key'")
         skip, limit = on_error == "skip", whole_number("max_errors", max_errors)
-        self._adopt(Plan(source, with_key=with_key, skip_errors=skip, max_errors=limit))
+        plan = Plan(source, with_key=with_key, skip_errors=skip, max_errors=limit)
+        self._adopt(plan, Lineage().then_random() if source.random else Lineage())
 
     @staticmethod
-    def _of(plan: Plan) -> Dataset:
+    def _of(plan: Plan, inputs: Sequence[Dataset] = ()) -> Dataset:
+        """For a generator or a mix, which are random stages."""
         dataset = object.__new__(Dataset)
-        dataset._adopt(plan)
+        dataset._adopt(plan, Lineage.of([one._epochs.lineage for one in inputs]).then_random())
         return dataset
 
-    def _adopt(self, plan: Plan) -> None:
-        self._plan, self._epochs = plan, Epochs()
+    def _adopt(self, plan: Plan, lineage: Lineage) -> None:
+        self._plan, self._epochs = plan, Epochs(lineage)
         self._parent_rank: Rank | None = None
+        self._parent_peers: Peers | None = None
+        peers_for(plan)  # so that this rank can be seen not to read what another does
 
     @property
     def files(self) -> list[str]:
@@ -99,11 +108,16 @@ class Dataset(IterableDataset[Any]):
 
     def take(self, n: int) -> Self:
         """Keep the first `n` records over all readers, or after `batch` the first `n` steps."""
-        return self._then(Window() if n == -1 else Window(stop=whole_number("n", n)))
+        return self._then(Window() if n == -1 else cut_of(self._plan, "take", whole_number("n", n)))
 
     def skip(self, n: int) -> Self:
-        """Leave out the first `n` records over all readers, or after `batch`, `n` steps."""
-        return self._then(Window(stop=0) if n == -1 else Window(start=whole_number("n", n)))
+        """Leave out the first `n` records over all readers, or after `batch`, `n` steps.
+
+        To split a dataset, call this and `take` before `shuffle` and `filter`.
+        """
+        return self._then(
+            Window(stop=0) if n == -1 else cut_of(self._plan, "skip", whole_number("n", n))
+        )
 
     def batch(self, batch_size: int, *, drop_last: bool = False) -> Self:
         """Give each rank `batch_size` records a step.
@@ -130,27 +144,33 @@ class Dataset(IterableDataset[Any]):
             groups.append((fields if isinstance(fields, tuple) else (fields,), own))
         return self._then(Transform(tuple(groups), whole_number("seed", seed, None)))
 
-    def map(self, fn: Callable[[Any], Any]) -> Self:
-        """Apply `fn` to each example, or after `batch` to each batch, on several threads."""
-        return self._then(Map(checked_function(fn)))
+    def map(self, fn: Callable[[Any], Any], *, threads: int = 1) -> Self:
+        """Apply `fn` to each example, or after `batch` to each batch.
 
-    def random_map(self, fn: Callable[[Any, np.random.Generator], Any], *, seed: int = 0) -> Self:
+        A reader calls its functions one at a time, in order. With more `threads`, that many calls
+        of this one may run at once; its results stay in order.
+        """
+        return self._then(_map(fn, None, threads))
+
+    def random_map(
+        self, fn: Callable[[Any, np.random.Generator], Any], *, seed: int = 0, threads: int = 1
+    ) -> Self:
         """As `map`, and `fn` also gets a NumPy generator.
 
         Its draws depend on the seed, the epoch and the record (a batch's first), not the reader.
         """
-        return self._then(Map(checked_function(fn), whole_number("seed", seed, None)))
+        return self._then(_map(fn, whole_number("seed", seed, None), threads))
 
-    def filter(self, fn: Callable[[Any], Any]) -> Self:
-        """Keep the examples for which `fn` is true.
+    def filter(self, fn: Callable[[Any], Any], *, threads: int = 1) -> Self:
+        """Keep the examples for which `fn` is true. `threads` is as for `map`.
 
         From here on each reader works alone on loaded values, and the length is unknown.
         """
-        return self._flattened("filter", partial(_kept, checked_function(fn)))
+        return self._flattened("filter", partial(_kept, checked_function(fn)), threads)
 
-    def flat_map(self, fn: Callable[[Any], Iterable[Any]]) -> Self:
+    def flat_map(self, fn: Callable[[Any], Iterable[Any]], *, threads: int = 1) -> Self:
         """Replace each example by those that `fn` returns or yields. Otherwise as `filter`."""
-        return self._flattened("flat_map", partial(_listed, checked_function(fn)))
+        return self._flattened("flat_map", partial(_listed, checked_function(fn)), threads)
 
     def shard(
         self,
@@ -203,7 +223,7 @@ class Dataset(IterableDataset[Any]):
         self._epochs.set(whole_number("epoch", epoch))
 
     def __iter__(self) -> Iterator[Any]:
-        return passes.Pass(self._plan, self._reader, self._epochs)
+        return Pass(self._plan, self._reader, self._epochs, self._parent_peers)
 
     def __len__(self) -> int:
         """This rank's item count. It may index every file once."""
@@ -219,7 +239,12 @@ class Dataset(IterableDataset[Any]):
 
     def __getstate__(self) -> dict[str, Any]:
         # A spawned worker has no process group to ask.
-        return {**vars(self), "_parent_rank": plan_rank(self._plan) if is_spawning() else None}
+        spawning = is_spawning()
+        return {
+            **vars(self),
+            "_parent_rank": plan_rank(self._plan) if spawning else None,
+            "_parent_peers": peers_for(self._plan) if spawning else None,
+        }
 
     def __copy__(self) -> Self:
         twin = self._with(self._plan)
@@ -239,18 +264,19 @@ class Dataset(IterableDataset[Any]):
                 "tb.Loader(data, device=accelerator.device)"
             )
 
-    def _flattened(self, name: str, function: Callable[[Any], list[Any]]) -> Self:
-        inner = self._before_batch(name, Map(function))._plan
+    def _flattened(self, name: str, function: Callable[[Any], list[Any]], threads: int) -> Self:
+        inner = self._before_batch(name, _map(function, None, threads))._plan
         return self._with(inner.over(Flattened(inner, name)))
 
-    def _with(self, plan: Plan) -> Self:
+    def _with(self, plan: Plan, lineage: Lineage | None = None) -> Self:
         derived = object.__new__(type(self))
-        epochs = Epochs(self._epochs.chosen, self._epochs.chosen)
+        epochs = Epochs(lineage or self._epochs.lineage)
+        peers_for(plan)
         vars(derived).update(vars(self), _plan=plan, _epochs=epochs)
         return derived
 
     def _then(self, stage: Stage) -> Self:
-        return self._with(self._plan.then(stage))
+        return self._with(self._plan.then(stage), self._epochs.lineage.then(stage))
 
     def _before_batch(self, name: str, stage: Stage) -> Self:
         if self._plan.batch:
@@ -265,6 +291,10 @@ def checked_function(function: Any) -> Any:
     if not callable(function):
         raise TypeError(f"expected a function, not {function!r}")
     return function
+
+
+def _map(function: Any, seed: int | None, threads: int) -> Map:
+    return Map(checked_function(function), seed, whole_number("threads", threads, 1))
 
 
 def _kept(test: Callable[[Any], Any], example: Any) -> list[Any]:

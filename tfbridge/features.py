@@ -190,7 +190,7 @@ class _Array(Feature):
 class Raw(_Array):
     """One bytes value that holds an array's little-endian, row-major bytes."""
 
-    def __init__(self, dtype: Any, shape: ShapeLike) -> None:
+    def __init__(self, dtype: Any, shape: ShapeLike = ()) -> None:
         self._set(dtype=_dtype(dtype, "Raw", _NUMBERS), shape=_shape(shape))
 
 

@@ -139,6 +139,17 @@ def collate(examples: Sequence[Any]) -> Any:
     return _collate(examples, "example")
 
 
+def example_of(batch: Any, row: int) -> Any:
+    """Undoes `collate` for one row."""
+    if isinstance(batch, Mapping):
+        return {key: example_of(value, row) for key, value in batch.items()}
+    if isinstance(batch, tuple):
+        parts = [example_of(part, row) for part in batch]
+        return type(batch)(*parts) if hasattr(batch, "_fields") else tuple(parts)
+    value = batch[row]
+    return mark_variable(value) if isinstance(batch, Ragged) and torch.is_tensor(value) else value
+
+
 def _collate(items: Sequence[Any], name: str) -> Any:
     first = items[0]
     if isinstance(first, Mapping):

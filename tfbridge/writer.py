@@ -15,6 +15,7 @@ from torch.utils.data import get_worker_info
 
 from tfbridge.encoding import Declaration, encode_example, require_storable
 from tfbridge.errors import Error
+from tfbridge.runtime.peers import peers_of
 from tfbridge.runtime.placement import process_rank
 from tfbridge.storage import unclosed
 from tfbridge.storage.authors import Author, process_start
@@ -49,6 +50,7 @@ class TFRecordWriter:
         compression: str | None = None,
         features: Mapping[str, Declaration] | None = None,
     ) -> None:
+        peers_of()  # so that other ranks do not wait for this one, if it is refused and exits
         name = local_path(path)
         compression = choose_compression(compression, name)
         self._features = _checked_features(features)

@@ -36,8 +36,3 @@ def test_resuming_skips_and_repeats_nothing(results, run, point, done):
     for whole, resumed in zip(results(run), results(f"{run}-{point}"), strict=True):
         assert resumed["training"] == whole["training"][done:]
         assert resumed["validation"][-3:] == whole["validation"][-3:]
-
-
-def test_an_epoch_announced_too_late_is_an_error_and_not_a_repeat(results):
-    (error,) = results("unaided")
-    assert "limit_train_batches" in error

@@ -46,7 +46,7 @@ CHAINS = {
     "shuffle, repeat": lambda data, mix: mix(data).repeat(3).batch(7),
     "repeat, shuffle": lambda data, mix: mix(data.repeat(3)).batch(7),
     "batch, repeat": lambda data, mix: mix(data).batch(7).repeat(3),
-    "windows": lambda data, mix: mix(data.skip(5).take(40)).skip(3).repeat(2).take(60).batch(4),
+    "windows": lambda data, mix: mix(data.skip(5).take(40)).take(37).repeat(2).take(60).batch(4),
     "steps": lambda data, mix: mix(data).repeat().batch(5).skip(3).take(30),
     "twice": lambda data, mix: mix(mix(data)).batch(9),
 }

@@ -37,10 +37,13 @@ def test_coverage_steps_and_length(
     data = numbered(tmp_path, sizes, compression).shard(by=by, even=even)
     data = (data if shuffle is False else data.shuffle(shuffle)).repeat(repeats)
     data = data.batch(batch, drop_last=drop_last) if batch else data
-    shares = [read_as(data, rank, ranks, workers) for rank in range(ranks)]
-
     unit = batch if batch and (drop_last or batch == 1) else 0 if batch else 1
     left_out = total % (unit * (ranks if even else 1)) if unit else 0
+    if left_out and shuffle is False and not (batch and drop_last):
+        with pytest.raises(tb.Error, match=f"the last {left_out} of these records"):
+            next(iter(data.shard(rank=ranks - 1, world_size=ranks)))
+        return
+    shares = [read_as(data, rank, ranks, workers) for rank in range(ranks)]
     seen = Counter(flat(item for share in shares for item in share))
     assert seen.total() == total - left_out
     assert not seen - Counter(list(range(sum(sizes))) * repeats)
@@ -79,6 +82,23 @@ def test_the_last_two_steps_shrink_evenly(tmp_path):
     assert [items(read_as(data, rank, 2)) for rank in (0, 1)] == [[[0, 1], [3]], [[2], [4]]]
 
 
+@BOTH
+@pytest.mark.parametrize("finish", [lambda data: data, lambda data: data.batch(1)])
+def test_evaluating_one_record_at_a_time_loses_none(tmp_path, compression, finish):
+    def delivered(data, epoch=0):
+        return sorted(chained(flat(read_as(data, rank, 8, epoch=epoch)) for rank in range(8)))
+
+    data = numbered(tmp_path, [103], compression)
+    with pytest.raises(tb.Error, match=r"even=False.*drop_last=True"):
+        next(iter(finish(data).shard(rank=0, world_size=8)))
+    assert delivered(finish(data).shard(even=False)) == delivered(data.batch(2)) == [*range(103)]
+    assert len(delivered(data.batch(1, drop_last=True))) == 96
+    assert len(delivered(data.batch(1).take(12))) == len(delivered(finish(data.take(96)))) == 96
+    assert len(delivered(finish(data.repeat().take(208)))) == 208
+    shuffled = [delivered(finish(data.shuffle()), epoch) for epoch in range(8)]
+    assert ({*map(len, shuffled)}, len({*chained(shuffled)})) == ({96}, 103)
+
+
 def test_a_step_holds_the_same_records_at_any_world_size(tmp_path):
     data = numbered(tmp_path, [40, 56]).shuffle(seed=2)
     for ranks in (2, 3, 4):
@@ -89,7 +109,8 @@ def test_a_step_holds_the_same_records_at_any_world_size(tmp_path):
 @BOTH
 def test_threads_and_read_ahead_change_nothing(tmp_path, compression):
     data = numbered(tmp_path, [300, 200, 100], compression).shuffle().batch(7)
-    assert items(data.options(1, 1)) == items(data.options(5, 9)) == items(data)
+    few, many = data.options(1, 1), data.options(5, 9)
+    assert items(few) == items(many) == items(data)
 
 
 @BOTH
@@ -116,12 +137,13 @@ def test_shuffling_keeps_what_take_and_skip_chose(tmp_path, compression, buffer,
 
 @BOTH
 def test_take_and_skip_count_records_then_steps(tmp_path, compression):
-    data = numbered(tmp_path, [30, 30], compression).shuffle(8)
+    stored = numbered(tmp_path, [30, 30], compression)
+    data = stored.shuffle(8)
 
     def over_readers(chain):
         return [items(read_as(chain, rank, 2, workers=3)) for rank in (0, 1)]
 
-    assert len(set(chained(over_readers(data.skip(10).take(22))))) == 22
+    assert len(set(chained(over_readers(stored.skip(10).shuffle(8).take(22))))) == 22
     assert len(chained(over_readers(data.repeat().take(130)))) == 130
     for share in over_readers(data.batch(4).skip(2).repeat().take(20)):
         assert len(share) == 20

@@ -14,15 +14,19 @@ from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import fake_cuda
+import helpers
 import pytest
 import torch
 from fake_cuda import FakeCuda, Race, Stream
 from torch.nn.utils.rnn import pack_sequence
 from torch.utils.data import DataLoader
+from torchdata.stateful_dataloader import StatefulDataLoader
 
+import tfbridge as tb
+from tfbridge import prefetch_to_device
 from tfbridge.ragged import Ragged
 from tfbridge.runtime import device as device_module
-from tfbridge.runtime.device import Cuda, DeviceIterator, prefetch_to_device, resolve_device
+from tfbridge.runtime.device import Cuda, DeviceIterator, resolve_device
 
 PATIENCE = 60  # seconds; only a failing test waits this long
 
@@ -251,6 +255,84 @@ class TestPasses:
         next(earlier)
         assert list(batches) == list(range(6))
         assert list(earlier) == []
+
+
+class Counting:
+    """A loader whose state is a list that it changes in place."""
+
+    def __init__(self):
+        self.place, self.read_all = [0], threading.Event()
+
+    def __iter__(self):
+        while self.place[0] < 4:
+            self.place[0] += 1
+            yield self.place[0]
+        self.place[0] = 0
+        self.read_all.set()
+
+    def state_dict(self):
+        return {"place": self.place, "generator": torch.zeros(1)}
+
+    def load_state_dict(self, state):
+        self.place = state["place"]
+
+
+def as_ids(batch):
+    return batch["id"].tolist()
+
+
+class TestWhatWasReadAhead:
+    def test_a_second_loop_over_an_iterator_goes_on_from_the_first(self, device):
+        batches = prefetch_to_device((number for number in range(9)), device, prefetch=3)
+        assert [list(itertools.islice(batches, 4)), list(batches)] == [
+            [0, 1, 2, 3],
+            [4, 5, 6, 7, 8],
+        ]
+
+    def test_wrapping_an_iterator_again_is_refused_if_batches_were_dropped(self, cuda):
+        source = iter(DataLoader(range(9), batch_size=None))
+        next(iter(prefetch_to_device(source, "cuda")))
+        with pytest.raises(tb.Error, match="loop over its result again"):
+            prefetch_to_device(source, "cuda")
+
+    def test_the_state_is_that_of_the_last_batch_delivered(self, cuda):
+        loader = Counting()
+        batches = prefetch_to_device(loader, "cuda", prefetch=5)
+        assert list(itertools.islice(kept := iter(batches), 2)) == [1, 2]
+        assert loader.read_all.wait(PATIENCE)
+        state = batches.state_dict()
+        assert (state["place"], cuda.called("start_copy")) == ([2], [])
+        with pytest.raises(tb.Error, match="on what prefetch_to_device returned"):
+            loader.state_dict()
+        batches.load_state_dict(state)
+        assert (list(kept), list(batches)) == ([], [3, 4])
+        assert loader.state_dict()["place"] == batches.state_dict()["place"] == [0]
+
+    @pytest.mark.parametrize(
+        "wrap",
+        [
+            tb.Loader,
+            iter,
+            lambda data: data,
+            lambda data: StatefulDataLoader(data, None),
+            lambda data: StatefulDataLoader(data, None, num_workers=2),
+        ],
+    )
+    def test_a_checkpoint_resumes_with_the_next_batch(self, device, tmp_path, wrap):
+        data = helpers.numbered(tmp_path, [20]).batch(2).map(as_ids)
+        first, second = (prefetch_to_device(wrap(data), device, prefetch=4) for _ in range(2))
+        seen = list(itertools.islice(first, 3))
+        second.load_state_dict(first.state_dict())
+        assert seen + list(second) == list(data)
+
+    def test_a_wrapped_loaders_own_state_is_right_or_refused(self, cuda, tmp_path):
+        loader = tb.Loader(helpers.numbered(tmp_path, [20]).batch(2).map(as_ids))
+        list(itertools.islice(prefetch_to_device(loader, "cuda", prefetch=4), 3))
+        loader.load_state_dict(loader.state_dict())
+        assert next(iter(loader)) == [6, 7]
+        list(itertools.islice(prefetch_to_device((batch for batch in loader), "cuda"), 3))
+        with pytest.raises(tb.Error, match="the loader itself"):
+            loader.state_dict()
 
 
 class TestStagingThread:

@@ -11,10 +11,12 @@ from torch.utils.data import DataLoader
 
 import tfbridge as tb
 from benchmarks import soak
+from tfbridge.compat import distributed
+from tfbridge.loader.channel import Channel, Ticket
 from tfbridge.runtime.columns import leaves
 from tfbridge.runtime.device import Cuda, copy_stream
+from tfbridge.runtime.peers import Peers
 from tfbridge.runtime.tensor_tree import replace_tensors
-from tfbridge.runtime.vote import Ballot, vote
 
 pytestmark = pytest.mark.gpu
 
@@ -148,10 +150,15 @@ def test_a_dataloader_can_pin_every_field(gpu, records, num_workers):
     assert_same(list(tb.prefetch_to_device(batches, gpu)), expected, gpu)
 
 
-def test_a_vote_runs_on_nccl(tmp_path, monkeypatch):
+def test_ranks_can_vote_beside_nccl_without_the_gpu(gpu, tmp_path, monkeypatch):
     monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     dist.init_process_group("nccl", (tmp_path / "store").as_uri(), world_size=1, rank=0)
     try:
-        assert [vote(ballot, None) for ballot in Ballot] == list(Ballot)
+        peers = Peers(dist.group.WORLD, distributed.store_of(dist.group.WORLD))
+        before = distributed.collectives_entered(dist.group.WORLD)
+        channel = Channel(peers, Ticket(peers, "test").wait(bool), tuple)
+        assert channel.tell([[3, 4]]) == [[3, 4]]
+        assert distributed.collectives_entered(dist.group.WORLD) == before
     finally:
         dist.destroy_process_group()

@@ -3,10 +3,12 @@
 import json
 from collections import Counter
 
+import pytest
 from helpers import chained, numbered
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
+import tfbridge as tb
 from tfbridge.order.deal import Reader
 from tfbridge.runtime.passes import Running
 
@@ -37,9 +39,21 @@ def dealt(records, ranks, size, drop_last):
 
 
 def built(data, stages):
+    """Leaves out each skip that would follow a shuffle of records, once it has been refused."""
+    is_shuffled = False
     for name, n in stages:
-        data = getattr(data, name)(n)
+        is_shuffled |= name == "shuffle"
+        if name == "skip" and n and is_shuffled:
+            with pytest.raises(ValueError, match="skip cannot follow shuffle"):
+                data.skip(n)
+        else:
+            data = getattr(data, name)(n)
     return data
+
+
+def allowed(stages):
+    first = next((at for at, (name, _) in enumerate(stages) if name == "shuffle"), len(stages))
+    return [one for at, one in enumerate(stages) if at < first or one[0] != "skip"]
 
 
 def run(data, rank, ranks, workers, marks=None, first=0):
@@ -75,15 +89,19 @@ def ids(items):
 def test_counted_chains(
     tmp_path, sizes, compression, before, batch, drop_last, after, ranks, workers, stop, other
 ):
-    records = applied(before, list(range(sum(sizes))))
+    records = applied(allowed(before), list(range(sum(sizes))))
     assume(len(records) >= ranks)
     after, drop_last = (after, drop_last) if batch else ([], False)
     steps = applied(after, dealt(records, ranks, batch or 1, drop_last))
     unbatched = built(numbered(tmp_path, sizes, compression), before).options(threads=1)
     data = built(unbatched.batch(batch, drop_last=drop_last), after) if batch else unbatched
+    names = [name for name, _ in allowed(before)]
+    if (batch or 1) == 1 and not drop_last and "shuffle" not in names and len(records) % ranks:
+        assume(not after)
+        with pytest.raises(tb.Error, match="cannot share the last"):
+            run(data, 0, ranks, workers)
+        return
     shares = [run(data, rank, ranks, workers) for rank in range(ranks)]
-
-    names = [name for name, _ in before]
     for rank, share in enumerate(shares):
         assert len(data.shard(rank=rank, world_size=ranks)) == len(steps)
         assert list(map(len, ids(share))) == [len(step[rank]) for step in steps]
@@ -143,6 +161,13 @@ def test_chains_whose_counts_are_unknown(
     stages = [*before, ("flat_map", copies), *stages]
     data = built(numbered(tmp_path, sizes, compression), stages).options(threads=1)
     data = (data.batch(batch) if batch else data).repeat(repeats)
+    stages = allowed(stages)
+    if ranks * workers > 1 and any(name == "skip" and n for name, n in stages):
+        # A later take(0) keeps the skip from ever being read.
+        assume(("take", 0) not in stages)
+        with pytest.raises(tb.Error, match="skip cannot split"):
+            run(data, 0, ranks, workers)
+        return
     shares = [run(data, rank, ranks, workers) for rank in range(ranks)]
     if not any(name in ("take", "skip") for name, _ in stages):
         expected = list(range(sum(sizes)))

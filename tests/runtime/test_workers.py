@@ -23,7 +23,7 @@ import tfbridge as tb
 def bulky(shard):
     """Each example is sent by value and overfills a socket, so workers wait in mid-message."""
     while True:
-        yield {"process": os.getpid(), "bulk": bytes(1 << 20)}
+        yield {"process": os.getpid(), "reader": shard.index, "bulk": bytes(1 << 20)}
 
 
 @pytest.mark.parametrize("workers", [1, 2])
@@ -225,7 +225,7 @@ TRAINER = """
 import multiprocessing, os, sys, time, tfbridge as tb
 
 def stuck(shard):
-    yield {"process": os.getpid()}
+    yield {"process": os.getpid(), "reader": shard.index}
     time.sleep(600)
 
 if __name__ == "__main__":

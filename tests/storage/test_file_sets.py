@@ -7,7 +7,6 @@ import re
 import resource
 import shlex
 import signal
-import subprocess
 from pathlib import Path
 
 import psutil
@@ -305,15 +304,15 @@ def test_salvage_needs_no_descriptor_for_each_folder():
     assert outcome("out") == [b"x"] * 150
 
 
-def test_another_shard_count_of_one_name_is_refused_until_the_old_set_is_removed():
+def test_a_pattern_that_matches_two_shard_counts_of_one_name_is_refused():
     write("my data/t@3.rec", OLD)
-    write("my data/t@2.other", OLD)
-    with pytest.raises(tb.Error, match="a set of 3 shards has this name too") as caught:
-        write("my data/t@2.rec", NEW)
-    assert outcome("my data/*.rec") == OLD
-    subprocess.run(re.search(r"`(.*?)`", str(caught.value))[1], shell=True, check=True)
+    write("my data/t@3.other", OLD)
     write("my data/t@2.rec", NEW)
-    assert (outcome("my data/*.rec"), outcome("my data/*.other")) == (NEW, OLD)
+    for pattern in ("my data/*.rec", "my data"):
+        with pytest.raises(tb.Error, match="two sets of shards") as caught:
+            tb.TFRecordDataset(pattern, parse=False)
+    advised = re.findall(r"'(my data/t@.*?)'", str(caught.value))
+    assert [*map(outcome, advised), outcome("my data/*.other")] == [NEW, OLD, OLD]
 
 
 def test_the_first_stored_form_is_read_and_a_later_one_refused():

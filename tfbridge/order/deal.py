@@ -71,6 +71,15 @@ class Share:
         return Share(self.reader, among)
 
 
+def lost_tail(records: int, ranks: int) -> Error:
+    return Error(
+        f"{ranks} ranks cannot share the last {records} of these records one at a time, and "
+        "without a shuffle the same ones would be left out in every epoch. Use batches of 2 or "
+        "more; or .shard(even=False) if ranks need not stay in step, as in evaluation; or "
+        ".batch(1, drop_last=True) to leave them out"
+    )
+
+
 @dataclass(frozen=True)
 class Deal:
     """Cuts an order into steps, and a step into one batch for each rank."""
@@ -96,6 +105,13 @@ class Deal:
                 f"{records} records cannot give each of {ranks} ranks a step; use more data, or "
                 ".shard(even=False) if ranks need not stay in step"
             )
+
+    def check_tail(self, records: int, dealt: int, steps: int) -> None:
+        """With batches of one, refuse to come to the end of `records` and leave some out."""
+        self.check_enough(records)
+        ranks = self.reader.world_size
+        if (left := max(records - dealt, 0) % ranks) and steps > records // ranks:
+            raise lost_tail(left, ranks)
 
     def step_size(self, left: int) -> int:
         """How many records the next step takes over all ranks; 0 ends the pass."""

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from typing import Protocol
 
 import numpy as np
 
+from tfbridge.forks import cached_property
 from tfbridge.order.deal import Reader, Share, even_part
 from tfbridge.order.interleave import interleave
 from tfbridge.order.random import epoch_pair

@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import itertools
-import logging
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Protocol, TypeAlias
 
 from tfbridge.order import shuffle
 from tfbridge.order.deal import ENDLESS, Share, even_part
 from tfbridge.order.refs import Blocks, Computed, Cursor, Integers, Refs
 
-_EPOCHS_IN_ENDLESS_PASS = 2**32
-_EPOCH_LIMIT = 2**62
+EPOCHS_IN_ENDLESS_PASS = 2**32
+EPOCH_LIMIT = 2**62
 _EMPTY_EPOCHS = 50
+
+# Told whether a reader fell short of its part of a `take`, and how to see if it has more.
+Settle: TypeAlias = Callable[[bool, Callable[[], object]], None]
 
 
 class Order(Protocol):
@@ -34,9 +36,9 @@ def patience(count: int | None, equal_epochs: bool) -> int:
 
 def repeat_epochs(count: int | None, epoch: int) -> Iterator[int]:
     """The epochs that one pass over `repeat(count)` runs."""
-    first = epoch * (_EPOCHS_IN_ENDLESS_PASS if count is None else count)
+    first = epoch * (EPOCHS_IN_ENDLESS_PASS if count is None else count)
     rounds = itertools.count() if count is None else range(count)
-    return ((first + done) % _EPOCH_LIMIT for done in rounds)
+    return ((first + done) % EPOCH_LIMIT for done in rounds)
 
 
 @dataclass(frozen=True)
@@ -135,7 +137,7 @@ class Window:
 class Windowed:
     upstream: Order
     window: Window
-    divided: bool = False  # whether this is one reader's part of a larger window
+    settle: Settle | None = None  # given if this is one reader's part of a larger window
 
     def length(self) -> int:
         return self.window.clip(self.upstream.length())[1]
@@ -152,7 +154,5 @@ class Windowed:
         for block in cursor.stream(size):
             size -= len(block)
             yield block
-        if self.divided and 0 < size < ENDLESS // 2**64:
-            logging.getLogger("tfbridge").warning(
-                "take() is divided evenly among readers, and this one ran out %d short", size
-            )
+        if self.settle:
+            self.settle(size > 0, lambda: cursor.available(1))

@@ -14,7 +14,7 @@ from typing import Protocol, TypeAlias
 import numpy as np
 
 from tfbridge.order.deal import ENDLESS, Deal, Share
-from tfbridge.order.records import Order, Repeated, Window, patience, repeat_epochs
+from tfbridge.order.records import Order, Repeated, Settle, Window, patience, repeat_epochs
 from tfbridge.order.refs import Block, Blocks, Cursor, Refs, concatenate, gather
 
 Mark: TypeAlias = Sequence[int]  # empty at the start
@@ -41,6 +41,8 @@ class Batches:
     by_files: bool
     # Shown what a resumed pass is about to skip, so that finished files need not be read.
     rehearse: Callable[[Callable[[], Blocks]], None]
+    # Given if the order ends alike in each epoch: how many steps later stages take of it.
+    fixed_order_steps: int | None = None
 
     def length(self) -> int:
         return self.deal.steps(self.order.length())
@@ -92,6 +94,8 @@ class Batches:
     def _open(self, epoch: int, first_worker: int, dealt: int) -> tuple[Cursor, int | None]:
         """A cursor past what has been dealt; and, if it reads this reader's own run, the total."""
         deal, order = self.deal, self.order
+        if self.fixed_order_steps is not None:
+            deal.check_tail(order.length(), dealt, self.fixed_order_steps)
         share: Share | None = None
         total, passed = None, dealt
         if self.by_files:
@@ -139,6 +143,7 @@ class WindowedSteps:
 
     upstream: Steps
     window: Window
+    settle: Settle | None = None  # given if other readers have parts of their own
 
     def length(self) -> int:
         return self.window.clip(self.upstream.length())[1]
@@ -146,9 +151,12 @@ class WindowedSteps:
     def steps(self, epoch: int, first: int, mark: Mark) -> Iterator[Step]:
         read, *inner_mark = mark or (0,)
         steps = self.upstream.steps(epoch, first - self.window.start, inner_mark)
-        for place, (blocks, reached) in zip(range(read, self.window.stop), steps, strict=False):
-            if place >= self.window.start:
-                yield blocks, (place + 1, *reached)
+        for _, (blocks, reached) in zip(range(read, self.window.stop), steps, strict=False):
+            read += 1
+            if read > self.window.start:
+                yield blocks, (read, *reached)
+        if self.settle:
+            self.settle(read < self.window.stop, lambda: next(steps, None))
 
 
 def own_batches(steps: Steps, epoch: int, mark: Mark) -> Iterator[tuple[Refs, list[Mark]]]:

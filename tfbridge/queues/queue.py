@@ -100,7 +100,7 @@ class Queue(IterableDataset[Any]):
 
     def dataset(self) -> Dataset:
         """The elements as a `tb.Dataset`, for `batch`, `map` and `tb.Loader`, to be read once."""
-        return Dataset._of(Plan(Generated(partial(self._for_reader, count()))))
+        return Dataset._of(Plan(Generated(partial(self._for_reader, count()), sharded=False)))
 
     def __iter__(self) -> Iterator[Any]:
         """Dequeue until the queue is closed and empty."""

@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 from tfbridge.errors import Error
+from tfbridge.forks import Working
 from tfbridge.order.deal import Reader
 from tfbridge.order.files import TO_END, numbered
 from tfbridge.order.records import Passed
@@ -50,7 +51,8 @@ class OpenCatalog:
         if self._counts[file] == _UNCOUNTED:
             self._monitor.check_cancelled()
             try:
-                self._counts[file] = self.source.count(file)
+                with Working():
+                    self._counts[file] = self.source.count(file)
             except Error as error:
                 # Every reader meets this, and one reports it.
                 self._pass_over(error, count=self._reader.index == 0)

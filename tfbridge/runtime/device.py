@@ -6,32 +6,22 @@ import functools
 import threading
 import warnings
 import weakref
-from collections.abc import Iterable, Iterator, Sized
+from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from queue import SimpleQueue
-from typing import Any, Generic, NamedTuple, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
 
 from tfbridge.errors import whole_number
+from tfbridge.forks import Owner
 from tfbridge.runtime.tensor_tree import replace_tensors
 
 T = TypeVar("T")
 
 # Python cannot interrupt a thread, so a source that hangs must not hang Ctrl-C as well.
 _SHUTDOWN_SECONDS = 10.0
-
-
-def prefetch_to_device(
-    iterable: Iterable[T], device: torch.device | str | int, prefetch: int = 2
-) -> DeviceIterable[T]:
-    """Yield the batches of any loader, in order, with their tensors on `device`.
-
-    On CUDA a background thread reads, pins and copies up to `prefetch` batches ahead. On other
-    devices each batch is moved when it is asked for. The result can be iterated again, and has a
-    length, if `iterable` does. Ending a pass early closes the source's iterator.
-    """
-    return DeviceIterable(iterable, device, prefetch)
+THREAD_NAME = "tfbridge-device"
 
 
 def resolve_device(device: torch.device | str | int) -> torch.device:
@@ -69,33 +59,6 @@ def _resolve_cuda(device: torch.device) -> torch.device:
     return device
 
 
-class DeviceIterable(Generic[T]):
-    """What `prefetch_to_device` returns."""
-
-    def __init__(
-        self, iterable: Iterable[T], device: torch.device | str | int, prefetch: int
-    ) -> None:
-        self._iterable = iterable
-        self._device = resolve_device(device)
-        self._prefetch = whole_number("prefetch", prefetch, minimum=1)
-        self._passes: weakref.WeakSet[DeviceIterator[T]] = weakref.WeakSet()
-
-    def __iter__(self) -> DeviceIterator[T]:
-        if getattr(self._iterable, "persistent_workers", False):
-            # Such a DataLoader rewinds its only iterator, which an earlier pass may be reading.
-            for earlier in list(self._passes):
-                earlier.close()
-        batches = DeviceIterator(iter(self._iterable), self._device, self._prefetch)
-        self._passes.add(batches)
-        return batches
-
-    def __len__(self) -> int:
-        return len(cast(Sized, self._iterable))
-
-    def __bool__(self) -> bool:
-        return True
-
-
 class DeviceIterator(Iterator[T]):
     """One pass over `iterator`, which it owns and closes. Nothing is read before the first `next`.
 
@@ -118,6 +81,7 @@ class DeviceIterator(Iterator[T]):
     def __next__(self) -> T:
         if not self._finalizer.alive:
             raise StopIteration
+        self._mover.check_process()
         try:
             return cast(T, self._mover.take())
         except BaseException:
@@ -191,6 +155,9 @@ class _PlainMover:
         self._source = source
         self._device = device
 
+    def check_process(self) -> None:
+        """It has no thread, so that is up to the source."""
+
     def take(self) -> Any:
         return replace_tensors(lambda tensor: tensor.to(self._device), next(self._source))
 
@@ -221,8 +188,11 @@ class _Prefetcher:
         self._free_slots: SimpleQueue[None] = SimpleQueue()
         for _ in range(prefetch):
             self._free_slots.put(None)
-        self._closed = False
-        self._thread = threading.Thread(target=self._run, name="tfbridge-device", daemon=True)
+        self._closed, self._owner = False, Owner()
+        self._thread = threading.Thread(target=self._run, name=THREAD_NAME, daemon=True)
+
+    def check_process(self) -> None:
+        self._owner.check()
 
     def take(self) -> Any:
         if self._thread.ident is None:
@@ -242,6 +212,8 @@ class _Prefetcher:
         return staged.batch
 
     def close(self) -> None:
+        if not self._owner.is_here():
+            return
         self._closed = True
         self._free_slots.put(None)
         if self._thread.ident is None:

@@ -1,123 +1,58 @@
 """Counts a dataset's passes, whichever processes read them.
 
 A DataLoader iterates its workers' copies of a dataset, never the parent's, and does not tell
-them which pass it is. So the counts live in one small anonymous file that child processes
-inherit, and the workers of a pass meet there to agree on its epoch.
+them which pass it is. So the counts live in the ledger, where the workers of a pass meet to agree
+on its epoch.
 """
 
 from __future__ import annotations
 
-import fcntl
-import json
 import multiprocessing
-import os
-import tempfile
-import threading
-import uuid
-import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
-from multiprocessing.context import get_spawning_popen
-from multiprocessing.reduction import DupFd
 from typing import Any
 
 from torch.utils.data import get_worker_info
 
+from tfbridge.runtime.cuts import Outcome
+from tfbridge.runtime.ledger import Ledger, is_spawning, own_key
+from tfbridge.runtime.lineage import Lineage, Start
+from tfbridge.runtime.placement import Rank
+from tfbridge.runtime.state import Position
+
 _UNFINISHED_PASSES_KEPT = 1024
-_MOST_RETIRED = 256
-
-
-def is_spawning() -> bool:
-    """Whether the pickling in progress is for a child process that is being started."""
-    return get_spawning_popen() is not None
-
-
-class _Ledger:
-    """A JSON object shared with child processes."""
-
-    _own: _Ledger | None = None
-    _threads = threading.RLock()  # file locks only keep other processes out
-
-    def __init__(self, descriptor: int) -> None:
-        self._descriptor = descriptor
-        self._retired: list[str] = []
-
-    @classmethod
-    def get(cls) -> _Ledger:
-        with cls._threads:
-            if cls._own is None and hasattr(os, "memfd_create"):
-                cls._own = _Ledger(os.memfd_create("tfbridge-epochs"))
-            elif cls._own is None:
-                with tempfile.TemporaryFile() as file:
-                    cls._own = _Ledger(os.dup(file.fileno()))
-            return cls._own
-
-    @classmethod
-    def after_fork(cls) -> None:
-        cls._threads = threading.RLock()
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _inherit, (DupFd(self._descriptor),)
-
-    def forget_with(self, owner: object, name: str) -> None:
-        """Drop this process's entry for `name` at some edit after `owner` has been collected."""
-        weakref.finalize(owner, self._retire, name)
-        if len(self._retired) > _MOST_RETIRED:  # a Loader makes no edits of its own
-            with self.edit():
-                pass
-
-    def _retire(self, name: str) -> None:
-        self._retired.append(f"{name} {os.getpid()}")
-
-    @contextmanager
-    def edit(self) -> Iterator[dict[str, Any]]:
-        with self._threads:
-            fcntl.lockf(self._descriptor, fcntl.LOCK_EX)
-            try:
-                stored = os.pread(self._descriptor, os.fstat(self._descriptor).st_size, 0)
-                entries = json.loads(stored or b"{}")
-                while self._retired:
-                    entries.pop(self._retired.pop(), None)
-                yield entries
-                # One write, padded over the old text, so that being killed cannot tear it.
-                os.pwrite(self._descriptor, json.dumps(entries).encode().ljust(len(stored)), 0)
-            finally:
-                fcntl.lockf(self._descriptor, fcntl.LOCK_UN)
-
-
-os.register_at_fork(after_in_child=_Ledger.after_fork)
-
-
-def _inherit(handle: Any) -> _Ledger:
-    return _Ledger(handle.detach())
 
 
 class Epochs:
     """One dataset's counter. A copy, or another rank that inherits it, counts on alone."""
 
-    def __init__(self, first: int = 0, chosen: int = 0, times_chosen: int = 0) -> None:
-        self.chosen = chosen
-        """The last `set`, for Loaders and derived datasets to follow."""
+    def __init__(self, lineage: Lineage, start: Start | None = None, times_chosen: int = 0) -> None:
+        self.lineage = lineage
         self.times_chosen = times_chosen
-        self._first = first  # for a training process with no entry yet
-        self._name = uuid.uuid4().hex
-        self._ledger = _Ledger.get()
-        self._ledger.forget_with(self, self._name)
+        """Lets Loaders follow `set`."""
+        self._start = start or lineage.start()  # for a training process with no entry yet
+        self._ledger = Ledger.get()
+        self._name = self._ledger.name_for(self)
         self._worker_passes = 0
         self._worker_next: int | None = None
+        self._is_first = True
+        self._given_back: Position | None = None
+        self._peeks = 0
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        self._first = self.peek()
+        with self._entry() as entry:
+            if entry["next"] is not None:
+                self._start = Start(entry["next"], {})
         if is_spawning():
             return super().__reduce_ex__(protocol)
-        return Epochs, (self._first, self.chosen, self.times_chosen)
+        return Epochs, (self.lineage, self._start, self.times_chosen)
 
-    def peek(self) -> int:
+    def upcoming(self, rank: Rank) -> Position:
         with self._entry() as entry:
-            return int(entry["next"])
+            return self._next(entry, rank)
 
     def set(self, epoch: int) -> None:
-        self.chosen = epoch
+        self.lineage = self.lineage.restarted(epoch)
         self.times_chosen += 1
         if get_worker_info():
             # Each worker makes this call at its own time, so the ledger cannot serve them.
@@ -128,19 +63,47 @@ class Epochs:
     def resume_at(self, epoch: int) -> None:
         """Make `epoch` the next pass's."""
         with self._entry() as entry:
-            entry["next"] = self._first = epoch
+            self._move(entry, epoch)
+        self._is_first = True
 
-    def begin(self) -> int:
-        """The epoch of the pass that starts now."""
-        worker = get_worker_info()
+    def begin(self, rank: Rank) -> tuple[Position, bool]:
+        """Where the pass that starts now starts, and whether it may be given back."""
+        worker, nested = get_worker_info(), self.lineage.nested_epoch()
+        if nested is not None:
+            return Position(nested), False
         if self._worker_next is not None:
             self._worker_next += 1
-            return self._worker_next - 1
+            return Position(self._worker_next - 1), False
         with self._entry() as entry:
+            position = self._next(entry, rank)
             if worker:
-                return self._join(entry, worker.id, worker.num_workers, worker.seed - worker.id)
-            entry["next"] = self._first = int(entry["next"]) + 1
-            return self._first - 1
+                entry.update(next=position.epoch, marks=[])
+                seed = worker.seed - worker.id
+                return Position(self._join(entry, worker.id, worker.num_workers, seed)), False
+            self._move(entry, position.epoch + 1)
+        was_first, self._is_first = self._is_first, False
+        return position, was_first
+
+    def give_back(self, position: Position) -> None:
+        """Undo a peek. The garbage collector may call this in the middle of an edit."""
+        self._given_back, self._peeks = position, self._peeks + 1
+
+    def pooled(self, epoch: int, workers: int, outcome: Outcome) -> Outcome:
+        """One worker's outcome with those that its siblings have had in this pass."""
+        with self._entry() as entry:
+            if entry.get("takes", [None])[0] == [epoch, workers]:
+                outcome = outcome.merged(Outcome(*entry["takes"][1]))
+            entry["takes"] = [[epoch, workers], outcome]
+        return outcome
+
+    def _next(self, entry: dict[str, Any], rank: Rank) -> Position:
+        if entry["next"] is None:
+            return Position(self._start.of(rank))
+        return Position(entry["next"], entry.get("marks", []))
+
+    def _move(self, entry: dict[str, Any], epoch: int) -> None:
+        self._start = Start(epoch, {})
+        entry.update(next=epoch, marks=[])
 
     def _join(self, entry: dict[str, Any], worker: int, workers: int, seed: int) -> int:
         """Join the pass that a sibling worker began, or begin it."""
@@ -164,7 +127,11 @@ class Epochs:
 
     @contextmanager
     def _entry(self) -> Iterator[dict[str, Any]]:
-        parent = multiprocessing.parent_process() if get_worker_info() else None
-        trainer = parent.pid if parent else os.getpid()
         with self._ledger.edit() as entries:
-            yield entries.setdefault(f"{self._name} {trainer}", {"next": self._first, "passes": []})
+            entry = entries.setdefault(own_key(self._name), {"next": None, "passes": []})
+            peeked, self._given_back = self._given_back, None
+            # Forked workers inherit the peek too, and only the first to come here may undo it.
+            if peeked and entry["next"] == peeked.epoch + 1 and entry.get("peeks") != self._peeks:
+                self._move(entry, peeked.epoch)
+                entry.update(marks=peeked.marks, peeks=self._peeks)
+            yield entry

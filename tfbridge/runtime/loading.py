@@ -5,15 +5,16 @@ from __future__ import annotations
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, Protocol, TypeVar, runtime_checkable
+from typing import Any, NamedTuple, Protocol, TypeVar, runtime_checkable
 
 import numpy as np
 
 from tfbridge.errors import Error, RowError
 from tfbridge.order.random import record_words
-from tfbridge.order.refs import Refs
+from tfbridge.order.refs import Integers, Refs
 from tfbridge.ragged import collate
 from tfbridge.runtime.columns import Blaming, Columns, as_batch, as_examples, resolved
+from tfbridge.runtime.copying import copied
 from tfbridge.runtime.memory import Memory
 from tfbridge.runtime.monitor import Monitor
 from tfbridge.runtime.plan import Batch, Map, Plan, Stage, Transform
@@ -24,10 +25,12 @@ from tfbridge.runtime.transforms import (
     transform_batch,
     transform_examples,
 )
+from tfbridge.runtime.turns import Turn, is_in_order
 from tfbridge.runtime.values import size_of
 from tfbridge.storage.files import DataFile
 
 Value = TypeVar("Value")
+Numbered = tuple[int, Map | Transform]  # with its stream of random draws
 
 # Unbatched records are loaded in groups, which end at the first of these limits.
 _GROUP_SECONDS = 0.05
@@ -43,6 +46,13 @@ class Sliced(Protocol):
     def first_record(self, file: int) -> int: ...
 
 
+class Unfinished(NamedTuple):
+    """A batch before the stages that follow `batch`, so that its rows can join other batches."""
+
+    batch: Any
+    table: Integers  # of its references
+
+
 @dataclass(slots=True)
 class Loaded:
     """One batch, or several single examples. None stands for an item whose records were skipped.
@@ -55,6 +65,7 @@ class Loaded:
     examples: int = 1  # in each item
     error: BaseException | None = None
     size: int = 0  # of single examples before any map, in bytes
+    unfinished: Unfinished | None = None
 
 
 class Loading:
@@ -66,7 +77,7 @@ class Loading:
     def __init__(
         self,
         plan: Plan,
-        source: Source | Callable[[Refs], Loaded],
+        source: Source | Callable[[Refs, Turn], Loaded],
         memory: Memory,
         monitor: Monitor,
     ) -> None:
@@ -75,9 +86,10 @@ class Loading:
         self._fetch = None if isinstance(source, Source) else source
         self._files = plan.files
         self._fused: list[FusedTransform] = []
-        self._per_example: list[tuple[int, Map | Transform]] = []
-        self._per_batch: list[tuple[int, Map | Transform]] = []
-        batched, stream = False, _random_stages(plan.inputs)
+        self._per_example: list[Numbered] = []
+        self._per_batch: list[Numbered] = []
+        batched = False
+        stream = sum(_is_random(stage) for inner in plan.inputs for stage in inner.all_stages)
         for stage in plan.stages:
             batched |= isinstance(stage, Batch)
             fusable = isinstance(source, Source) and not self._per_example and not self._per_batch
@@ -86,12 +98,13 @@ class Loading:
             elif isinstance(stage, Map | Transform):
                 (self._per_batch if batched else self._per_example).append((stream, stage))
             stream += _is_random(stage)
+        self._runs = _runs(self._per_example)
         # Arrays that are split into examples first are not the ones that get delivered.
         self._memory = memory if plan.batch and not self._per_example else Memory()
         self._delivered = memory
         self.group_size = 1
 
-    def batch(self, refs: Refs) -> Loaded:
+    def batch(self, refs: Refs, turn: Turn, keep_unfinished: bool = False) -> Loaded:
         if self._fetch is None:
             loaded = Loaded([None])
             refs, columns = self._sound_columns(refs, loaded)
@@ -99,7 +112,7 @@ class Loading:
                 as_examples(columns, len(refs), self._memory) if self._per_example else None
             )
         else:
-            loaded = self._fetch(refs)
+            loaded = self._fetch(refs, turn)
             by_example = [example for example in loaded.items if example is not None]
             refs = refs.gather(np.flatnonzero([example is not None for example in loaded.items]))
         if not len(refs):
@@ -107,19 +120,30 @@ class Loading:
         if by_example is None:
             batch = self._placed(refs, lambda: as_batch(columns, self._memory))
         else:
-            batch = self._collated(by_example, refs)
-        for stream, stage in self._per_batch:
-            batch = self._batch_stage(stream, stage, batch, refs, self._delivered)
-        return Loaded([batch], loaded.skipped, len(refs))
+            batch = self._collated(by_example, refs, turn)
+        unfinished = Unfinished(copied(batch), refs.table) if keep_unfinished else None
+        batch = self.finished(batch, refs, turn) if self._per_batch else batch
+        return Loaded([batch], loaded.skipped, len(refs), unfinished=unfinished)
 
-    def examples(self, refs: Refs) -> Loaded:
-        began = time.perf_counter()
+    def finished(self, batch: Any, refs: Refs, turn: Turn) -> Any:
+        """A batch after the stages that follow `batch`."""
+        for stream, stage in self._per_batch:
+            with turn.running(stage):
+                batch = self._batch_stage(stream, stage, batch, refs)
+        return batch
+
+    def examples(self, refs: Refs, turn: Turn) -> Loaded:
+        began, waited = time.perf_counter(), turn.waited
         loaded = Loaded([])
         try:
-            self._add_examples(refs, loaded)
+            self._add_examples(refs, loaded, turn)
         except Exception as error:
             loaded.error = error
-        fitting = len(refs) * _GROUP_SECONDS / max(time.perf_counter() - began, 1e-6)
+        for run in self._runs:
+            self._change_each(run, refs, loaded, turn)
+        turn.release()
+        seconds = time.perf_counter() - began - (turn.waited - waited)
+        fitting = len(refs) * _GROUP_SECONDS / max(seconds, 1e-6)
         # A map may make its examples larger, or keep what it was given out of sight.
         first = next((item for item in loaded.items if item is not None), None)
         size = max(loaded.size, len(refs) * size_of(first), 1)
@@ -127,10 +151,10 @@ class Loading:
         self.group_size = max(1, min(int(fitting), 2 * self.group_size, _LARGEST_GROUP))
         return loaded
 
-    def _add_examples(self, refs: Refs, loaded: Loaded) -> None:
+    def _add_examples(self, refs: Refs, loaded: Loaded, turn: Turn) -> None:
         examples: list[Any]
         if self._fetch is not None:
-            fetched = self._fetch(refs)
+            fetched = self._fetch(refs, turn)
             examples, loaded.skipped = fetched.items, fetched.skipped
             loaded.size += fetched.size or len(refs) * size_of(examples[0])
         else:
@@ -141,17 +165,23 @@ class Loading:
             except Error as error:
                 if len(refs) > 1:
                     for row in range(len(refs)):
-                        self._add_examples(refs.slice(row, row + 1), loaded)
+                        self._add_examples(refs.slice(row, row + 1), loaded, turn)
                     return
                 self._pass_over(error, loaded)
                 examples = [None]
-        if not self._per_example:
-            loaded.items += examples
-            return
-        for row, example in enumerate(examples):
-            loaded.items += (
-                [None] if example is None else self._mapped([example], refs.slice(row, row + 1))
-            )
+        loaded.items += examples
+
+    def _change_each(self, run: list[Numbered], refs: Refs, loaded: Loaded, turn: Turn) -> None:
+        """An error cuts the examples off at its own."""
+        examples, row = loaded.items, 0
+        try:
+            with turn.running(run[0][1]):
+                for row, example in enumerate(examples):
+                    if example is not None:
+                        (examples[row],) = self._changed(run, [example], refs.slice(row, row + 1))
+        except Exception as error:
+            loaded.error = error
+            del examples[row:]
 
     def _sound_columns(self, refs: Refs, loaded: Loaded) -> tuple[Refs, Columns]:
         """The records that load, and their columns. After a fault, each is tried alone."""
@@ -197,35 +227,38 @@ class Loading:
             columns["key"] = source.keys(refs)
         return columns
 
-    def _collated(self, examples: list[Any], refs: Refs) -> Any:
-        if not self._per_example:
-            return collate(examples)
-        *earlier, (stream, last) = self._per_example
-        for stage in earlier:
-            examples = self._example_stage(*stage, examples, refs)
-        if isinstance(last, Transform) and only_decodes(last, examples):
-            # Decoding straight into the batch saves a copy of every image.
-            return self._batch_stage(stream, last, collate(examples), refs, self._delivered)
-        return collate(self._example_stage(stream, last, examples, refs))
+    def _collated(self, examples: list[Any], refs: Refs, turn: Turn) -> Any:
+        for run in self._runs:
+            stream, stage = run[0]
+            with turn.running(stage):
+                last = run is self._runs[-1]
+                if last and isinstance(stage, Transform) and only_decodes(stage, examples):
+                    # Decoding straight into the batch saves a copy of every image.
+                    return self._batch_stage(stream, stage, collate(examples), refs)
+                examples = self._changed(run, examples, refs)
+        if not (self._per_batch and is_in_order(self._per_batch[0][1])):
+            turn.release()
+        return collate(examples)
 
-    def _mapped(self, examples: list[Any], refs: Refs) -> list[Any]:
-        for stream, stage in self._per_example:
-            examples = self._example_stage(stream, stage, examples, refs)
-        return examples
+    def _changed(self, run: list[Numbered], examples: list[Any], refs: Refs) -> list[Any]:
+        first_stream, first = run[0]
+        if isinstance(first, Transform):
+            return self._placed(
+                refs, lambda: transform_examples(first, first_stream, examples, refs)
+            )
+        changed = []
+        for row, example in enumerate(examples):
+            for stream, stage in run:
+                assert isinstance(stage, Map)
+                example = self._call(stage, stream, example, refs, row)
+            changed.append(example)
+        return changed
 
-    def _example_stage(
-        self, stream: int, stage: Map | Transform, examples: list[Any], refs: Refs
-    ) -> list[Any]:
-        if isinstance(stage, Transform):
-            return self._placed(refs, lambda: transform_examples(stage, stream, examples, refs))
-        return [self._call(stage, stream, item, refs, row) for row, item in enumerate(examples)]
-
-    def _batch_stage(
-        self, stream: int, stage: Map | Transform, batch: Any, refs: Refs, memory: Memory
-    ) -> Any:
-        if isinstance(stage, Transform):
-            return self._placed(refs, lambda: transform_batch(stage, stream, batch, refs, memory))
-        return self._call(stage, stream, batch, refs, 0)
+    def _batch_stage(self, stream: int, stage: Map | Transform, batch: Any, refs: Refs) -> Any:
+        if isinstance(stage, Map):
+            return self._call(stage, stream, batch, refs, 0)
+        memory = self._delivered
+        return self._placed(refs, lambda: transform_batch(stage, stream, batch, refs, memory))
 
     def _call(self, stage: Map, stream: int, value: Any, refs: Refs, row: int) -> Any:
         self._monitor.check_cancelled()
@@ -272,9 +305,17 @@ class Loading:
         raise placed
 
 
+def _runs(stages: list[Numbered]) -> list[list[Numbered]]:
+    """Neighbouring functions that run in order go together, so that they are called as a plain
+    loop would call them. Any other stage stands alone."""
+    runs: list[list[Numbered]] = []
+    for one in stages:
+        if runs and is_in_order(runs[-1][-1][1]) and is_in_order(one[1]):
+            runs[-1].append(one)
+        else:
+            runs.append([one])
+    return runs
+
+
 def _is_random(stage: Stage) -> bool:
     return isinstance(stage, Map | Transform) and stage.seed is not None
-
-
-def _random_stages(plans: list[Plan]) -> int:
-    return sum(sum(map(_is_random, plan.stages)) + _random_stages(plan.inputs) for plan in plans)

@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import replace
 
-from tfbridge.order.deal import Deal, Reader
+from tfbridge.order.deal import ENDLESS, Deal, Reader
 from tfbridge.order.files import Catalog, Files, RepeatedFiles
 from tfbridge.order.records import Buffered, Order, Permuted, Repeated, Window, Windowed
 from tfbridge.order.refs import Blocks
 from tfbridge.order.steps import Batches, RepeatedSteps, Steps, WindowedSteps
+from tfbridge.runtime.cuts import check_readers
+from tfbridge.runtime.monitor import Monitor
 from tfbridge.runtime.plan import Batch, Plan, Repeat, Shuffle, Stage
 
 # How `shuffle()` mixes data that cannot seek.
@@ -32,50 +34,68 @@ def _in_runs(plan: Plan, reader: Reader) -> bool:
 
 
 def build_steps(
-    plan: Plan, order: Order, reader: Reader, rehearse: Callable[[Callable[[], Blocks]], None]
+    plan: Plan,
+    order: Order,
+    reader: Reader,
+    monitor: Monitor,
+    rehearse: Callable[[Callable[[], Blocks]], None],
 ) -> Steps:
     """The plan's steps. Those of an unbatched plan are `Batches` of one."""
     batch, alone = plan.batch or Batch(1, False), plan.is_alone(reader)
     deal = Deal(Reader() if alone else reader, batch.size, batch.drop_last, plan.even)
-    steps: Steps = Batches(order, deal, _in_runs(plan, reader), rehearse)
-    for stage in _split(plan)[1]:
+    later, in_runs = _split(plan)[1], _in_runs(plan, reader)
+    loses_tail = deal.reader.world_size > 1 and plan.even and batch == Batch(1, False)
+    fixed_order_steps = None
+    if loses_tail and not plan.shuffled and not _records(plan).endless:
+        fixed_order_steps = min(_leading_window(later)[0].stop, ENDLESS)
+    steps: Steps = Batches(order, deal, in_runs, rehearse, fixed_order_steps)
+    for stage in later:
         if isinstance(stage, Repeat):
             steps = RepeatedSteps(steps, stage.count, not alone)
         elif isinstance(stage, Window):
-            steps = WindowedSteps(
-                steps, stage.part(reader.worker, reader.workers) if alone else stage
-            )
+            if alone and reader.count > 1:
+                check_readers(stage, counted=False)
+                part = stage.part(reader.worker, reader.workers)
+                steps = WindowedSteps(steps, part, monitor.takes.settler(stage))
+                continue
+            if in_runs:
+                check_readers(stage, counted=True)
+            steps = WindowedSteps(steps, stage)
     return steps
+
+
+def _records(plan: Plan) -> Plan:
+    return replace(plan, stages=tuple(_split(plan)[0]))
 
 
 def order_over(
     plan: Plan,
     order: Order,
     reader: Reader,
-    watch: Callable[[float], None],
+    monitor: Monitor,
     stages: list[Stage] | None = None,
 ) -> Order:
     """Apply the plan's stages before `batch`, or what is left of them, to an order."""
     for stage in _split(plan)[0] if stages is None else stages:
         if isinstance(stage, Repeat):
             order = Repeated(order, stage.count, not plan.is_alone(reader))
-        elif isinstance(stage, Window):
+        elif isinstance(stage, Window) and plan.is_alone(reader) and reader.count > 1:
+            check_readers(stage, counted=False)
             # Rank by rank, so that ranks get equally many.
-            index = reader.worker * reader.world_size + reader.rank
-            divided = plan.is_alone(reader) and reader.count > 1
-            order = Windowed(order, stage.part(index, reader.count) if divided else stage, divided)
+            part = stage.part(reader.worker * reader.world_size + reader.rank, reader.count)
+            order = Windowed(order, part, monitor.takes.settler(stage))
+        elif isinstance(stage, Window):
+            order = Windowed(order, stage)
         elif isinstance(stage, Shuffle) and stage.buffer_size is not None:
-            order = Buffered(order, stage.buffer_size, stage.seed, watch)
+            order = Buffered(order, stage.buffer_size, stage.seed, monitor.watch_shuffle)
         elif isinstance(stage, Shuffle) and plan.seekable:
             order = Permuted(order, stage.seed)
         elif isinstance(stage, Shuffle):
-            order = Buffered(order, SHUFFLE_BYTES, stage.seed, watch, in_bytes=True)
+            order = Buffered(order, SHUFFLE_BYTES, stage.seed, monitor.watch_shuffle, in_bytes=True)
     return order
 
 
-def order_of_files(
-    plan: Plan, catalog: Catalog, reader: Reader, watch: Callable[[float], None]
-) -> Order:
+def order_of_files(plan: Plan, catalog: Catalog, reader: Reader, monitor: Monitor) -> Order:
     stages, in_runs = _split(plan)[0], _in_runs(plan, reader)
     window, rest = _leading_window(stages)
     unshuffled = Files(catalog, plan.cycle_length, plan.block_length)
@@ -89,7 +109,7 @@ def order_of_files(
         case [Repeat(count), Window(), *_] if in_runs:
             window, stages = _leading_window(stages[1:])
             order = RepeatedFiles(files, count, window)
-    return order_over(plan, order, reader, watch, stages)
+    return order_over(plan, order, reader, monitor, stages)
 
 
 def _leading_window(stages: list[Stage]) -> tuple[Window, list[Stage]]:

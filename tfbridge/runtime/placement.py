@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch.utils.data import get_worker_info
 
 from tfbridge.order.deal import Reader
+from tfbridge.runtime import nesting
 from tfbridge.runtime.plan import Plan
 
 _MOST_DEFAULT_THREADS = 16
@@ -23,6 +24,8 @@ class Rank(NamedTuple):
 
 def process_rank(inherited: Rank | None = None) -> Rank:
     """From the process group, else as the parent of a spawned worker saw it, else torchrun's."""
+    if nesting.current():
+        return Rank(0, 1)
     if dist.is_available() and dist.is_initialized():
         return Rank(dist.get_rank(), dist.get_world_size())
     if inherited and get_worker_info():
@@ -42,7 +45,7 @@ def plan_rank(plan: Plan, inherited: Rank | None = None) -> Rank:
 
 
 def this_reader(rank: Rank) -> Reader:
-    worker = get_worker_info()
+    worker = nesting.own_worker()
     return Reader(*rank, worker.id, worker.num_workers) if worker else Reader(*rank)
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 from tfbridge.order.deal import ENDLESS, Reader
@@ -35,12 +35,26 @@ class Batch:
 class Map:
     function: Callable[..., Any]
     seed: int | None = None  # with one, the function also gets a random generator
+    threads: int = 1
 
 
 @dataclass(frozen=True)
 class Transform:
     groups: tuple[tuple[tuple[str, ...], tuple[Op, ...]], ...]  # (fields, their ops)
     seed: int
+
+
+@dataclass(frozen=True, eq=False)
+class Cut(Window):
+    """A `take` or a `skip`, which knows the others that were made of the same order."""
+
+    records: int = 0  # where it cuts, in one rank's records
+    siblings: set[tuple[str, int]] = field(default_factory=set)
+
+    @property
+    def is_half(self) -> bool:
+        """Whether it is one half of a split."""
+        return {("take", self.records), ("skip", self.records)} <= self.siblings
 
 
 Stage: TypeAlias = Shuffle | Repeat | Window | Batch | Map | Transform
@@ -66,6 +80,7 @@ class Generated:
 
     function: Callable[[Shard], Any]
     copied: bool = False  # whether the function might write again to arrays that it has yielded
+    sharded: bool = True  # not so for a queue, which is one reader's own
 
 
 @dataclass(frozen=True)
@@ -100,9 +115,12 @@ class Plan:
     even: bool = True
     threads: int | None = None
     read_ahead: int | None = None
+    # What `take` and `skip` have cut from this order. Plans that keep the order share the set.
+    cuts: set[tuple[str, int]] = field(default_factory=set, compare=False)
 
     def then(self, stage: Stage) -> Plan:
-        return replace(self, stages=(*self.stages, stage))
+        cuts = set() if isinstance(stage, Shuffle | Repeat | Window) else self.cuts
+        return replace(self, stages=(*self.stages, stage), cuts=cuts)
 
     def over(self, source: Origin) -> Plan:
         """A new plan, with this one's settings for sharing and threads."""
@@ -135,6 +153,27 @@ class Plan:
         return [file for source in self.sources for file in source.files]
 
     @property
+    def all_stages(self) -> list[Stage]:
+        """Those of its inputs too."""
+        return [*(stage for plan in self.inputs for stage in plan.all_stages), *self.stages]
+
+    @property
+    def shuffled(self) -> bool:
+        """Whether any record may come last."""
+        inherited = bool(self.inputs) and all(plan.shuffled for plan in self.inputs)
+        return inherited or any(isinstance(stage, Shuffle) for stage in self.stages)
+
+    @property
+    def reordered_by(self) -> str | None:
+        """The stage that changes the order from epoch to epoch, if any does."""
+        if any(isinstance(stage, Shuffle) for stage in self.all_stages):
+            return "shuffle"
+        mix = self.source if isinstance(self.source, Mix) else None
+        if mix and len(mix.inputs) > 1 and not (mix.sampler.stop_at_first and self.seekable):
+            return "mix"
+        return next(filter(None, (plan.reordered_by for plan in self.inputs)), None)
+
+    @property
     def batch(self) -> Batch | None:
         return next((stage for stage in self.stages if isinstance(stage, Batch)), None)
 
@@ -165,6 +204,10 @@ class Plan:
     def is_alone(self, reader: Reader) -> bool:
         """Whether a reader cannot know the others' counts, so has its own buffers and tail."""
         return self.on_values or (self.by_files and not self.countable and reader.count > 1)
+
+    def needs_vote(self, reader: Reader) -> bool:
+        """Whether ranks can only stay in step by telling each other what they have."""
+        return self.even and reader.world_size > 1 and self.is_alone(reader)
 
     @property
     def endless(self) -> bool:

@@ -3,22 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Generator, Iterator
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, nullcontext
 from itertools import accumulate
 from typing import Any, NamedTuple
 
-import numpy as np
-import torch
-
+from tfbridge.errors import Error
+from tfbridge.forks import Working
 from tfbridge.order.deal import Reader
 from tfbridge.order.random import epoch_pair
 from tfbridge.order.refs import Refs
-from tfbridge.ragged import is_variable, mark_variable
+from tfbridge.runtime.copying import copied
+from tfbridge.runtime.loading import Unfinished
 from tfbridge.runtime.monitor import Monitor
+from tfbridge.runtime.nesting import Enclosing
 from tfbridge.runtime.plan import Flattened, Generated, Mix, Plan, Shard
 from tfbridge.runtime.values import Value
 
 _DRAWS = 256
+_ENDED = object()
 
 
 class Item(NamedTuple):
@@ -29,6 +31,7 @@ class Item(NamedTuple):
     refs: Refs
     row: int
     examples: int
+    unfinished: Unfinished | None = None
 
     def key(self) -> tuple[int, int, int]:
         file, record, epoch = self.refs.table[self.row, :3].tolist()
@@ -50,39 +53,72 @@ def produce(
     return _mixed(plan.source, plan.inputs, reader, read, epoch, mark)
 
 
+class _WatchedShard(Shard):
+    """Knows whether its index has been read, in any of a tuple's ways."""
+
+    was_read = False
+
+    @property
+    def index(self) -> int:  # type: ignore[override]
+        return int(self[0])
+
+    def __getitem__(self, place: Any) -> Any:
+        self.was_read |= isinstance(place, slice) or place in (0, -len(self))
+        return super().__getitem__(place)
+
+    def __iter__(self) -> Iterator[int]:
+        self.was_read = True
+        return super().__iter__()
+
+    def __repr__(self) -> str:
+        return repr(Shard(*super().__iter__()))
+
+
 def _generated(
     source: Generated, reader: Reader, monitor: Monitor, epoch: int, mark: Any
 ) -> Generator[Value, None, None]:
     """A generator can only be resumed by running it again."""
     (start,) = mark or (0,)
-    values: Iterator[Any] = iter(
-        source.function(Shard(reader.index, reader.count, epoch, epoch_pair(0, epoch)[0]))
-    )
+    if start and not source.sharded:
+        raise Error(
+            "a queue cannot be resumed, as it would have to drop elements to find its place; do "
+            "not load this state, or use tb.from_generator"
+        )
+    shard = _WatchedShard(reader.index, reader.count, epoch, epoch_pair(0, epoch)[0])
+    enclosing, working = Enclosing(epoch), Working() if source.sharded else nullcontext()
+    with enclosing, working:
+        values: Iterator[Any] = iter(source.function(shard))
     try:
         number = 0
-        for value in values:
+        while True:
+            with enclosing, working:
+                value = next(values, _ENDED)
+            if value is _ENDED and number < start:
+                raise Error(
+                    f"the generator ended after {number} examples, and had given {start} when this "
+                    "state was saved. It must repeat itself; to start afresh, use set_epoch"
+                )
+            if value is _ENDED:
+                return
             monitor.check_cancelled()
             if value is None:
                 raise TypeError("the generator yielded None, not an example")
             if value is Generated.WAITING:
                 continue
+            if reader.count > 1 and source.sharded and not shard.was_read:
+                raise Error(
+                    "the generator yielded without reading shard.index, so each of the "
+                    f"{reader.count} readers would give the same examples. Yield only this "
+                    "reader's part, as in itertools.islice(examples, shard.index, None, "
+                    "shard.count)"
+                )
             if number >= start:
-                own = _copied(value) if source.copied else value
+                own = copied(value) if source.copied else value
                 yield Value(own, (epoch, reader.index, number), (number,))
             number += 1
     finally:
         if close := getattr(values, "close", None):
             close()
-
-
-def _copied(value: Any) -> Any:
-    if isinstance(value, np.ndarray):
-        return value.copy()
-    if isinstance(value, torch.Tensor):
-        return mark_variable(value.clone()) if is_variable(value) else value.clone()
-    if type(value) is dict:
-        return {name: _copied(item) for name, item in value.items()}
-    return type(value)(map(_copied, value)) if type(value) in (list, tuple) else value
 
 
 def _flattened(items: Generator[Item, None, None], mark: Any) -> Generator[Value, None, None]:

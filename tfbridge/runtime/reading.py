@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack
 from functools import partial
@@ -11,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from tfbridge.errors import Error
+from tfbridge.forks import Working
 from tfbridge.order.deal import Reader
 from tfbridge.order.mix import Mixed
 from tfbridge.order.records import Order
@@ -20,12 +22,14 @@ from tfbridge.runtime.catalog import OpenCatalog
 from tfbridge.runtime.loading import Loaded, Loading
 from tfbridge.runtime.memory import Memory
 from tfbridge.runtime.monitor import Monitor
+from tfbridge.runtime.nesting import Enclosing
 from tfbridge.runtime.ordering import build_steps, order_of_files, order_over
 from tfbridge.runtime.placement import thread_count
-from tfbridge.runtime.plan import Mix, Plan
+from tfbridge.runtime.plan import Map, Mix, Plan
 from tfbridge.runtime.pool import OrderedPool
 from tfbridge.runtime.producers import Item, produce
 from tfbridge.runtime.source import Source
+from tfbridge.runtime.turns import Line, Turn
 from tfbridge.runtime.values import Values
 
 Task = tuple[Refs, list[Any]]
@@ -37,7 +41,7 @@ class Opened:
     def __init__(
         self, plan: Plan, reader: Reader, monitor: Monitor, memory: Memory, checkpoint: Any = ()
     ) -> None:
-        self._plan, self._reader = plan, reader
+        self._plan, self._reader, self._monitor = plan, reader, monitor
         self._resources = ExitStack()
         self.threads = thread_count(plan, reader)
         self.values: Values | None = None
@@ -49,11 +53,11 @@ class Opened:
             self._resources.callback(catalog.close)
             self._rehearse, self._learnt = catalog.rehearse, lambda: catalog.learnt
             catalog.recall(checkpoint)
-            self.order = order_of_files(plan, catalog, reader, monitor.watch_shuffle)
+            self.order = order_of_files(plan, catalog, reader, monitor)
             self.loading = Loading(plan, catalog.source, memory, monitor)
             return
         origin: Order
-        fetch: Callable[[Refs], Loaded]
+        fetch: Callable[[Refs, Turn], Loaded]
         if isinstance(plan.source, Mix) and plan.seekable:
             inputs = [Opened(inner, reader, monitor, Memory()) for inner in plan.inputs]
             for opened in inputs:
@@ -68,11 +72,11 @@ class Opened:
             )
             self._resources.callback(self.values.close)
             fetch = _held
-        self.order = order_over(plan, origin, reader, monitor.watch_shuffle)
+        self.order = order_over(plan, origin, reader, monitor)
         self.loading = Loading(plan, fetch, memory, monitor)
 
     def steps(self) -> Steps:
-        return build_steps(self._plan, self.order, self._reader, self._rehearse)
+        return build_steps(self._plan, self.order, self._reader, self._monitor, self._rehearse)
 
     def tasks(self, epoch: int, mark: Any) -> Iterator[Task]:
         """References to load together, with a mark for each item that they make."""
@@ -92,19 +96,19 @@ class Opened:
         self._resources.close()
 
 
-def _held(refs: Refs) -> Loaded:
+def _held(refs: Refs, turn: Turn) -> Loaded:
     assert refs.held is not None
     return Loaded([held.value for held in refs.held])
 
 
-def _from_inputs(inputs: list[Loading], first_files: list[int], refs: Refs) -> Loaded:
+def _from_inputs(inputs: list[Loading], first_files: list[int], refs: Refs, turn: Turn) -> Loaded:
     mixed = Loaded([None] * len(refs))
     owners = np.searchsorted(first_files, refs.file, side="right") - 1
     for owner in np.unique(owners).tolist():
         rows = np.flatnonzero(owners == owner)
         own = refs.gather(rows)
         own.file[:] -= first_files[owner]
-        loaded = inputs[owner].examples(own)
+        loaded = inputs[owner].examples(own, turn)
         if loaded.error is not None:
             raise loaded.error
         mixed.skipped += loaded.skipped
@@ -114,24 +118,72 @@ def _from_inputs(inputs: list[Loading], first_files: list[int], refs: Refs) -> L
     return mixed
 
 
+def _load(loading: Loading, batched: bool, refs: Refs, last: bool, turn: Turn) -> Loaded:
+    with turn, Working(), Enclosing():
+        return loading.batch(refs, turn, last) if batched else loading.examples(refs, turn)
+
+
+def finished(plan: Plan, batch: Any, refs: Refs) -> Any:
+    """Run the stages that follow `batch` on a batch that was put together outside any pass."""
+    monitor = Monitor(plan, first=False)
+    source = plan.source if isinstance(plan.source, Source) else _held
+    turn = Line(monitor.calls).join()
+    with turn, Working(), Enclosing():
+        return Loading(plan, source, Memory(), monitor).finished(batch, refs, turn)
+
+
+def _most_calls(plan: Plan) -> int:
+    """How many calls of one function the plan's own pool may make at once."""
+    stages = plan.all_stages if plan.seekable else plan.stages
+    return max((stage.threads for stage in stages if isinstance(stage, Map)), default=1)
+
+
+def _flagging_last(tasks: Iterator[Task], count: int) -> Iterator[tuple[Task, bool]]:
+    """Each task, and whether it is among the last `count`."""
+    ahead: deque[Task] = deque()
+    try:
+        for task in tasks:
+            ahead.append(task)
+            if len(ahead) > count:
+                yield ahead.popleft(), False
+    except Exception:
+        yield from ((task, False) for task in ahead)  # what came before the error
+        raise
+    yield from ((task, True) for task in ahead)
+
+
 class Reading:
-    """Starts its threads at once. A mark is (the steps' mark, what its origin must remember)."""
+    """Starts its threads at once. A mark is (the steps' mark, what its origin must remember).
+
+    Its last `unfinished` batches also come as they were before the stages that follow `batch`.
+    """
 
     def __init__(
-        self, plan: Plan, reader: Reader, epoch: int, mark: Any, monitor: Monitor, memory: Memory
+        self,
+        plan: Plan,
+        reader: Reader,
+        epoch: int,
+        mark: Any,
+        monitor: Monitor,
+        memory: Memory,
+        unfinished: int = 0,
     ) -> None:
         steps_mark, checkpoint = mark or ((), ())
         opened = Opened(plan, reader, monitor, memory, checkpoint)
         self._monitor, self._batched = monitor, plan.batch is not None
-        self._load = load = opened.loading.batch if plan.batch else opened.loading.examples
+        self._load = load = partial(_load, opened.loading, self._batched)
+        line = self._line = Line(monitor.calls)
         self._in_step = plan.even and reader.world_size > 1 and not plan.is_alone(reader)
         self._endless = plan.endless
+        tasks = _flagging_last(opened.tasks(epoch, steps_mark), unfinished)
+        # A function that may run concurrently often waits, so it can use more threads than cores.
+        threads = plan.threads or max(opened.threads, _most_calls(plan))
         self.pool = OrderedPool(
-            opened.tasks(epoch, steps_mark),
-            lambda task: (task, load(task[0])),
+            ((task, last, line.join()) for task, last in tasks),
+            lambda drawn: (drawn[0], load(drawn[0][0], drawn[1], drawn[2])),
             opened.close,
-            opened.threads,
-            plan.read_ahead or opened.threads + 2,
+            threads,
+            plan.read_ahead or threads + 2,
         )
 
     def items(self) -> Iterator[Item]:
@@ -149,7 +201,7 @@ class Reading:
                     raise error._as_last_of("every record is being skipped")
             for row, value in enumerate(loaded.items):
                 barren *= value is None
-                yield Item(value, marks[row], refs, row, loaded.examples)
+                yield Item(value, marks[row], refs, row, loaded.examples, loaded.unfinished)
             if loaded.error is not None:
                 raise loaded.error
             value = loaded = result = None  # type: ignore[assignment]  # release it while waiting
@@ -165,7 +217,8 @@ class Reading:
                 sound = item.refs if self._batched else item.refs.slice(item.row, item.row + 1)
             while owed and sound is not None:
                 self._monitor.replaced += 1
-                yield owed.pop(0)._replace(value=self._load(sound).items[0])
+                again = self._load(sound, False, self._line.join())
+                yield owed.pop(0)._replace(value=again.items[0])
             if item.value is not None:
                 yield item
         if owed:

@@ -30,6 +30,9 @@ class Source(ABC):
     countable: bool = True
     """Whether counting every file is affordable. If not, readers share whole files and vote."""
 
+    random: bool = False
+    """Whether what `load` gives for a record depends on `refs.epoch`."""
+
     _shared_names: set[str] | None = None
 
     def open(self) -> None:  # noqa: B027

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import hashlib
-import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from itertools import zip_longest
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 from tfbridge.errors import Error
+from tfbridge.forks import cached_property
 from tfbridge.order.deal import ENDLESS, Reader
 from tfbridge.order.records import Window
 from tfbridge.runtime.plan import (
@@ -25,10 +24,14 @@ from tfbridge.runtime.plan import (
     Transform,
 )
 from tfbridge.runtime.source import Source
+from tfbridge.storage.remote import is_remote
+from tfbridge.storage.sizes import sizes_of
 
 # Stored states must keep opening. Changing a mark, a description or an order needs a migration.
-VERSION = 1
+VERSION = 2
 _FILES_SAMPLED = 32
+_FILES_COMPARED = 1024
+_VALUE_STAGES = ("map", "random_map(", "transform(")
 
 
 @dataclass
@@ -39,9 +42,12 @@ class Position:
     # One mark if readers share an order; one for each worker if they work alone.
     marks: list[Any] = field(default_factory=list)
     next_worker: int = 0
+    steps: int = 0  # that this rank has taken in the epoch; 0 if that is not known
+    # Whether the first of the two last steps, into which ranks have regrouped their rows, is past.
+    in_tail: bool = False
 
 
-def _digest(parts: Iterable[object]) -> str:
+def digest(parts: Iterable[object]) -> str:
     return hashlib.sha256(ascii(list(parts)).encode()).hexdigest()[:16]
 
 
@@ -76,8 +82,49 @@ def _chain(plan: Plan) -> list[str]:
     return [*head, *map(_stage, plan.stages)]
 
 
+@runtime_checkable
+class Stored(Protocol):
+    """A source that knows how to reach its files, wherever they are."""
+
+    def file_sizes(self, files: Sequence[int]) -> list[int | None]: ...
+
+
+def _sizes(source: Source, files: Sequence[int]) -> list[int | None]:
+    if isinstance(source, Stored):
+        return source.file_sizes(files)
+    return sizes_of([name for file in files if not is_remote(name := source.files[file])])
+
+
+def _names(plan: Plan) -> list[str]:
+    return [file.partition("?")[0].rpartition("/")[2] for file in plan.files]
+
+
+def terms_of(plan: Plan) -> dict[str, str]:
+    """What ranks must have in common to share a plan's records. It is cheap for any data."""
+    sizes: list[object] = []
+    for source in plan.sources:
+        files = range(0, len(source.files), len(source.files) // _FILES_COMPARED + 1)
+        sizes += _sizes(source, [file for file in files if not is_remote(source.files[file])])
+    stages = [part for part in _chain(plan) if not part.startswith(_VALUE_STAGES)]
+    names = _names(plan)
+    return {
+        "files": f"{len(names)} files, whose names and sizes give {digest([names, sizes])}",
+        "order": ", ".join(stages),
+        "sharing": f"by={plan.by}, even={plan.even}, batch size {plan.batch and plan.batch.size}",
+    }
+
+
+def _upgraded(state: Mapping[str, Any]) -> Mapping[str, Any]:
+    if state["version"] == 1:
+        files = {**state["files"], "sizes": None}
+        return {**state, "files": files, "steps": 0, "in_tail": False}
+    if state["version"] != VERSION:
+        raise Error(f"this state has version {state['version']!r}; upgrade tfbridge to load it")
+    return state
+
+
 class States:
-    """Saves and checks positions in one plan."""
+    """Saves and checks positions in one plan, whose files it looks at once."""
 
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
@@ -89,8 +136,13 @@ class States:
         for source in self._plan.sources:
             count = len(source.files)
             samples += map(source.fingerprint, range(0, count, -(-count // _FILES_SAMPLED)))
-        names = [os.path.basename(file.partition("?")[0]) for file in self._plan.files]
-        return {"number": len(names), "names": _digest(names), "contents": _digest(samples)}
+        names = _names(self._plan)
+        return {
+            "number": len(names),
+            "names": digest(names),
+            "contents": digest(samples),
+            "sizes": digest(_sizes(one, range(len(one.files))) for one in self._plan.sources),
+        }
 
     def _sharing(self, reader: Reader) -> dict[str, Any]:
         plan = self._plan
@@ -112,30 +164,38 @@ class States:
             "epoch": position.epoch,
             "marks": list(position.marks),
             "next_worker": position.next_worker,
+            "steps": position.steps,
+            "in_tail": position.in_tail,
         }
 
     def load(self, state: Mapping[str, Any]) -> Position:
         """The position in a state, if it is of this data and this chain."""
         if not isinstance(state, Mapping) or not {"version", "marks"} <= state.keys():
             raise ValueError("this is not a state from tfbridge's state_dict()")
-        if state["version"] != VERSION:
-            raise Error(f"this state has version {state['version']!r}; upgrade tfbridge to load it")
+        state = _upgraded(state)
         saved, now = state["files"], self._data
         if saved["number"] != now["number"]:
             _refuse(f"it was saved with {saved['number']} files, and there are now {now['number']}")
         if saved["names"] != now["names"]:
             _refuse("the files have other names, or are in another order")
-        if saved["contents"] != now["contents"]:
+        if saved["contents"] != now["contents"] or saved["sizes"] not in (None, now["sizes"]):
             _refuse("the files have other sizes or contents")
         for before, after in zip_longest(state["chain"], _chain(self._plan), fillvalue="nothing"):
             if before != after:
                 _refuse(f"its chain had {before} where this one has {after}")
-        return Position(state["epoch"], list(state["marks"]), state["next_worker"])
+        return Position(
+            state["epoch"],
+            list(state["marks"]),
+            state["next_worker"],
+            state["steps"],
+            state["in_tail"],
+        )
 
     def check_sharing(self, state: Mapping[str, Any], reader: Reader, *, elastic: bool) -> None:
         """Only a global order, saved for all of a rank's workers at once, can be shared anew."""
         saved, now = state["sharing"], self._sharing(reader)
-        if not any(state["marks"]) or (elastic and saved["by"] == now["by"] == "records"):
+        begun = any(state["marks"]) or state.get("steps")
+        if not begun or (elastic and saved["by"] == now["by"] == "records"):
             return
         for name, value in now.items():
             if saved[name] != value:

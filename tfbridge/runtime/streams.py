@@ -8,6 +8,7 @@ from collections.abc import Generator, Iterable, Iterator
 from itertools import islice
 from queue import SimpleQueue
 
+from tfbridge.forks import Working
 from tfbridge.order.refs import Refs
 from tfbridge.runtime.pool import THREAD_PREFIX
 
@@ -73,7 +74,8 @@ class _Buffer:
 
     def fill(self) -> None:
         try:
-            refs = next(self._scan, None)
+            with Working():
+                refs = next(self._scan, None)
         except BaseException as error:
             # Without this frame, which would tie the error and the blocks before it into a cycle.
             below = error.__traceback__ and error.__traceback__.tb_next

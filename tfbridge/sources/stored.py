@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Sequence
 from functools import cache
 
 from tfbridge.errors import FileChangedError
 from tfbridge.runtime.source import Source
 from tfbridge.storage.files import DataFile, StorageOptions
 from tfbridge.storage.remote import is_remote
+from tfbridge.storage.sizes import sizes_of
 
 
 def recompressed(file: DataFile) -> FileChangedError:
@@ -34,6 +36,9 @@ class StoredSource(Source):
             return DataFile(name, os.path.join(real_folder(folder), base))
 
         return tuple(map(named, self.files))
+
+    def file_sizes(self, files: Sequence[int]) -> list[int | None]:
+        return sizes_of([self.files[file] for file in files], self._options, self._directory)
 
     def fingerprint(self, file: int) -> object:
         return self.file(file).pinned().fingerprint()

@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import errno
 import os
-import re
 import secrets
-import shlex
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -14,7 +12,7 @@ from contextlib import contextmanager, suppress
 from functools import cache
 from typing import TYPE_CHECKING, Self
 
-from tfbridge.errors import Error, printable
+from tfbridge.errors import Error
 from tfbridge.storage import staging
 from tfbridge.storage.staging import Stage, State
 
@@ -22,7 +20,6 @@ if TYPE_CHECKING:
     from filelock import BaseFileLock
 
 _ATTEMPTS = 5
-_SHARD = re.compile(r"(.*)-([0-9]{5})-of-([0-9]{5})(.*)", re.DOTALL)
 _held: set[str] = set()  # the ids of this process's sets
 os.register_at_fork(after_in_child=_held.clear)
 
@@ -138,7 +135,6 @@ class FileSet:
         if self._if_exists:
             for path in filter(os.path.lexists, self._paths):
                 raise Error(f"{path!r} exists, and {self._if_exists}")
-        _refuse_other_shard_counts(self._paths)
 
     def _release(self) -> None:
         lock, self._lock = self._lock, None
@@ -211,25 +207,3 @@ def _clean_if_killed(other: Stage) -> None:
     with suppress(OSError, Error), other.seized() as family:
         if family and not family[0].read([State.KEPT, State.UNDECIDED]):
             staging.settle(family)
-
-
-def _refuse_other_shard_counts(paths: Sequence[str]) -> None:
-    """`t@4` replaces no file of `t@8`, and deleting files that were not named is not ours to do."""
-    own = set(paths)
-    for path in paths:
-        folder, name = os.path.split(path)
-        new = _SHARD.fullmatch(name)
-        if not new or int(new[2]):
-            continue
-        with suppress(FileNotFoundError):
-            for old in filter(None, map(_SHARD.fullmatch, os.listdir(folder or os.curdir))):
-                rival = old.group(1, 4) == new.group(1, 4) and old[3] != new[3]
-                if rival and os.path.join(folder, old[0]) not in own:
-                    stem = shlex.quote(os.path.join(folder or os.curdir, old[1]))
-                    shards = f"{stem}-?????-of-{old[3]}{old[4] and shlex.quote(old[4])}"
-                    raise Error.at(
-                        path,
-                        f"a set of {int(old[3])} shards has this name too, and a glob or the "
-                        "directory would read both. Choose another name or folder, or if the old "
-                        f"set is not needed, run `rm {printable(shards)}`",
-                    )

@@ -23,6 +23,7 @@ Files: TypeAlias = str | os.PathLike[str] | Iterable["Files"]
 _URL = re.compile(r"(?:[a-z0-9]+::)*([a-z][a-z0-9+.-]+)://(.*)", re.IGNORECASE | re.DOTALL)
 # Shard numbers have five digits, so a longer number is part of a name, such as a date.
 _SHARDS = re.compile(r"(.*)@([0-9]{1,5})(\.[^@/]*)?", re.DOTALL)
+_SHARD = re.compile(r"(.*)-[0-9]{5}-of-([0-9]{5})(\.[^/]*|)", re.DOTALL)
 _WILDCARD = re.compile(r"[*?]|\[.+\]")
 
 _URLS_AT_A_TIME = 16
@@ -295,6 +296,7 @@ def _choose(pattern: str, found: Iterable[str], wanted: Callable[[str], bool]) -
     paths = sorted(found, key=os.fsencode)
     chosen = [path for path in paths if wanted(os.path.basename(path))]
     if chosen:
+        _refuse_mixed_sets(pattern, chosen)
         return chosen
     if paths:
         raise FileNotFoundError(
@@ -303,6 +305,19 @@ def _choose(pattern: str, found: Iterable[str], wanted: Callable[[str], bool]) -
         )
     where = "" if remote.is_remote(pattern) else _where(local_path(pattern))
     raise FileNotFoundError(f"no files match {pattern!r}{where}")
+
+
+def _refuse_mixed_sets(pattern: str, paths: list[str]) -> None:
+    """Writing `t@4` replaces no file of `t@8`."""
+    counts: dict[tuple[str, str], str] = {}
+    for shard in filter(None, map(_SHARD.fullmatch, paths)):
+        stem, count, suffix = shard[1], shard[2], shard[3]
+        if (other := counts.setdefault((stem, suffix), count)) != count:
+            one, another = (redacted(f"{stem}@{int(size)}{suffix}") for size in (other, count))
+            raise Error(
+                f"{redacted(pattern)!r} matches two sets of shards of one name, whose records "
+                f"may be the same. Give one, {one!r} or {another!r}, or a list of both"
+            )
 
 
 def _glob(folder: str, parts: list[str]) -> Iterator[str]:

@@ -3,6 +3,7 @@
 import json
 import multiprocessing
 import os
+import socket
 import sys
 import tempfile
 from datetime import timedelta
@@ -39,8 +40,11 @@ def trained(batches):
     return steps
 
 
-def run(size, work, *arguments):
+def run(size, work, *arguments, over_tcp=False):
     store = Path(tempfile.mkdtemp(dir=sys.argv[1]), "store").as_uri()
+    if over_tcp:
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            store = f"tcp://127.0.0.1:{probe.getsockname()[1]}"
 
     def as_rank(rank):
         # Longer than a launch may last, so that a hang cannot pass for an error.

@@ -5,25 +5,21 @@ import lightning
 import torch
 import torch._dynamo
 import torch.distributed as dist
-from forking import announce_to_frameworks, dataset, failure, report, run
+from forking import announce_to_frameworks, dataset, report, run
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 import tfbridge as tb
 
 
 class Recorder(lightning.LightningModule):
-    def __init__(self, data, sets_epoch):
+    def __init__(self, data):
         super().__init__()
-        self.data, self.sets_epoch = data, sets_epoch
+        self.data = data
         self.line = torch.nn.Linear(1, 1)
         self.seen = {"training": [], "validation": []}
 
     def train_dataloader(self):
-        loader = tb.Loader(self.data)
-        if self.sets_epoch:
-            # After an end-of-epoch checkpoint, current_epoch is still the one that ended.
-            loader.set_epoch(self.trainer.fit_loop.epoch_progress.current.processed)
-        return loader
+        return tb.Loader(self.data)
 
     def training_step(self, batch):
         self.seen["training"].append([self.current_epoch, batch["id"].tolist()])
@@ -37,8 +33,8 @@ class Recorder(lightning.LightningModule):
         return torch.optim.SGD(self.parameters(), lr=0.01)
 
 
-def fit(training, validation, callbacks=(), checkpoint=None, sets_epoch=False, limit=None):
-    size, model = dist.get_world_size(), Recorder(training, sets_epoch)
+def fit(training, validation, callbacks=(), checkpoint=None, limit=None):
+    size, model = dist.get_world_size(), Recorder(training)
     trainer = lightning.Trainer(
         accelerator="cpu",
         devices=size,
@@ -71,12 +67,6 @@ def work(name, records, validation, options):
         )
 
 
-def unaided(records, validation):
-    """Resumes at an epoch's end, which Lightning announces only after it has read a batch."""
-    checkpoint = Path(sys.argv[1], "unsized", "epoch=0.ckpt")
-    report("unaided", failure(fit, records.batch(8), validation, (), checkpoint))
-
-
 if __name__ == "__main__":
     records, validation = dataset([25, 15]).shuffle(), dataset([12]).batch(2)
     run(1, work, "alone", records, validation, {})
@@ -84,5 +74,4 @@ if __name__ == "__main__":
     run(2, work, "gzip", dataset([25, 15], "gzip").shuffle(), validation, {})
     # With neither a length nor a limit, Lightning reads one batch ahead.
     run(1, work, "limited", records.filter(bool), validation, {"limit": 5})
-    run(1, work, "unsized", records.filter(bool), validation, {"sets_epoch": True})
-    run(1, unaided, records.filter(bool), validation)
+    run(1, work, "unsized", records.filter(bool), validation, {})

@@ -1,71 +1,136 @@
 """Unknown counts and failures, on three ranks."""
 
-import logging.handlers
 import os
+import random
 import signal
+import sys
+import threading
+import time
 from contextlib import nullcontext
+from itertools import islice
+from pathlib import Path
 from unittest import mock
 
-import torch._dynamo  # noqa: F401  (DDP needs it, and here it is imported once)
+import numpy as np
+import torch
+import torch._dynamo  # DDP needs it, and here it is imported once
 import torch.distributed as dist
 from forking import dataset, failure, report, run, trained
-from helpers import flat, items
+from helpers import ID, flat, items, write_ids
+from servers import Web
 
 import tfbridge as tb
 
 
-def uneven(shard):
-    """Reader i has 2i + 4 examples."""
-    return ({"id": 100 * shard.index + n} for n in range(2 * shard.index + 4))
+def counted(counts):
+    """Reader i has counts[i] examples."""
+    return tb.from_generator(
+        lambda shard: ({"id": np.int64(100 * shard.index + n)} for n in range(counts[shard.index]))
+    )
 
 
 def breaking(shard):
     for number in range(40):
-        if (shard.index, number) == (shard.count - 1, 5):
+        if (shard.index, number) == (shard.count - 1, 25):
             raise OSError("the disk went away")
         yield {"id": number}
 
 
 def dying(shard):
     for number in range(40):
-        if (shard.index, number) == (shard.count - 1, 5):
+        if (shard.index, number) == (shard.count - 1, 25):
             os.kill(os.getpid(), signal.SIGKILL)
         yield {"id": number}
 
 
-def observed(data, read=trained, passes=1, **options):
-    logged = logging.handlers.BufferingHandler(100)
-    logging.getLogger("tfbridge").addHandler(logged)
+def observed(data, read=trained, **options):
     loader = tb.Loader(data, **options)
-    steps = [step for _ in range(passes) for step in read(loader)]
-    logging.getLogger("tfbridge").removeHandler(logged)
-    warnings = [record.getMessage() for record in logged.buffer]
-    return {"steps": steps, "stopped_early": loader.stats()["stopped_early"], "warnings": warnings}
+    return {"steps": read(loader), "stopped_early": loader.stats()["stopped_early"]}
 
 
-def resumed(data):
-    whole, first, second = (tb.Loader(data, num_workers=2) for _ in range(3))
-    with first:
-        batches = iter(first)
-        before = items([next(batches) for _ in range(3)])
-        second.load_state_dict(first.state_dict())
-    return {"whole": items(whole), "parts": before + items(second)}
+def negated(batch):
+    """In place, and into something that cannot be cut into rows."""
+    return {"id": batch["id"].neg_()[None], "size": len(batch["id"])}
 
 
-def work(records):
-    rank = dist.get_rank()
+def random_case(seed):
+    """A pass, and what resuming gives after each of its steps."""
+    draw = random.Random(seed)
+    workers, size = 2 * (seed % 8 == 0), draw.choice([2, 3, 5])
+    counts = [draw.choice([0, 0, 1, 2, draw.randrange(22)]) for _ in range(3 * (workers or 1))]
+    counts[draw.randrange(len(counts))] += 3
+    data = counted(counts).shuffle(3).batch(size).map(negated)
+    loader, steps, states = tb.Loader(data, num_workers=workers), [], []
+    for batch in loader:
+        assert batch["size"] == batch["id"].numel()
+        steps.append(batch["id"][0].neg().tolist())
+        states.append(loader.state_dict())
+    rests = []
+    for state in states:
+        loader.load_state_dict(state)
+        peekers = draw.choice([[], [0], [1, 2], [0, 1, 2]])
+        if dist.get_rank() in peekers and state is not states[-1]:
+            next(iter(loader))
+        rests.append([batch["id"][0].neg().tolist() for batch in loader])
+    return {"counts": counts, "size": size, "steps": steps, "rests": rests}
+
+
+def peeked_before_a_collective():
+    loader = tb.Loader(counted([30, 0, 0]).batch(2))
+    time.sleep(0.3 * dist.get_rank())
+    return {"first": items([next(iter(loader))]), "steps": trained(loader)}
+
+
+def left_early(data):
+    loader = tb.Loader(data)
+    taken = [trained(islice(loader, steps)) for steps in (2, 1, 3)]
+    dist.barrier()
+    deadline = time.monotonic() + 60
+    while any(
+        one.name.startswith(("tfbridge-vote", "tfbridge-load")) for one in threading.enumerate()
+    ):
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+    return taken
+
+
+def ragged(shard):
+    for number in range(7 * (shard.index == 0)):
+        yield {"id": number, "tokens": torch.arange(number + 1), "more": (str(number), [0.5])}
+
+
+def work(records, url, options):
+    rank, world = dist.get_rank(), dist.group.WORLD
     # Only the last rank's records all pass.
-    kept = records.filter(lambda example: rank == 2 or example["id"] % 2 == 0)
-    report("filter", observed(kept.batch(2), passes=2))
-    report("filter-workers", observed(kept.batch(2), num_workers=2))
-    report("equal", observed(records.flat_map(lambda example: [example] * 2).batch(4)))
-    report("empty", observed(records.filter(lambda example: rank != 1).batch(2)))
-    report("resumed", resumed(kept.shuffle(4).batch(2)))
+    kept = records.filter(lambda example: example["id"] % 3 == 2 or example["id"] < 10)
+    report("filter", observed(kept.batch(2)))
+    report("filter-workers", observed(kept.batch(2), num_workers=2, device="cpu"))
+    report("remote", observed(tb.TFRecordDataset(url, ID, storage_options=options).batch(4)))
+    before = world._get_sequence_number_for_group()
+    report("endless", items(islice(tb.Loader(counted([5, 0, 5]).repeat().batch(2)), 9)))
+    report("collectives", world._get_sequence_number_for_group() - before)
+    report("random", [random_case(seed) for seed in range(60)])
+    report("peeked", peeked_before_a_collective())
+    report("left", left_early(kept.batch(2)))
+    batches = tb.Loader(tb.from_generator(ragged).batch(3))
+    report("ragged", [[b["id"].tolist(), b["tokens"].tolist(), b["more"]] for b in batches])
 
-    generated = tb.from_generator(uneven).batch(2)
-    report("uneven", observed(generated.shard(even=False), items))
+    uneven = counted([4, 6, 9])
+    report("drop_last", observed(uneven.batch(2, drop_last=True).repeat(1), items))
+    report("shuffled", observed(uneven.shuffle(), items))
+    report("unshuffled", failure(flat, tb.Loader(uneven)))
+    report("few", failure(flat, tb.Loader(counted([2, 0, 0]).batch(2))))
+    report("nothing", observed(counted([0, 0, 0]).batch(2), items))
+    report("short", failure(flat, tb.Loader(uneven.take(18).batch(2))))
+    report("all-short", observed(uneven.take(99).batch(2), items))
+    report("uneven", observed(uneven.batch(2).shard(even=False), items))
     pair, single = dist.new_group([0, 1]), dist.new_group([2])
-    report("group", observed(generated, items, group=single if rank == 2 else pair))
+    report("group", observed(uneven.batch(2), items, group=single if rank == 2 else pair))
+    report("misfit", failure(flat, tb.Loader(uneven.batch(2).shard(rank=rank % 2, world_size=2))))
+    unpicklable = counted([9, 0, 0]).batch(2).map(lambda batch: {**batch, "f": lambda: 0})
+    report("unpicklable", failure(flat, tb.Loader(unpicklable)))
+    loader = tb.Loader(counted([40] * 3).batch(2))
+    report("alone", failure(flat, islice(loader, 2 if rank == 2 else None)))
 
     for name, function, workers in [
         ("error", breaking, 0),
@@ -79,8 +144,8 @@ def work(records):
         if rank == 2
         else nullcontext()
     ):
-        report("no-start", failure(flat, tb.Loader(generated, num_workers=1)))
-    report("afterwards", observed(generated))
+        report("no-start", failure(flat, tb.Loader(counted([4, 6, 9]).batch(2), num_workers=1)))
+    report("afterwards", observed(counted([4, 6, 9]).batch(2)))
 
     def until_killed(loader):
         for step, _ in enumerate(loader):
@@ -88,8 +153,19 @@ def work(records):
                 os.kill(os.getpid(), signal.SIGKILL)
 
     # With a worker, which inherits the dead rank's connections.
-    report("dead-rank", failure(until_killed, tb.Loader(kept.batch(2), num_workers=1)))
+    report("dead-rank", failure(until_killed, tb.Loader(counted([40] * 3).batch(2), num_workers=1)))
+
+
+def replicas():
+    """Two ranks of data, each with two of the model."""
+    data = counted([2, 9]).batch(2).shard(rank=dist.get_rank() // 2, world_size=2)
+    report("replicas", observed(data))
 
 
 if __name__ == "__main__":
-    run(3, work, dataset([48]))
+    (folder := Path(sys.argv[1], "published")).mkdir()
+    write_ids(folder, [50])
+    with Web() as web:
+        url = web.publish(folder) + "part-000.tfrecord"
+        run(3, work, dataset([48]), url, web.options, over_tcp=True)
+    run(4, replicas)

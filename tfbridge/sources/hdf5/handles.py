@@ -11,6 +11,7 @@ from collections.abc import Iterator
 
 import h5py
 
+from tfbridge import forks
 from tfbridge.errors import CorruptDataError
 from tfbridge.sources.hdf5.filters import CheckedDataset
 from tfbridge.storage.files import DataFile, Stamp
@@ -28,6 +29,7 @@ _lock = threading.RLock()
 os.register_at_fork(
     before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
 )
+forks.wait_first()
 
 
 def is_io_error(error: BaseException) -> bool:

@@ -7,13 +7,13 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
-from functools import cached_property
 from typing import Any
 
 import h5py
 import numpy as np
 
 from tfbridge.errors import CorruptDataError, SchemaError
+from tfbridge.forks import cached_property
 from tfbridge.order.refs import Integers
 from tfbridge.sources.hdf5.filters import GZIP, SHUFFLE, filters_of
 from tfbridge.sources.hdf5.handles import inspecting

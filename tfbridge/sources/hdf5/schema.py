@@ -6,7 +6,6 @@ import math
 from collections import deque
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import h5py
@@ -14,6 +13,7 @@ import numpy as np
 
 from tfbridge.errors import RowError, SchemaError
 from tfbridge.features import TENSOR_CODES, Bytes, Feature, Raw, Text, dtype_name
+from tfbridge.forks import cached_property
 from tfbridge.runtime.columns import Column, Rows
 from tfbridge.runtime.memory import Array, Memory
 

@@ -63,6 +63,7 @@ class VideoSource(StoredSource):
     ) -> None:
         super().__init__(files, options)
         self._sampling, self._size, self._labels = sampling, size, labels
+        self.random = sampling.mode == "random"
         frames = (sampling.frames,)
         self.features = {
             "video": Raw("uint8", (*frames, *size, 3)) if size else Image(3, shape=frames),

@@ -6,13 +6,13 @@ from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from fractions import Fraction
-from functools import cached_property
 from typing import Any
 
 import av
 import numpy as np
 from numpy.typing import NDArray
 
+from tfbridge.forks import cached_property
 from tfbridge.order.refs import Integers
 from tfbridge.sources.video.container import BadVideoError, open_video
 from tfbridge.sources.video.ending import is_cut_short

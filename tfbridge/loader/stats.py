@@ -30,7 +30,8 @@ class Stats:
         self._waited += (self._clock - before) * waited
 
     def take_report(self, note: Note) -> None:
-        self._reports[note.worker] = note.report
+        if note.report:
+            self._reports[note.worker] = note.report
 
     def count(self, note: Note) -> None:
         self._examples += note.examples

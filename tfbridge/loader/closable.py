@@ -6,6 +6,8 @@ import threading
 from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
+from tfbridge.forks import Owner
+
 
 class Closable(Iterator[Any]):
     """Runs `generate(closed)`, which should return when it finds that event set."""
@@ -13,11 +15,16 @@ class Closable(Iterator[Any]):
     def __init__(self, generate: Callable[[threading.Event], Generator[Any, None, None]]) -> None:
         self._closed, self._busy = threading.Event(), threading.Lock()
         self._generator = generate(self._closed)
-        self.is_started = False
+        self._owner: Owner | None = None
+
+    @property
+    def is_started(self) -> bool:
+        return self._owner is not None
 
     def __next__(self) -> Any:
+        self._owner = self._owner or Owner()
+        self._owner.check()
         with self._busy:
-            self.is_started = True
             return next(self._generator)
 
     def close(self) -> None:

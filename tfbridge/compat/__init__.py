@@ -1,0 +1,1 @@
+"""The only code that knows a trainer, or another library's private names."""

@@ -1,0 +1,103 @@
+"""One pass of a Loader: its readers, the other ranks and the device."""
+
+from __future__ import annotations
+
+from collections.abc import Generator, Iterator
+from contextlib import closing
+from typing import Any, NamedTuple
+
+import torch
+
+from tfbridge.loader.vote import Vote
+from tfbridge.loader.workers import from_workers
+from tfbridge.order.deal import Reader
+from tfbridge.runtime.cuts import Outcome
+from tfbridge.runtime.delivery import Delivery, deliveries
+from tfbridge.runtime.device import DeviceIterator
+from tfbridge.runtime.handshake import Handshake
+from tfbridge.runtime.iterator import cannot_vote
+from tfbridge.runtime.memory import PinnedMemory
+from tfbridge.runtime.peers import peers_for, peers_of
+from tfbridge.runtime.placement import Rank
+from tfbridge.runtime.plan import Plan
+from tfbridge.runtime.state import Position, digest
+
+
+class Settings(NamedTuple):
+    device: torch.device | None
+    workers: int
+    prefetch: int
+    group: Any
+    loads_pinned: bool = True
+
+
+class OpenPass:
+    """Its `arrivals` are in step with the other ranks, and on the device."""
+
+    def __init__(
+        self, plan: Plan, reader: Reader, start: Position, settings: Settings, *, random: bool
+    ) -> None:
+        self.handshake: Handshake | None = None
+        self.vote: Vote | None = None
+        if peers := peers_for(plan, settings.group):
+            alone = plan.is_alone(reader)
+            self.handshake = Handshake(peers, plan, start, alone=alone, random=random)
+        voters = peers_of(settings.group) if plan.needs_vote(reader) else None
+        if plan.needs_vote(reader) and not (voters or plan.endless):
+            raise cannot_vote("they can only share their batches out through a process group")
+        own = _own_deliveries(plan, reader, start, settings)
+        next(own)  # so that workers are forked by this thread
+        self.arrivals: Iterator[Delivery]
+        if voters:
+            # Ranks with explicit shards may differ in their files, seeds and epochs.
+            stages = digest(type(stage).__name__ for stage in plan.all_stages)
+            handshake = self.handshake
+            key, waiting = (
+                (handshake.key, handshake.while_waiting) if handshake else (stages, tuple)
+            )
+            self.arrivals = self.vote = Vote(own, plan, reader, start, voters, key, waiting)
+        else:
+            self.arrivals = _checked_takes(own, reader) if plan.is_alone(reader) else own
+        if settings.device:
+            self.arrivals = DeviceIterator(self.arrivals, settings.device, settings.prefetch)
+
+    def close(self) -> None:
+        if self.vote:
+            self.vote.close()  # first, since the device's thread may be waiting for it
+        self.arrivals.close()  # type: ignore[attr-defined]
+
+
+def _own_deliveries(
+    plan: Plan, reader: Reader, start: Position, settings: Settings
+) -> Generator[Delivery, None, None]:
+    """The first `next` starts any workers. A failure to is raised by the second, to be voted on."""
+    device, failure = settings.device, None
+    if settings.workers:
+        rank = Rank(reader.rank, reader.world_size)
+        own = from_workers(plan, rank, start, settings.workers, settings.prefetch)
+        try:
+            next(own)
+        except Exception as error:
+            failure = error
+    else:
+        pins = device and device.type == "cuda" and settings.loads_pinned
+        own = deliveries(plan, reader, start, PinnedMemory(device) if device and pins else None)
+    with closing(own):
+        yield None  # type: ignore[misc]
+        if failure:
+            raise failure
+        yield from own
+
+
+def _checked_takes(
+    arrivals: Generator[Delivery, None, None], reader: Reader
+) -> Generator[Delivery, None, None]:
+    outcome = Outcome()
+    with closing(arrivals):
+        for delivery in arrivals:
+            if delivery.note.report and any(delivery.note.report.takes):
+                outcome = outcome.merged(delivery.note.report.takes)
+                if reader.world_size > 1:
+                    outcome.check_unshared()
+            yield delivery
+            del delivery

@@ -1,0 +1,51 @@
+"""Copies a value, with the arrays in whatever containers it has."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+from collections import UserDict
+from types import FunctionType, MappingProxyType
+from typing import Any
+
+import numpy as np
+import torch
+from torch.overrides import TorchFunctionMode
+
+from tfbridge.ragged import is_variable, mark_variable
+
+_IMMUTABLE = (str, bytes, int, float, np.number, np.bool_, type(None), type, FunctionType)
+
+
+class _Cloning(TorchFunctionMode):
+    """`deepcopy` would otherwise copy the whole storage behind each view."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.Tensor.__deepcopy__:
+            return copied(args[0])
+        return func(*args, **(kwargs or {}))
+
+
+def copied(value: Any) -> Any:
+    if isinstance(value, _IMMUTABLE):
+        return value
+    if isinstance(value, torch.Tensor):
+        return mark_variable(value.clone()) if is_variable(value) else value.clone()
+    if isinstance(value, memoryview):
+        return np.array(value).data
+    if type(value) is np.ndarray and not value.dtype.hasobject:
+        return value.copy()
+    if type(value) is dict:
+        return {name: copied(item) for name, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map(copied, value))
+    if isinstance(value, MappingProxyType):
+        return MappingProxyType(copied(dict(value)))
+    try:
+        with _Cloning():
+            return copy.deepcopy(value)
+    except TypeError as error:
+        if isinstance(value, dict | list | tuple | UserDict) or dataclasses.is_dataclass(value):
+            error.add_note("Loading runs ahead, so values are copied; give this one as a dict")
+            raise
+        return value  # a handle, such as an open file

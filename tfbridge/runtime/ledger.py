@@ -1,0 +1,94 @@
+"""What a training process shares with its workers: one small anonymous file that they inherit."""
+
+from __future__ import annotations
+
+import fcntl
+import json
+import multiprocessing
+import os
+import tempfile
+import threading
+import uuid
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from multiprocessing.context import get_spawning_popen
+from multiprocessing.reduction import DupFd
+from typing import Any
+
+from torch.utils.data import get_worker_info
+
+_MOST_RETIRED = 256
+
+
+def own_key(name: str) -> str:
+    """Ranks that were forked from one process have one ledger, and entries of their own."""
+    parent = multiprocessing.parent_process() if get_worker_info() else None
+    return f"{name} {parent.pid if parent else os.getpid()}"
+
+
+def is_spawning() -> bool:
+    """Whether the pickling in progress is for a child process that is being started."""
+    return get_spawning_popen() is not None
+
+
+class Ledger:
+    """A JSON object shared with child processes."""
+
+    _own: Ledger | None = None
+    _threads = threading.RLock()  # file locks only keep other processes out
+
+    def __init__(self, descriptor: int) -> None:
+        self._descriptor = descriptor
+        self._retired: list[str] = []
+
+    @classmethod
+    def get(cls) -> Ledger:
+        with cls._threads:
+            if cls._own is None and hasattr(os, "memfd_create"):
+                cls._own = Ledger(os.memfd_create("tfbridge-epochs"))
+            elif cls._own is None:
+                with tempfile.TemporaryFile() as file:
+                    cls._own = Ledger(os.dup(file.fileno()))
+            return cls._own
+
+    @classmethod
+    def after_fork(cls) -> None:
+        cls._threads = threading.RLock()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _inherit, (DupFd(self._descriptor),)
+
+    def name_for(self, owner: object) -> str:
+        """A new name, whose entry is dropped at some edit after `owner` has been collected."""
+        name = uuid.uuid4().hex
+        weakref.finalize(owner, self._retire, name)
+        if len(self._retired) > _MOST_RETIRED:  # there may be no other edits
+            with self.edit():
+                pass
+        return name
+
+    def _retire(self, name: str) -> None:
+        self._retired.append(f"{name} {os.getpid()}")
+
+    @contextmanager
+    def edit(self) -> Iterator[dict[str, Any]]:
+        with self._threads:
+            fcntl.lockf(self._descriptor, fcntl.LOCK_EX)
+            try:
+                stored = os.pread(self._descriptor, os.fstat(self._descriptor).st_size, 0)
+                entries = json.loads(stored or b"{}")
+                while self._retired:
+                    entries.pop(self._retired.pop(), None)
+                yield entries
+                # One write, padded over the old text, so that being killed cannot tear it.
+                os.pwrite(self._descriptor, json.dumps(entries).encode().ljust(len(stored)), 0)
+            finally:
+                fcntl.lockf(self._descriptor, fcntl.LOCK_UN)
+
+
+os.register_at_fork(after_in_child=Ledger.after_fork)
+
+
+def _inherit(handle: Any) -> Ledger:
+    return Ledger(handle.detach())
