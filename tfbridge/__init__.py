@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from tfbridge import parity, queues, vision
     from tfbridge.combine import from_generator, mix
     from tfbridge.dataset import Dataset
-    from tfbridge.errors import CorruptDataError, Error, SchemaError
+    from tfbridge.errors import CorruptDataError, Error, SchemaError, UnsupportedError
     from tfbridge.features import Bytes, Float, Image, Int, Raw, SerializedTensor, Text
     from tfbridge.loader import Loader
     from tfbridge.loader.prefetch import prefetch_to_device
@@ -45,6 +45,7 @@ __all__ = [
     "TFRecordDataset",
     "TFRecordWriter",
     "Text",
+    "UnsupportedError",
     "VideoDataset",
     "collate",
     "from_generator",
@@ -60,7 +61,7 @@ __all__ = [
 _HOMES = {
     "combine": ["from_generator", "mix"],
     "dataset": ["Dataset"],
-    "errors": ["CorruptDataError", "Error", "SchemaError"],
+    "errors": ["CorruptDataError", "Error", "SchemaError", "UnsupportedError"],
     "features": ["Bytes", "Float", "Image", "Int", "Raw", "SerializedTensor", "Text"],
     "loader": ["Loader"],
     "loader.prefetch": ["prefetch_to_device"],

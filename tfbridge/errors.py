@@ -81,6 +81,10 @@ class SchemaError(Error):
     """A record is intact, but does not hold what was declared."""
 
 
+class UnsupportedError(Error):
+    """A file, or a part of one, is intact, but uses a codec or feature that cannot be read."""
+
+
 class RowError(Exception):
     """A fault in one row of a batch, from code that does not know the row's file.
 
