@@ -16,7 +16,8 @@ from tfbridge.features import Feature, Float, Int
 from tfbridge.order.refs import Refs
 from tfbridge.runtime.columns import Columns
 from tfbridge.runtime.memory import Array
-from tfbridge.storage.patterns import Files, local_path
+from tfbridge.storage.files import StorageOptions
+from tfbridge.storage.patterns import Files, local_path, resolve
 from tfbridge.storage.remote import is_remote
 from tfbridge.storage.text import read_lines
 
@@ -29,6 +30,19 @@ _DECIMAL = re.compile(r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?")
 
 def with_suffixes(*suffixes: str) -> Callable[[str], bool]:
     return lambda name: name.lower().endswith(suffixes)
+
+
+def labelled_files(
+    files: Files,
+    options: StorageOptions,
+    *,
+    wanted: Callable[[str], bool],
+    labels: LabelsLike,
+    classes: Sequence[str] | None,
+) -> tuple[tuple[str, ...], Labels]:
+    """The files that `files` names, and their labels."""
+    paths = resolve(files, options, wanted=wanted)
+    return paths, Labels(labels, paths, files)
 
 
 class Labels:

@@ -82,12 +82,8 @@ def listed(file: DataFile, compression: str | None, index: DataFile) -> Index:
 
 
 def _parse(file: DataFile, index: DataFile) -> NDArray[np.int64]:
-    try:
-        lines = read_lines(index)
-    except CorruptDataError:
-        raise wrong_index(index, file, "it is not a text file") from None
     offsets = [0]
-    for number, line in lines:
+    for number, line in read_lines(index):
         parts = line.split()
         if len(parts) != 2 or not all(part.isdecimal() and len(part) < 18 for part in parts):
             reason = f"line {number} should be an offset and a size, not {line[:40]!r}"
