@@ -203,21 +203,33 @@ class SerializedTensor(_Array):
 
 @dataclass(frozen=True, init=False, repr=False)
 class Image(Feature):
-    """A JPEG, PNG, GIF, BMP or WebP image, told from content; given as uint8 [H, W, C].
+    """A JPEG, PNG, GIF, BMP, WebP, TIFF, PPM or AVIF image, told from content; given as [H, W, C].
 
     Args:
         channels: 1, 3 or 4; None keeps each image's own.
         shape: `(n,)` or `(None,)` for a list of images, given as [n, H, W, C].
         dct: `"fast"` decodes JPEG as TensorFlow does by default, and `"accurate"` as Pillow does.
+        dtype: None gives uint8, and refuses grey of over 8 bits (depth, scans, masks). `"uint16"`
+            keeps such values, and `"uint8"` cuts them to their high byte as TensorFlow does.
     """
 
     channels: int | None = None
     dct: str = "fast"
+    dtype: str | None = None
 
-    def __init__(self, channels: int | None = None, *, shape: ShapeLike = (), dct: str = "fast"):
+    def __init__(
+        self,
+        channels: int | None = None,
+        *,
+        shape: ShapeLike = (),
+        dct: str = "fast",
+        dtype: Any = None,
+    ) -> None:
         one_of("channels", channels, (None, 1, 3, 4))
         one_of("dct", dct, ("fast", "accurate"))
-        self._set(channels=channels, shape=_shape(shape), dct=dct)
+        if dtype is not None:
+            dtype = dtype_name(_dtype(dtype, "Image", [torch.uint8, torch.uint16]))
+        self._set(channels=channels, shape=_shape(shape), dct=dct, dtype=dtype)
         if len(self.shape) > 1:
             raise ValueError(f"shape counts images: it is (), (n,) or (None,), not {shape!r}")
 

@@ -13,8 +13,8 @@ from tfbridge import native
 from tfbridge.errors import RowError, SchemaError
 from tfbridge.runtime.columns import Column, Deferred, Grouped, Rows, Scattered, Unequal, resolved
 from tfbridge.runtime.memory import Array, Memory
-from tfbridge.vision.decoding import encoded_clips
-from tfbridge.vision.program import Clips, Program, compile_ops, run
+from tfbridge.vision.decoding import encoded_clips, uint16_pixels
+from tfbridge.vision.program import Clips, Integers, Program, compile_ops, run
 
 
 @dataclass(slots=True)
@@ -24,11 +24,21 @@ class Encoded(Deferred):
     images: native.Spans | Sequence[bytes]
     channels: int | None
     accurate_dct: bool
+    dtype: str | None = None  # as in tb.Image
 
     def clips(self) -> Clips:
-        return encoded_clips(self.images, self.channels, self.accurate_dct)
+        if self.dtype == "uint16":
+            problem = (
+                'transform does not take uint16 images: use dtype="uint8" to keep their high '
+                "byte, or make them float32 in a map before it"
+            )
+            raise RowError(SchemaError, 0, problem)
+        return encoded_clips(self.images, self.channels, self.accurate_dct, self.dtype)
 
     def resolve(self, memory: Memory) -> Column:
+        if self.dtype == "uint16":
+            wide = uint16_pixels(self.images, self.channels, self.accurate_dct, memory.empty)
+            return _stacked_if_alike(*wide)
         clips = self.clips()
         return computed(compile_ops((), [clips], ())[0], clips, self, memory)
 
@@ -81,10 +91,16 @@ def as_clips(column: Column, memory: Memory) -> Clips:
 def computed(program: Program, clips: Clips, before: Column, memory: Memory) -> Column:
     """Run a program, and give its results the form that the column had `before`."""
     values, shapes = run(program, clips, memory.empty, memory.scratch), program.shapes()
+    of_frames = clips.rank == 4 and len(shapes) and (shapes[:, 1:] == shapes[0, 1:]).all()
+    if isinstance(before, Rows) and of_frames:
+        return Rows(values.reshape(before.offsets[-1], *shapes[0, 1:]), before.offsets)
+    return _stacked_if_alike(values, shapes)
+
+
+def _stacked_if_alike(values: Array, shapes: Integers) -> Column:
+    """The column of the images that lie end to end in `values`."""
     if not len(shapes):
         return values.reshape([0] * (1 + shapes.shape[1]))
-    if isinstance(before, Rows) and clips.rank == 4 and (shapes[:, 1:] == shapes[0, 1:]).all():
-        return Rows(values.reshape(before.offsets[-1], *shapes[0, 1:]), before.offsets)
     if (shapes == shapes[0]).all():
         return values.reshape(len(shapes), *shapes[0].tolist())
     parts: list[Array] = np.split(values, np.cumsum(shapes.prod(axis=1))[:-1])

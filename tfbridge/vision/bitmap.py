@@ -79,10 +79,17 @@ class Png(Bitmap):
             self._keyed |= kind == b"tRNS"
             at = end + 4
         width, height, depth, colour_type = struct.unpack_from(">IIBB", view, 16)
+        self.wide_grey = depth == 16 and colour_type in (0, 4)
         self._wide_colour = depth == 16 and colour_type in (2, 6)
         return height, width, _PNG_CHANNELS[colour_type] + (colour_type == 3 and self._keyed)
 
     def decode(self, out: Pixels, rows: int) -> None:
+        if out.itemsize == 2:
+            if self.wide_grey:
+                out[...] = np.atleast_3d(np.asarray(self._open()))
+            else:
+                out[...] = with_channels(self._pixels(), out.shape[2]).astype(np.uint16) * 257
+            return
         if not (self._wide_colour and out.shape[2] == 1):
             super().decode(out, rows)
             return

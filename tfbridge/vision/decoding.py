@@ -7,12 +7,16 @@ from collections.abc import Sequence
 import numpy as np
 
 from tfbridge import native
-from tfbridge.errors import CorruptDataError, RowError
+from tfbridge.errors import CorruptDataError, RowError, SchemaError
 from tfbridge.vision.bitmap import Bitmap, Bmp, Gif, Pixels, Png, WebP
 from tfbridge.vision.jpeg import Jpeg
-from tfbridge.vision.program import Clips
+from tfbridge.vision.program import Allocate, Clips, Integers
 
 MAX_PIXELS = 80_000_000
+SUFFIXES = (
+    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".apng", ".gif", ".bmp", ".webp"),
+    *(".tif", ".tiff", ".ppm", ".pgm", ".pbm", ".pnm", ".avif"),
+)
 
 _BITMAPS = ((0, b"\x89PNG\r\n\x1a\n", Png), (0, b"GIF8", Gif), (0, b"BM", Bmp), (8, b"WEBP", WebP))
 
@@ -41,7 +45,10 @@ def undecodable(row: int, error: Exception) -> Exception:
 
 
 def encoded_clips(
-    encoded: native.Spans | Sequence[bytes], channels: int | None, accurate_dct: bool
+    encoded: native.Spans | Sequence[bytes],
+    channels: int | None,
+    accurate_dct: bool,
+    dtype: str | None = None,
 ) -> Clips:
     """Images whose sizes are known, and which are decoded as they are transformed."""
     images, sizes = [], np.empty((len(encoded), 4), np.int64)
@@ -51,6 +58,12 @@ def encoded_clips(
             check_pixels(image.height, image.width)
         except Exception as error:
             raise undecodable(row, error) from None
+        if dtype is None and getattr(image, "wide_grey", False):
+            problem = (
+                'the image is grey of over 8 bits: give tb.Image or ImageDataset dtype="uint16" '
+                'to keep its values, or dtype="uint8" to keep their high byte as TensorFlow does'
+            )
+            raise RowError(SchemaError, row, problem)
         images.append(image)
         sizes[row] = 1, image.height, image.width, channels or image.channels
 
@@ -61,3 +74,21 @@ def encoded_clips(
             raise undecodable(row, error) from None
 
     return Clips(decode, sizes, is_float=False, rank=3)
+
+
+def uint16_pixels(
+    encoded: native.Spans | Sequence[bytes],
+    channels: int | None,
+    accurate_dct: bool,
+    empty: Allocate,
+) -> tuple[Pixels, Integers]:
+    """All images end to end in one flat array, and their shapes."""
+    clips = encoded_clips(encoded, channels, accurate_dct, "uint16")
+    assert callable(clips.pixels)
+    shapes = clips.sizes[:, 1:]
+    out, start = empty([int(shapes.prod(axis=1).sum())], np.uint16), 0
+    for row, (height, width, depth) in enumerate(shapes.tolist()):
+        stop = start + height * width * depth
+        clips.pixels(row, out[start:stop].reshape(height, width, depth), height)
+        start = stop
+    return out, shapes
