@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import os
 import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -32,6 +33,8 @@ class _Handler(BaseHTTPRequestHandler):
         headers = dict(self.headers)
         if not server.ranges:
             headers.pop("Range", None)
+        if not server.conditions:
+            headers.pop("If-Match", None)
         start = int(headers.get("Range", "bytes=0-")[6:].partition("-")[0])
         time.sleep(server.latency)
         if status := server.refuse(Sent(self.command, path, start, 0)):
@@ -42,6 +45,8 @@ class _Handler(BaseHTTPRequestHandler):
         reply.close()
         if "Range" in headers and len(body) > server.drop_after:
             body, self.close_connection = body[: server.drop_after], True
+        if server.hidden_header:
+            reply.headers.pop(server.hidden_header, None)
         server.log.append(Sent(self.command, path, start, len(body)))
         self.send_response_only(reply.status_code)
         for name, value in {"Content-Length": len(body), **dict(reply.headers)}.items():
@@ -68,6 +73,7 @@ class Server(ThreadingHTTPServer):
     def reset(self):
         self.log = []
         self.ranges, self.latency, self.drop_after = True, 0, 2**62
+        self.conditions, self.hidden_header = True, None
         self.refuse = lambda request: None  # or the status to answer with
 
     def fetched(self, suffix=""):
@@ -90,6 +96,13 @@ class Web(Server):
         name = f"set{len(self._folders)}"
         self._folders[name] = Path(folder)
         return f"{self.address}/{name}/"
+
+    def replace(self, url, content):
+        name, _, rest = url.removeprefix(self.address + "/").partition("/")
+        path = self._folders[name] / rest
+        later = path.stat().st_mtime + 2  # dates count whole seconds
+        path.write_bytes(content)
+        os.utime(path, (later, later))
 
     def _serve(self, request):
         if SECRET not in (request.headers.get("X-Token"), request.args.get("token")):
@@ -129,3 +142,8 @@ class S3(Server):
             content = b"" if path.is_dir() else path.read_bytes()
             assert put(f"/{bucket}/{key}", data=content).status_code == 200
         return f"s3://{bucket}/"
+
+    def replace(self, url, content):
+        signed = {"Authorization": "dummy"}  # moto lets nobody overwrite anonymously
+        put = functools.partial(Client(self.app).put, base_url=self.address, headers=signed)
+        assert put(url.removeprefix("s3:/"), data=content).status_code == 200

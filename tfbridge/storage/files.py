@@ -89,6 +89,16 @@ class DataFile:
         """This file, for several uses in a row. A remote one is asked about, or fetched, once."""
         return self
 
+    def held_to(self, stamp: Stamp) -> DataFile:
+        """This file, whose remote bytes must be of the version that `stamp()` once gave."""
+        return self
+
+
+class _RemoteStamp(Stamp):
+    """Keeps the store's own word for the version, which each request is held to."""
+
+    version: remote.Version
+
 
 @dataclass(frozen=True)
 class RemoteFile(DataFile):
@@ -101,20 +111,27 @@ class RemoteFile(DataFile):
     def open(self, stop: int | None = None, *, read_ahead: bool = True) -> BinaryIO:
         if self.content is not None:
             return io.BytesIO(self.content)
-        size, version, _ = self.stamp()
+        version = cast(_RemoteStamp, self.stamp()).version
         stream = remote.RemoteStream(
-            self.location, self.options, size, version, stop and min(stop, size), read_ahead
+            self.location, self.options, version, stop and min(stop, version.size), read_ahead
         )
         return cast(BinaryIO, stream)
 
     def stamp(self) -> Stamp:
         if self.known:
             return self.known
-        size, version = remote.describe(self.location, self.options)
-        return Stamp(size, native.crc32c(version.encode()), 0)
+        version = remote.describe(self.location, self.options)
+        stamp = _RemoteStamp(version.size, native.crc32c(version.mark.encode()), 0)
+        stamp.version = version
+        return stamp
 
     def check_unchanged(self, before: Stamp, now: Stamp | None = None) -> None:
-        """Too slow to ask as often as this is called."""
+        """Asks nothing of the store: each request for bytes checks the version."""
+        if now := now or self.known:
+            super().check_unchanged(before, now)
+
+    def held_to(self, stamp: Stamp) -> DataFile:
+        return replace(self, known=stamp)
 
     def pinned(self, hold_up_to: int = 0) -> DataFile:
         file = replace(self, known=self.stamp())
@@ -152,8 +169,8 @@ class RangeReader:
     def attach(self, index: int, stamp: Stamp) -> None:
         """Make a file readable, provided that it is still the version with this stamp."""
         file, descriptor = self._files[index], -1
-        if isinstance(file, RemoteFile):
-            self._remote[index] = replace(file, known=stamp)
+        if file.remote:
+            self._remote[index] = file.held_to(stamp)
             return
         if len(_kept_open) < self._budget:
             descriptor = os.open(file.location, os.O_RDONLY)

@@ -10,8 +10,9 @@ import os
 import re
 import time
 from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
+from tfbridge.errors import FileChangedError
 from tfbridge.errors import redacted as redacted
 from tfbridge.storage.scrubbing import scrub_client_logs, scrubbed
 
@@ -23,6 +24,7 @@ _FIRST_REQUEST_BYTES = 1 << 16
 _LARGEST_REQUEST_BYTES = 8 << 20
 _SMALLEST_REQUEST_BYTES = 1 << 10
 _WHOLE_FILES_BYTES = 256 << 20
+_CHANGED_STATUSES = (412, 416)  # If-Match failed, or the range is now past the end
 
 _URL = re.compile(r"(?!file://)([a-z0-9]+::)*[a-z][a-z0-9+.-]+://", re.IGNORECASE)
 _CHAINED = re.compile(r"::[a-z][a-z0-9+.-]+://", re.IGNORECASE)
@@ -32,6 +34,19 @@ _systems: dict[tuple[int, str, str], Any] = {}
 _whole_files: dict[tuple[str, object], bytes] = {}
 
 _log = logging.getLogger("tfbridge")
+
+
+class Version(NamedTuple):
+    """A file's size, and whatever its store changes when it is rewritten."""
+
+    size: int
+    field: str = ""  # the store's name for `mark`
+    mark: str = ""
+
+    @property
+    def tag(self) -> str | None:
+        """What If-Match can carry. A weak ETag never matches."""
+        return self.mark if self.field == "ETag" and self.mark.startswith('"') else None
 
 
 def is_remote(name: str) -> bool:
@@ -82,7 +97,7 @@ def with_retries(
     for attempt in range(RETRIES + 1):
         try:
             return action()
-        except ImportError:
+        except (ImportError, FileChangedError):
             raise
         except Exception as error:
             failure = _translated(url, error)
@@ -117,14 +132,80 @@ def info(url: str, options: Mapping[str, Any] | None) -> dict[str, Any]:
     return with_retries(url, lambda: dict(system.info(path)))
 
 
-def describe(url: str, options: Mapping[str, Any] | None) -> tuple[int, str]:
-    """A file's size, and whatever its store changes when it is rewritten."""
-    found = info(url, options)
+def describe(url: str, options: Mapping[str, Any] | None) -> Version:
+    return _version_of(url, info(url, options))
+
+
+def _version_of(url: str, found: Mapping[str, Any]) -> Version:
     if found.get("size") is None:
         problem = "the server does not give the file's size, so it cannot be read in ranges"
         raise OSError(errno.EIO, f"{redacted(url)}: {problem}")
     names = ("ETag", "etag", "generation", "LastModified", "Last-Modified", "mtime", "created")
-    return int(found["size"]), repr([str(found[name]) for name in names if name in found][:1])
+    field = next((name for name in names if name in found), "")
+    return Version(int(found["size"]), field, str(found.get(field, "")))
+
+
+def _read_range(
+    url: str, options: Mapping[str, Any] | None, version: Version, start: int, stop: int
+) -> bytes | None:
+    """None if the file is no longer that version. Only S3 and the web say so in their reply."""
+    from fsspec.asyn import sync
+
+    system, path = _locate(url, options)
+    span = f"bytes={start}-{stop - 1}"
+    block: bytes | None
+    if is_web(url) and not _CHAINED.search(url):
+        block = sync(system.loop, _web_range, system, path, version, span)
+    elif "s3" in system.protocol and version.tag and not _CHAINED.search(url):
+        block = _s3_range(system, path, version, span)
+    else:
+        block = system.cat_file(path, start=start, end=stop)
+        system.invalidate_cache()
+        block = block if _version_of(url, system.info(path)) == version else None
+    return block
+
+
+async def _web_range(system: Any, url: str, version: Version, span: str) -> bytes | None:
+    headers = {**system.kwargs.get("headers", {}), "Range": span}
+    headers |= {"If-Match": version.tag} if version.tag else {}
+    session = await system.set_session()
+    request = {**system.kwargs, "headers": headers}
+    async with session.get(system.encode_url(url), **request) as reply:
+        if reply.status in _CHANGED_STATUSES:
+            return None
+        reply.raise_for_status()
+        return await reply.read() if _is_of(version, reply.headers) else None
+
+
+def _s3_range(system: Any, path: str, version: Version, span: str) -> bytes | None:
+    from fsspec.asyn import sync
+
+    bucket, key, version_id = system.split_path(path)
+    request = {"Bucket": bucket, "Key": key, "Range": span, "IfMatch": version.tag}
+    request |= {"VersionId": version_id} if version_id else {}
+    try:
+        reply = system.call_s3("get_object", **request, **system.req_kw)
+    except OSError as error:
+        details = getattr(error.__cause__, "response", None) or {}
+        if details.get("ResponseMetadata", {}).get("HTTPStatusCode") in _CHANGED_STATUSES:
+            return None
+        raise
+
+    async def content() -> bytes | None:
+        try:
+            return await reply["Body"].read() if _is_of(version, reply) else None
+        finally:
+            reply["Body"].close()
+
+    block: bytes | None = sync(system.loop, content)
+    return block
+
+
+def _is_of(version: Version, headers: Mapping[str, str]) -> bool:
+    """For servers that ignore If-Match, or give no ETag that it could carry."""
+    size = headers.get("Content-Range", "").rpartition("/")[2]
+    marks = {mark.removeprefix("W/") for mark in (headers.get(version.field), version.mark) if mark}
+    return len(marks) < 2 and (not size.isdecimal() or int(size) == version.size)
 
 
 def _keep_whole(url: str, version: object, content: bytes) -> None:
@@ -139,23 +220,25 @@ def _keep_whole(url: str, version: object, content: bytes) -> None:
 
 
 class RemoteStream(io.RawIOBase):
-    """Requests grow while reading is sequential, and shrink while connections drop."""
+    """Requests grow while reading is sequential, and shrink while connections drop.
+
+    Every byte is of one version of the file.
+    """
 
     def __init__(
         self,
         url: str,
         options: Mapping[str, Any] | None,
-        size: int,
-        version: object,
+        version: Version,
         stop: int | None,
         read_ahead: bool,
     ) -> None:
-        self._url, self._options, self._size = url, options, size
-        self._version, self._read_ahead = (size, version), read_ahead
-        self._stop = size if stop is None else stop  # nothing after this is fetched ahead
+        self._url, self._options, self._size = url, options, version.size
+        self._version, self._read_ahead = version, read_ahead
+        self._stop = version.size if stop is None else stop  # nothing after this is fetched ahead
         self._position = self._start = 0
         self._block = b""
-        self._failure: OSError | None = None
+        self._failure: OSError | FileChangedError | None = None
         self._ahead, self._most = _FIRST_REQUEST_BYTES, _LARGEST_REQUEST_BYTES
 
     def readable(self) -> bool:
@@ -199,8 +282,10 @@ class RemoteStream(io.RawIOBase):
         size = min(max(wanted, self._ahead), self._most, self._stop - self._position)
 
         def request() -> bytes:
-            system, path = _locate(self._url, self._options)
-            block: bytes = system.cat_file(path, start=self._start, end=self._start + size)
+            start = self._start
+            block = _read_range(self._url, self._options, self._version, start, start + size)
+            if block is None:
+                raise FileChangedError.at(self._url, FileChangedError.PROBLEM)
             if size < len(block) == self._size:  # a server that ignores ranges
                 _keep_whole(self._url, self._version, block)
                 self._start = 0
@@ -215,7 +300,7 @@ class RemoteStream(io.RawIOBase):
 
         try:
             self._block = with_retries(self._url, request, shrink)
-        except OSError as error:
+        except (OSError, FileChangedError) as error:
             # A traceback would tie this stream to h5py in a cycle, which crashes at exit.
             self._failure = copy.copy(error)
             raise
