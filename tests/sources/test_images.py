@@ -1,4 +1,5 @@
 import numpy as np
+import PIL.Image
 import pytest
 from helpers import encoded, flat, loader, photo, same_bits
 
@@ -78,3 +79,13 @@ def test_a_bad_file_is_named_or_skipped(root):
     with pytest.raises(tb.CorruptDataError, match=r"b.png, record 0, field 'image'.*empty"):
         list(tb.ImageDataset(root))
     assert np.array_equal(flat(tb.ImageDataset(root, on_error="skip").batch(3), "index"), [0, 2])
+
+
+def test_deep_grey_is_kept_or_cut_as_asked(tmp_path):
+    depth = np.array([[1, 258], [40_000, 65_535]], np.uint16)
+    PIL.Image.fromarray(depth).save(tmp_path / "depth.png")
+    for dtype, expected in (("uint16", depth), ("uint8", depth >> 8)):
+        (item,) = tb.ImageDataset(tmp_path, channels=1, dtype=dtype)
+        assert item["image"][..., 0].tolist() == expected.tolist()
+    with pytest.raises(tb.Error, match="uint16"):
+        list(tb.ImageDataset(tmp_path, channels=1))

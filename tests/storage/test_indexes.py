@@ -132,3 +132,22 @@ def test_each_file_needs_its_index(tmp_path):
     Path(tmp_path, "a.idx").touch()
     with pytest.raises(ValueError, match="1 files for 2 data files"):
         tb.TFRecordDataset(files, ID, index=tmp_path)
+
+
+@pytest.mark.parametrize("on_error", ["raise", "skip"])
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [("0 19".encode("utf-16"), "UTF-8"), (b"0" * 70_000, "line 1 is above")],
+    ids=["utf-16", "long"],
+)
+def test_an_index_that_cannot_be_read_is_never_skipped(tmp_path, on_error, content, message):
+    (tmp_path / "data").write_bytes(framed([b"abc"]))
+    (tmp_path / "index").write_bytes(content)
+    with pytest.raises(tb.UnsupportedError, match=message):
+        payloads_of(tmp_path / "data", index=tmp_path / "index", on_error=on_error)
+
+
+def test_a_pipe_is_no_index(tmp_path):
+    os.mkfifo(tmp_path / "index")
+    with pytest.raises(ValueError, match="is a pipe"):
+        tb.TFRecordDataset(write_ids(tmp_path, [1]), ID, index=tmp_path / "index")

@@ -183,3 +183,44 @@ def test_an_empty_list_is_refused():
 def test_other_types_are_refused(files):
     with pytest.raises(TypeError, match="files must be a path"):
         resolve(files)
+
+
+def shards_in(folder, numbers, count=12, spelling="t-{:05}-of-{:05}.rec"):
+    folder.mkdir(exist_ok=True)
+    paths = [folder / spelling.format(number, count) for number in numbers]
+    for path in paths:
+        path.touch()
+    return tuple(map(str, paths))
+
+
+@pytest.mark.parametrize("pattern", ["", "*", "**", "t-*.rec", "t-0000*", "t-0000[0-3]-of-*"])
+def test_a_pattern_that_would_match_a_missing_shard_is_refused(tmp_path, pattern):
+    present = shards_in(tmp_path, [n for n in range(12) if n != 3])
+    with pytest.raises(FileNotFoundError, match=r"lacks 1 of a set of 12 .*t-00003-of-00012\.rec"):
+        resolve(f"{tmp_path}/{pattern}")
+    assert resolve(present) == present
+    assert resolve(f"{tmp_path}/t-0000[0-2]-of-*") == present[:3]
+    assert resolve(f"{tmp_path}/t-0001*") == present[-2:]
+
+
+@pytest.mark.parametrize("spelling", ["{:05}-of-{:05}", "t_{:04}-of-{:04}.h5", "t.{:03}-of-{:03}"])
+@pytest.mark.parametrize("first", [0, 1])
+def test_shards_may_be_spelled_and_counted_otherwise(tmp_path, spelling, first):
+    paths = shards_in(tmp_path, range(first, first + 3), 3, spelling)
+    assert resolve(tmp_path) == paths
+    os.remove(paths[1])
+    with pytest.raises(FileNotFoundError, match=os.path.basename(paths[1])):
+        resolve(tmp_path)
+
+
+def test_a_set_may_be_spread_over_folders_but_two_sets_do_not_complete_each_other(tmp_path):
+    paths = shards_in(tmp_path / "a", [0, 2], 3) + shards_in(tmp_path / "b", [1], 3)
+    assert resolve(tmp_path) == resolve([tmp_path / "a", tmp_path / "b"]) == paths
+    shards_in(tmp_path / "b", [0, 2], 3)
+    with pytest.raises(FileNotFoundError, match="a/t-00001-of-00003"):
+        resolve(tmp_path)
+
+
+def test_numbered_pictures_are_no_shards(tmp_path):
+    paths = shards_in(tmp_path, [4], 120, "page-{:03}-of-{:03}.png")
+    assert resolve(tmp_path) == paths

@@ -4,6 +4,7 @@ from itertools import islice, pairwise
 from pathlib import Path
 from urllib.parse import unquote
 
+import fsspec
 import numpy as np
 import pytest
 from formats import FORMATS
@@ -23,6 +24,7 @@ from helpers import (
 from servers import S3, SECRET, Web
 
 import tfbridge as tb
+from tfbridge.errors import FileChangedError
 from tfbridge.sources.video import source as video_source
 from tfbridge.storage import record_index, remote
 from tfbridge.storage.files import DataFile
@@ -367,3 +369,77 @@ def test_a_signed_url_is_enough(web, tmp_path):
 
 def test_passwords_and_signatures_are_left_out_of_names():
     assert DataFile.named("https://me:p@ss@host:1/a@2?sig=x").name == "https://host:1/a@2"
+
+
+def read_across_a_replacement(file, replace):
+    with file.open() as stream:
+        assert stream.read(10) == bytes(10)
+        replace()
+        for _ in ("at first", "and again"):
+            with pytest.raises(FileChangedError, match=r"/a: .*replaced"):
+                stream.read()
+
+
+@pytest.mark.parametrize("size", [100, 200_000, 300_000])
+@pytest.mark.parametrize("conditions", [True, False])
+def test_a_replaced_file_is_noticed_with_no_extra_request(server, tmp_path, size, conditions):
+    (tmp_path / "a").write_bytes(bytes(200_000))
+    url = server.publish(tmp_path) + "a"
+    file, server.conditions = DataFile.named(url, server.options), conditions
+    read_across_a_replacement(file, lambda: server.replace(url, b"\1" * size))
+    assert [sent.method for sent in server.log] == ["HEAD", "GET", "GET"]
+    assert file.head(3) == b"\1\1\1"
+
+
+def test_a_date_serves_where_there_is_no_etag(web, tmp_path):
+    (tmp_path / "a").write_bytes(bytes(200_000))
+    url, web.hidden_header = web.publish(tmp_path) + "a", "ETag"
+    file = DataFile.named(url, web.options)
+    read_across_a_replacement(file, lambda: web.replace(url, b"\1" * 200_000))
+
+
+def test_other_stores_are_asked_for_the_version(tmp_path):
+    store, url = fsspec.filesystem("memory"), f"memory://{tmp_path.name}/a"
+    store.pipe(url, bytes(200_000))
+    read_across_a_replacement(DataFile.named(url), lambda: store.pipe(url, b"\1" * 200_000))
+    store.rm(url)
+
+
+@pytest.mark.parametrize("name", [*(n for n in LARGE if n != "video"), "clips"])
+def test_a_file_replaced_in_a_pass_is_never_skipped(name, web, tmp_path):
+    if name == "clips":
+        data = videos(tmp_path, web, clips="all", on_error="skip")
+    else:
+        data, _ = large(name, tmp_path, web, on_error="skip")
+    first, gets = data.files[0], []
+    content = (tmp_path / first.rpartition("/")[2]).read_bytes()
+
+    def replace_before_a_read(request):
+        if request.method == "GET" and first.endswith(request.path):
+            gets.append(request)
+            if len(gets) == (1 if name in ("images", "fixed") else 2):
+                web.replace(first, content)
+
+    web.refuse = replace_before_a_read
+    with pytest.raises(FileChangedError, match=first):
+        flat(data.batch(8).options(threads=1))
+
+
+def test_remote_class_folders_are_numbered_as_local_ones(server, tmp_path):
+    for name in ("train/ant", "train/bee", "train/cat", "valid/bee", "valid/cat"):
+        (tmp_path / name).mkdir(parents=True)
+        if name != "train/bee":
+            (tmp_path / name / "0.png").write_bytes(b"x")
+    url, options = server.publish(tmp_path), {"labels": "folder", "storage_options": server.options}
+    for pattern in ("train/", "train/*/*.png"):
+        assert tb.ImageDataset(url + pattern, **options).classes == ["ant", "bee", "cat"]
+    with pytest.raises(tb.Error, match="lacks the class 'ant'"):
+        tb.ImageDataset(url + "valid/", **options)
+
+
+def test_a_remote_set_that_lacks_a_shard_is_refused(server, tmp_path):
+    (tmp_path / "t-00000-of-00002").write_bytes(b"x")
+    url = server.publish(tmp_path)
+    for pattern in ("", "t-*", "**"):
+        with pytest.raises(FileNotFoundError, match="t-00001-of-00002"):
+            resolve(url + pattern, server.options)

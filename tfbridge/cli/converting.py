@@ -74,13 +74,14 @@ def _conversion(patterns: list[str], keys: list[str] | None) -> Conversion:
     if found.format != formats.IMAGES:
         raise tb.Error(f"convert reads HDF5, images and TFRecords, not {found.format}")
     # Each image is decoded, so that a bad one is found now, and stored as its file's own bytes.
-    images = inspect(patterns, 1).dataset
+    images = tb.ImageDataset(found.argument, **formats.class_options(found))
     files, labelled = images.files, "label" in images.features
 
     def as_record(example: dict[str, Any]) -> bytes:
         file = DataFile.named(files[example["index"]])
+        name = os.fsencode(os.path.basename(file.name)).decode(errors="backslashreplace")
         with file.open() as stream:
-            record = {"image": stream.read(), "name": os.path.basename(file.name)}
+            record = {"image": stream.read(), "name": name}
         label = {"label": example["label"]} if labelled else {}
         return encode_example(record | label, None, features)
 

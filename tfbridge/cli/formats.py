@@ -5,10 +5,12 @@ from __future__ import annotations
 import os
 from collections import Counter
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tfbridge.errors import Error, redacted
 from tfbridge.sources.images import is_image_file
+from tfbridge.sources.labelled import labelled_files
+from tfbridge.sources.splits import SplitClassesError
 from tfbridge.sources.video import is_video_file
 from tfbridge.storage import framing
 from tfbridge.storage.files import DataFile
@@ -20,6 +22,7 @@ TFRECORD, HDF5, VIDEO, IMAGES, TFDS = "TFRecord", "HDF5", "video", "images", "TF
 
 _FILES_SNIFFED = 32
 _BY_DESCRIPTION = {"HDF5": HDF5, "video": VIDEO, "image": IMAGES}
+_WANTED = {IMAGES: is_image_file, VIDEO: is_video_file}
 
 
 class Found(NamedTuple):
@@ -64,7 +67,10 @@ def find(patterns: list[str], *, tfds: bool = False) -> Found:
     if prepared:
         raise Error(f"there are several TFDS folders here, such as {prepared[0]!r}; choose one")
     files = resolve(patterns)
-    sample = files[:: len(files) // _FILES_SNIFFED + 1]
+    videos = {os.path.splitext(name)[0] for name in files if is_video_file(name)}
+    thumbnails = {n for n in files if is_image_file(n) and os.path.splitext(n)[0] in videos}
+    sample = [name for name in files if name not in thumbnails]
+    sample = sample[:: len(sample) // _FILES_SNIFFED + 1] or [*files[:1]]
     formats = Counter(filter(None, map(_format_of, sample)))
     if not formats:
         kind = seems_to_be(DataFile.named(files[0]).head(HEAD_BYTES))
@@ -79,5 +85,20 @@ def find(patterns: list[str], *, tfds: bool = False) -> Found:
             f"these files are of several formats ({', '.join(formats)}); choose with a glob"
         )
     (format,) = formats
-    wanted = {IMAGES: is_image_file, VIDEO: is_video_file}.get(format)
-    return Found(format, resolve(patterns, wanted=wanted), argument)
+    if wanted := _WANTED.get(format):
+        files, _ = labelled_files(patterns, None, wanted=wanted, labels=None, classes=None)
+    return Found(format, files, argument)
+
+
+def class_options(found: Found) -> dict[str, Any]:
+    """The arguments that label images or videos by folder, with the same numbers in every split."""
+    wanted = _WANTED[found.format]
+    try:
+        _, labels = labelled_files(
+            found.argument, None, wanted=wanted, labels="folder", classes=None
+        )
+    except SplitClassesError as error:
+        return {"labels": "folder", "classes": error.classes}
+    except ValueError:  # some file is in no class folder
+        return {}
+    return {"labels": "folder"} if len(labels.classes or ()) > 1 else {}

@@ -2,22 +2,32 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from typing import Any
+
 import numpy as np
 
-from tfbridge.errors import CorruptDataError, RowError
+from tfbridge.errors import RowError, UnsupportedError
 from tfbridge.features import Image
 from tfbridge.order.refs import Integers, Refs
 from tfbridge.runtime.columns import Columns
 from tfbridge.runtime.images import Encoded
 from tfbridge.runtime.memory import Memory
-from tfbridge.sources.labelled import LabelledDataset, Labels, LabelsLike, with_suffixes
+from tfbridge.sources.labelled import (
+    LabelledDataset,
+    Labels,
+    LabelsLike,
+    labelled_files,
+    with_suffixes,
+)
 from tfbridge.sources.stored import StoredSource
 from tfbridge.storage.files import StorageOptions
-from tfbridge.storage.patterns import Files, resolve
+from tfbridge.storage.patterns import Files
+from tfbridge.vision.decoding import SUFFIXES
 
 MAX_FILE_BYTES = 1 << 30
 
-is_image_file = with_suffixes(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".gif", ".bmp", ".webp")
+is_image_file = with_suffixes(*SUFFIXES)
 
 
 class ImageSource(StoredSource):
@@ -40,11 +50,12 @@ class ImageSource(StoredSource):
             file = self.file(index).pinned()
             if (stamp := file.stamp()).size > MAX_FILE_BYTES:
                 problem = f"the file is above the limit of {MAX_FILE_BYTES:,} bytes for an image"
-                raise RowError(CorruptDataError, row, problem, "image")
+                raise RowError(UnsupportedError, row, problem, "image")
             with file.open() as stream:
                 contents.append(stream.read())
             file.check_unchanged(stamp)
-        images = Encoded(contents, self._image.channels, self._image.dct == "accurate")
+        image = self._image
+        images = Encoded(contents, image.channels, image.dct == "accurate", image.dtype)
         return {"image": images, **self._labels.columns(refs)}
 
     def describe(self) -> str:
@@ -55,12 +66,15 @@ class ImageSource(StoredSource):
 
 
 class ImageDataset(LabelledDataset):
-    """Image files, as `image` (uint8 [H, W, C]) and `index` (the file's place in `files`).
+    """Image files, as `image` ([H, W, C]) and `index` (the file's place in `files`).
 
     Args:
         files: a path, glob, directory or a list of these. The format is told from content.
         channels: 1, 3 or 4; None keeps each file's own.
         labels: adds `label`. One for each file, or `"folder"` to number the class folders.
+        classes: the name of each label, in order. Give every split the same.
+        dtype: None gives uint8, and refuses grey of over 8 bits. `"uint16"` keeps such values,
+            and `"uint8"` cuts them as TensorFlow does.
         dct: `"accurate"` decodes JPEG as Pillow does, and `"fast"` as TensorFlow does.
         on_error: `"skip"` logs an undecodable image and reads on.
         max_errors: how many different faults one reader may skip in a pass.
@@ -74,13 +88,17 @@ class ImageDataset(LabelledDataset):
         *,
         channels: int | None = 3,
         labels: LabelsLike = None,
+        classes: Sequence[str] | None = None,
+        dtype: Any = None,
         dct: str = "fast",
         on_error: str = "raise",
         max_errors: int = 100,
         with_key: bool = False,
         storage_options: StorageOptions = None,
     ) -> None:
-        paths = resolve(files, storage_options, wanted=is_image_file)
-        self._labels = Labels(labels, paths, files)
-        source = ImageSource(paths, storage_options, Image(channels, dct=dct), self._labels)
+        image = Image(channels, dct=dct, dtype=dtype)
+        paths, self._labels = labelled_files(
+            files, storage_options, wanted=is_image_file, labels=labels, classes=classes
+        )
+        source = ImageSource(paths, storage_options, image, self._labels)
         super().__init__(source, on_error=on_error, max_errors=max_errors, with_key=with_key)

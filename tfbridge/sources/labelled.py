@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-import re
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any, Self, TypeAlias
 
@@ -11,21 +11,18 @@ import numpy as np
 
 from tfbridge.dataset import Dataset
 from tfbridge.encoding import fits_float32
-from tfbridge.errors import Error, redacted
+from tfbridge.errors import redacted
 from tfbridge.features import Feature, Float, Int
 from tfbridge.order.refs import Refs
 from tfbridge.runtime.columns import Columns
 from tfbridge.runtime.memory import Array
+from tfbridge.sources.class_folders import all_classes, folder_names
+from tfbridge.sources.file_list import FileList
+from tfbridge.sources.media_files import MediaKind
 from tfbridge.storage.files import StorageOptions
-from tfbridge.storage.patterns import Files, local_path, resolve
-from tfbridge.storage.remote import is_remote
-from tfbridge.storage.text import read_lines
+from tfbridge.storage.patterns import Files
 
 LabelsLike: TypeAlias = Sequence[Any] | Array | str | None
-
-_GAP = re.compile(r"[\s,;]+")
-_INTEGER = re.compile(r"[-+]?[0-9]{1,18}")
-_DECIMAL = re.compile(r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?")
 
 
 def with_suffixes(*suffixes: str) -> Callable[[str], bool]:
@@ -41,21 +38,42 @@ def labelled_files(
     classes: Sequence[str] | None,
 ) -> tuple[tuple[str, ...], Labels]:
     """The files that `files` names, and their labels."""
-    paths = resolve(files, options, wanted=wanted)
-    return paths, Labels(labels, paths, files)
+    if isinstance(labels, str) and labels != "folder":
+        raise ValueError(f'labels must be a sequence or "folder", not {labels!r}')
+    names = None if classes is None else _checked_classes(classes)
+    if labels is None and names is not None:
+        raise ValueError('classes= numbers the labels, and there are none: give labels="folder"')
+    kind = MediaKind(wanted, options)
+    listings = kind.listings(files)
+    paths = tuple(path for listing in listings for path in listing.paths)
+    if isinstance(labels, str):
+        labels = folder_names(listings)
+        names = names or all_classes(listings, set(labels), kind)
+    return paths, Labels(labels, paths, names)
+
+
+def _checked_classes(classes: object) -> list[str]:
+    if isinstance(classes, str) or not isinstance(classes, Sequence | np.ndarray):
+        raise TypeError(f"classes must be a list of names, not {type(classes).__name__}")
+    if not len(classes) or not all(isinstance(name, str) for name in classes):
+        raise ValueError("classes must hold one or more names, each a str")
+    ((name, times),) = Counter(classes).most_common(1)
+    if times > 1:
+        raise ValueError(f"classes holds {str(name)!r} {times} times; give each name once")
+    return list(map(str, classes))
 
 
 class Labels:
     """The `index` and `label` fields."""
 
-    def __init__(self, labels: LabelsLike, files: Sequence[str], pattern: Files) -> None:
-        self.classes: list[str] | None = None
+    def __init__(
+        self, labels: Sequence[Any] | Array | None, files: Sequence[str], classes: list[str] | None
+    ) -> None:
+        self.classes = classes
         self.values: Array | None = None
-        if isinstance(labels, str) and labels != "folder":
-            raise ValueError(f'labels must be a sequence or "folder", not {labels!r}')
         if labels is None:
             return
-        values = np.asarray(_folders(files, pattern) if isinstance(labels, str) else labels)
+        values = np.asarray(labels)
         if values.shape[:1] != (len(files),):
             raise ValueError(
                 f"there are {len(np.atleast_1d(values))} labels for {len(files)} files"
@@ -63,8 +81,13 @@ class Labels:
         if values.dtype.kind == "O" and not all(isinstance(one, str) for one in values.flat):
             raise ValueError("labels must be all numbers or all names, with none missing")
         if values.dtype.kind in "OSU":
-            names, values = np.unique(values.astype(str), return_inverse=True)
-            self.classes = names.tolist()
+            found, places = np.unique(values.astype(str), return_inverse=True)
+            self.classes = classes or found.tolist()
+            numbers = {name: number for number, name in enumerate(self.classes)}
+            given, values = values, np.array([numbers.get(n, -1) for n in found.tolist()])[places]
+            _require_known(values >= 0, given, files)
+        elif classes and values.ndim == 1:
+            _require_known(np.isin(values, range(len(classes))), values, files)
         python_floats = values.dtype.kind == "f" and not hasattr(labels, "dtype")
         narrow = python_floats and fits_float32(values)
         self.values = values.astype(np.float32 if narrow else values.dtype.newbyteorder("="))
@@ -83,72 +106,13 @@ class Labels:
         return columns
 
 
-def _folders(files: Sequence[str], patterns: Files) -> list[str]:
-    """Each file's class: the first folder below a given directory, or else the one it is in."""
-    listed = patterns if isinstance(patterns, list | tuple) else [patterns]
-    named = {os.fspath(one) for one in listed if isinstance(one, str | os.PathLike)} - set(files)
-    roots = [(root if is_remote(root) else local_path(root)).rstrip("/") + "/" for root in named]
-    roots.sort(key=len, reverse=True)
-    folders = []
-    for file in files:
-        root = next((root for root in roots if file.startswith(root)), None)
-        if root is None:
-            folders.append(os.path.basename(os.path.dirname(os.path.abspath(redacted(file)))))
-            continue
-        folder, slash, _ = redacted(file).removeprefix(redacted(root)).lstrip("/").partition("/")
-        if not slash:
-            raise ValueError(
-                f'labels="folder" needs a folder for each class; {redacted(file)!r} is in none'
-            )
-        folders.append(folder)
-    return folders
-
-
-def read_list(
-    path: str | os.PathLike[str], root: str | os.PathLike[str] | None
-) -> tuple[list[str], list[Any] | None]:
-    """The files and any labels of `path [label]` lines."""
-    name = local_path(path)
-    folder = os.path.dirname(name) if root is None else local_path(root)
-    entries = []
-    for number, line in read_lines(name):
-        entry = _entry(folder, line)
-        if entry:
-            entries.append((number, *entry))
-        elif line.strip(",;") and not line.startswith(("#", "sep=")):
-            raise FileNotFoundError(
-                f"{name!r}, line {number}: {line[:200]!r} names no file under "
-                f"{os.path.abspath(folder)!r}. Lines are `path` or `path label`, with no header; "
-                "give root= if the files are elsewhere"
-            )
-    if not entries:
-        raise FileNotFoundError(f"{name!r} lists no files")
-    kinds = [(_kind(label), number, label) for number, _, label in entries]
-    for kind, number, label in kinds:
-        if kind != kinds[0][0] and {kind, kinds[0][0]} != {int, float}:
-            found, first = (
-                f"the label {one!r}" if one else "no label" for one in (label, kinds[0][2])
-            )
-            raise Error.at(name, f"line {number} has {found}, but line {kinds[0][1]} has {first}")
-    labels = [kind(label) for kind, _, label in kinds if kind]
-    return [file for _, file, _ in entries], labels or None
-
-
-def _kind(label: str) -> type | None:
-    if _INTEGER.fullmatch(label):
-        return int
-    return float if _DECIMAL.fullmatch(label) else str if label else None
-
-
-def _entry(folder: str, line: str) -> tuple[str, str] | None:
-    """Paths may hold spaces, so a line is split where that gives a file that exists."""
-    line = line.rstrip(",; \t")
-    gaps = reversed(list(_GAP.finditer(line)))
-    for path, label in [*((line[: gap.start()], line[gap.end() :]) for gap in gaps), (line, "")]:
-        for spelling in dict.fromkeys((path, path.strip('"').replace("\\", "/"))):
-            if os.path.isfile(file := os.path.join(folder, spelling)):
-                return file, label.strip('"')
-    return None
+def _require_known(known: Array, labels: Array, files: Sequence[str]) -> None:
+    if not known.all():
+        file, label = files[np.argwhere(~known)[0, 0]], labels[~known].tolist()[0]
+        raise ValueError(
+            f"{redacted(file)!r} has the label {label!r}, which is not in classes=; "
+            "add that class, or leave its files out"
+        )
 
 
 class LabelledDataset(Dataset):
@@ -158,7 +122,7 @@ class LabelledDataset(Dataset):
 
     @property
     def classes(self) -> list[str] | None:
-        """The name of each label, where labels came from folders or names."""
+        """The name of each label, where labels came from folders or names, or as given."""
         return self._labels.classes
 
     @classmethod
@@ -169,6 +133,11 @@ class LabelledDataset(Dataset):
         **options: Any,
     ) -> Self:
         """Read the files that `path [label]` lines name, under `root` or else beside the list."""
-        files, labels = read_list(path, root)
+        listed = FileList(path, root)
+        if "labels" not in options:
+            classes = options.get("classes")
+            options["labels"] = listed.labels(
+                None if classes is None else _checked_classes(classes)
+            )
         build: Callable[..., Self] = cls
-        return build(files, **{"labels": labels, **options})
+        return build(listed.files, **options)

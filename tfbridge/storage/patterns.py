@@ -9,13 +9,14 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import PurePath
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 from urllib.parse import unquote
 
 from tfbridge.errors import Error, printable, redacted
 from tfbridge.storage import remote
 from tfbridge.storage.files import StorageOptions
 from tfbridge.storage.scrubbing import scrubbed
+from tfbridge.storage.shard_sets import Listing, require_whole_sets
 from tfbridge.storage.staging import require_whole, unfinished_in
 
 Files: TypeAlias = str | os.PathLike[str] | Iterable["Files"]
@@ -23,7 +24,6 @@ Files: TypeAlias = str | os.PathLike[str] | Iterable["Files"]
 _URL = re.compile(r"(?:[a-z0-9]+::)*([a-z][a-z0-9+.-]+)://(.*)", re.IGNORECASE | re.DOTALL)
 # Shard numbers have five digits, so a longer number is part of a name, such as a date.
 _SHARDS = re.compile(r"(.*)@([0-9]{1,5})(\.[^@/]*)?", re.DOTALL)
-_SHARD = re.compile(r"(.*)-[0-9]{5}-of-([0-9]{5})(\.[^/]*|)", re.DOTALL)
 _WILDCARD = re.compile(r"[*?]|\[.+\]")
 
 _URLS_AT_A_TIME = 16
@@ -46,6 +46,19 @@ _NON_DATA_NAMES = re.compile(
 _UNFINISHED_FOLDERS = ("_temporary", "beam-temp-")
 
 
+class Choice(NamedTuple):
+    """Which files of a directory or glob to keep.
+
+    `review` is shown the pattern, the files kept and those left out, and may refuse.
+    """
+
+    wanted: Callable[[str], bool]
+    review: Callable[[str, list[str], list[str]], None] = lambda pattern, kept, left_out: None
+
+
+_EVERYTHING = Choice(bool)
+
+
 def resolve(
     files: Files, options: StorageOptions = None, *, wanted: Callable[[str], bool] | None = None
 ) -> tuple[str, ...]:
@@ -55,18 +68,39 @@ def resolve(
     leave out hidden files and those whose base name `wanted` refuses (by default, names that are
     not data), unless the glob spells out a suffix. A file that is named outright is always kept.
     """
-    patterns, keep = list(_flatten(files)), wanted or _is_data_file
+    found = listings(files, options, Choice(wanted or is_data_file))
+    return tuple(path for listing in found for path in listing.paths)
+
+
+def listings(files: Files, options: StorageOptions, choice: Choice) -> list[Listing]:
+    """As `resolve`, with each pattern's files apart."""
+    patterns = list(_flatten(files))
+    if not patterns:
+        raise FileNotFoundError("no files were given: the list of files is empty")
     urls = list(dict.fromkeys(filter(remote.is_remote, patterns)))
     with ThreadPoolExecutor(_URLS_AT_A_TIME) as pool:
         listed = dict(
-            zip(urls, pool.map(lambda url: _expand_url(url, options, keep), urls), strict=True)
+            zip(urls, pool.map(lambda url: _expand_url(url, options, choice), urls), strict=True)
         )
-    paths = tuple(
-        path for pattern in patterns for path in listed.get(pattern) or _expand(pattern, keep)
-    )
-    if not paths:
-        raise FileNotFoundError("no files were given: the list of files is empty")
-    return paths
+    found = [listed.get(pattern) or _expand(pattern, choice) for pattern in patterns]
+    require_whole_sets(found)
+    return found
+
+
+def children(folder: str, options: StorageOptions) -> dict[str, bool]:
+    """The names in a folder that are not hidden, each with whether it is a folder itself."""
+    if not remote.is_remote(folder):
+        return {entry.name: entry.is_dir() for entry in _entries(folder)}
+    if remote.is_web(folder):
+        found = dict(_links(folder.rstrip("/") + "/", options))
+    else:
+        system, path = remote.locate(folder, options)
+        found = {
+            name.rpartition("/")[2]: entry["type"] == "directory"
+            for entry in remote.with_retries(folder, lambda: system.ls(path, detail=True))
+            if (name := entry["name"].strip("/")) != path.strip("/")
+        }
+    return {name: found[name] for name in found if not name.startswith((".", *_UNFINISHED_FOLDERS))}
 
 
 def require_outside(patterns: Iterable[str], outputs: Iterable[str]) -> None:
@@ -127,7 +161,7 @@ def local_path(path: str | os.PathLike[str]) -> str:
     return os.path.expanduser(text)
 
 
-def _is_data_file(name: str) -> bool:
+def is_data_file(name: str) -> bool:
     name = name.lower()
     return not (name.endswith(_NON_DATA_SUFFIXES) or _NON_DATA_NAMES.fullmatch(name))
 
@@ -148,17 +182,18 @@ def _flatten(files: object) -> Iterator[str]:
         )
 
 
-def _expand(pattern: str, wanted: Callable[[str], bool]) -> Iterable[str]:
+def _expand(pattern: str, choice: Choice) -> Listing:
     path = local_path(pattern)
     if os.path.isfile(path):
-        return (path,)
+        return Listing(pattern, (path,))
     root, parts = _glob_parts(path)
     try:
-        found = _matches(pattern, path, wanted)
+        found = _matches(pattern, path, choice)
     except FileNotFoundError as error:
         missing = error
     else:
-        _require_none_missing({file[: file.rfind(os.sep) + 1] for file in found}, parts[-1])
+        folders = {file[: file.rfind(os.sep) + 1] for file in found.paths}
+        _require_none_missing(folders, parts[-1])
         return found
     _require_none_missing(_glob(root, parts[:-1]), parts[-1] if parts else "")
     raise missing
@@ -194,14 +229,14 @@ def _fits(names: list[str], parts: list[str]) -> bool:
     return fnmatch.fnmatchcase(names[0], parts[0]) and _fits(names[1:], parts[1:])
 
 
-def _matches(pattern: str, path: str, wanted: Callable[[str], bool]) -> Iterable[str]:
+def _matches(pattern: str, path: str, choice: Choice) -> Listing:
     if os.path.isdir(path):
-        return _choose(pattern, _files_under(path), wanted)
+        return Listing(pattern, _choose(pattern, _files_under(path), choice), "*", directory=True)
     if os.path.exists(path):  # opening or reading it might never end
         raise ValueError(f"{pattern!r} is a pipe or a device; save its content to a file first")
     shards = shard_names(path)
     if shards != (path,) and not _is_glob_only(path, shards):
-        return _existing_shards(pattern, shards)
+        return Listing(pattern, _existing_shards(pattern, shards))
     if not _WILDCARD.search(path):
         raise FileNotFoundError(f"no such file or directory: {pattern!r}{_where(path)}")
 
@@ -212,10 +247,11 @@ def _matches(pattern: str, path: str, wanted: Callable[[str], bool]) -> Iterable
         raise FileNotFoundError(
             f"{pattern!r} matches only directories: for the files in them, give {pattern + '/**'!r}"
         )
-    return _choose(pattern, found, (lambda name: True) if _names_its_kind(parts[-1]) else wanted)
+    choice = _EVERYTHING if _names_its_kind(parts[-1]) else choice
+    return Listing(pattern, _choose(pattern, found, choice), parts[-1])
 
 
-def _expand_url(url: str, options: StorageOptions, wanted: Callable[[str], bool]) -> Iterable[str]:
+def _expand_url(url: str, options: StorageOptions, choice: Choice) -> Listing:
     system, path = remote.locate(url, options)
     web, shards = remote.is_web(url), shard_names(url)
     # On the web, ? starts a query, and only a slash tells a folder from a file.
@@ -223,7 +259,7 @@ def _expand_url(url: str, options: StorageOptions, wanted: Callable[[str], bool]
     if not (web and (is_glob or url.endswith("/"))):
         try:
             if remote.info(url, options)["type"] != "directory":
-                return (url,)
+                return Listing(url, (url,))
             is_glob = False
         except (FileNotFoundError, PermissionError):  # some stores hide what is missing
             if not is_glob and shards == (url,):
@@ -231,10 +267,11 @@ def _expand_url(url: str, options: StorageOptions, wanted: Callable[[str], bool]
             if not is_glob:
                 for shard in (shards[0], shards[-1]):  # any other is missed when it is read
                     remote.info(shard, options)
-                return shards
+                return Listing(url, shards)
     folder = _WILDCARD.split(path)[0].rpartition("/")[0] if is_glob else path.rstrip("/")
-    if is_glob and _names_its_kind(path.rpartition("/")[2]):
-        wanted = bool
+    names = path.rpartition("/")[2] if is_glob else "*"
+    if _names_its_kind(names):
+        choice = _EVERYTHING
     if web:
         parts = path[len(folder) + 1 :].split("/") if is_glob else ["**"]
         found = {*_linked(folder + "/", parts, options)}
@@ -249,26 +286,33 @@ def _expand_url(url: str, options: StorageOptions, wanted: Callable[[str], bool]
     ]
     # Listings drop the scheme, and for some stores the host.
     prefix = url.rstrip("/").removesuffix(path.strip("/"))
-    return _choose(redacted(url), [prefix + name.lstrip("/") for name in listed], wanted)
+    paths = _choose(redacted(url), [prefix + name.lstrip("/") for name in listed], choice)
+    return Listing(url, paths, names or "*", directory=not is_glob)
 
 
 def _linked(folder: str, parts: list[str], options: StorageOptions) -> Iterator[str]:
     """A glob over index pages. fsspec's own silently leaves out a page that fails to load."""
-    system, _ = remote.locate(folder, options)
     deep = parts[0] == "**"
     rest = parts[1:] or ["*"] if deep else parts
+    for name, is_folder in _links(folder, options):
+        if is_folder and deep:
+            yield from _linked(f"{folder}{name}/", parts, options)
+        if fnmatch.fnmatchcase(unquote(name), unquote(rest[0] or "*")):
+            if not is_folder and len(rest) == 1:
+                yield folder + name
+            elif is_folder and len(rest) > 1:
+                yield from _linked(f"{folder}{name}/", rest[1:], options)
+
+
+def _links(folder: str, options: StorageOptions) -> Iterator[tuple[str, bool]]:
+    """The names on an index page, each with whether it is a folder."""
+    system, _ = remote.locate(folder, options)
     for link in remote.with_retries(folder, lambda: system.ls(folder, detail=False)):
         name = link.removeprefix(folder).removeprefix("./")
         stem = name.removesuffix("/")
-        if stem in ("", ".", "..") or re.search("[/?#]", stem):
-            continue  # a link to elsewhere, or one that sorts the page
-        if name != stem and deep:
-            yield from _linked(folder + name, parts, options)
-        if fnmatch.fnmatchcase(unquote(stem), unquote(rest[0] or "*")):
-            if name == stem and len(rest) == 1:
-                yield folder + name
-            elif name != stem and len(rest) > 1:
-                yield from _linked(folder + name, rest[1:], options)
+        # Other links lead elsewhere, or sort the page.
+        if stem not in ("", ".", "..") and not re.search("[/?#]", stem):
+            yield stem, name != stem
 
 
 def _is_glob_only(path: str, shards: tuple[str, ...]) -> bool:
@@ -292,11 +336,14 @@ def _existing_shards(pattern: str, shards: tuple[str, ...]) -> tuple[str, ...]:
     return shards
 
 
-def _choose(pattern: str, found: Iterable[str], wanted: Callable[[str], bool]) -> list[str]:
+def _choose(pattern: str, found: Iterable[str], choice: Choice) -> list[str]:
     paths = sorted(found, key=os.fsencode)
-    chosen = [path for path in paths if wanted(os.path.basename(path))]
+    chosen: list[str] = []
+    left_out: list[str] = []
+    for path in paths:
+        (chosen if choice.wanted(os.path.basename(path)) else left_out).append(path)
+    choice.review(pattern, chosen, left_out)
     if chosen:
-        _refuse_mixed_sets(pattern, chosen)
         return chosen
     if paths:
         raise FileNotFoundError(
@@ -305,19 +352,6 @@ def _choose(pattern: str, found: Iterable[str], wanted: Callable[[str], bool]) -
         )
     where = "" if remote.is_remote(pattern) else _where(local_path(pattern))
     raise FileNotFoundError(f"no files match {pattern!r}{where}")
-
-
-def _refuse_mixed_sets(pattern: str, paths: list[str]) -> None:
-    """Writing `t@4` replaces no file of `t@8`."""
-    counts: dict[tuple[str, str], str] = {}
-    for shard in filter(None, map(_SHARD.fullmatch, paths)):
-        stem, count, suffix = shard[1], shard[2], shard[3]
-        if (other := counts.setdefault((stem, suffix), count)) != count:
-            one, another = (redacted(f"{stem}@{int(size)}{suffix}") for size in (other, count))
-            raise Error(
-                f"{redacted(pattern)!r} matches two sets of shards of one name, whose records "
-                f"may be the same. Give one, {one!r} or {another!r}, or a list of both"
-            )
 
 
 def _glob(folder: str, parts: list[str]) -> Iterator[str]:

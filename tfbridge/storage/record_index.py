@@ -7,7 +7,7 @@ from typing import BinaryIO, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tfbridge.errors import CorruptDataError, Error, printable
+from tfbridge.errors import CorruptDataError, Error, UnsupportedError, printable
 from tfbridge.storage import cache, framing
 from tfbridge.storage.files import DataFile, Stamp
 from tfbridge.storage.text import read_lines
@@ -82,8 +82,13 @@ def listed(file: DataFile, compression: str | None, index: DataFile) -> Index:
 
 
 def _parse(file: DataFile, index: DataFile) -> NDArray[np.int64]:
+    try:
+        lines = read_lines(index)
+    except UnsupportedError as error:
+        error.skippable = False  # skipping would lose the intact records that it lists
+        raise
     offsets = [0]
-    for number, line in read_lines(index):
+    for number, line in lines:
         parts = line.split()
         if len(parts) != 2 or not all(part.isdecimal() and len(part) < 18 for part in parts):
             reason = f"line {number} should be an offset and a size, not {line[:40]!r}"
