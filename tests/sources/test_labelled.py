@@ -9,6 +9,7 @@ import pytest
 from helpers import encoded, flat, photo
 
 import tfbridge as tb
+from tfbridge.cli import formats
 from tfbridge.cli.converting import convert
 from tfbridge.sources.labelled import labelled_files, with_suffixes
 
@@ -172,6 +173,8 @@ def test_a_list_may_have_a_header_and_any_dialect(text):
         ("a.png 0 1 0", "line 1 has 3 columns"),
         ("a.png cat dog", "line 1 has 2 columns"),
         ("a.png;2\nb.png;1,5", "line 2: the label '1,5' has a decimal comma"),
+        ("a.png 3\nb.png 1.200", "line 2: .*write 1200 or 1.2000"),
+        ("a.png,cat\nb.png,cat.", "'cat.' is spelled 'cat' on line 1"),
         ("a.png,0 1", "'0 1' is not one plain number"),
         ("a.png,12%", "'12%' is not one plain number"),
         ("a.png,cat|dog", "several labels"),
@@ -199,7 +202,19 @@ def test_the_advice_for_an_ambiguous_list_works():
     for names in (["hot dog", "dog"], ["a|b", "1,5"], ["Cat", "cat"], ["10", "2"]):
         data = listed("a.png {}\nb.png {}".format(*names), classes=names)
         assert flat(data, "label") == [0, 1]
+    assert flat(listed("a.png 3\nb.png 1.1250"), "label") == [3, 1.125]
     assert flat(listed("a.png 2\nb.png 0", classes=ALL), "label") == [2, 0]
+
+
+def test_an_accent_may_be_coded_either_way():
+    make("a.png")
+    assert flat(listed("a.png caf\xe9\na.png cafe\u0301"), "label") == [0, 0]
+
+
+def test_the_command_takes_thumbnails_for_what_they_are():
+    make("v/a.jpg")
+    Path("v/a.mp4").write_bytes(b"\0\0\0\x18ftypisom")
+    assert formats.find(["v"])[:2] == (formats.VIDEO, ("v/a.mp4",))
 
 
 def test_lists_of_splits_that_would_disagree_need_classes():

@@ -25,6 +25,7 @@ _MOST_TITLE_LINES = 10
 
 _INTEGER = re.compile(r"[-+]?[0-9]{1,18}")
 _DECIMAL = re.compile(r"[-+]?([0-9]+(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]+)?")
+_THOUSANDS = re.compile(r"[-+]?[1-9][0-9]{0,2}\.[0-9]{3}")
 _DECIMAL_COMMA = re.compile(r"[-+]?[0-9.]*,[0-9]+([eE][-+]?[0-9]+)?")
 # Digits with signs, units of money, brackets or gaps, but not a name such as 20-29, 60+ or <5.
 _NUMBER_LIKE = re.compile(r"(?=.*\d)(?!\d+(-\d+)+$|\d+\+$)[-+\u2212\d\s.,;|'\u2019%$€£¥()\[\]=\"]+")
@@ -54,7 +55,9 @@ class FileList:
     def labels(self, classes: Collection[str] | None) -> list[Any] | None:
         """Numbers or names. A label that is among `classes` is a name, however it is spelled."""
         known = set(() if classes is None else classes)
-        labels = [self._label(entry, known) for entry in self._entries]
+        typed = (self._label(entry, known) for entry in self._entries)
+        same = {unicodedata.normalize("NFC", name): name for name in known}  # é has two codings
+        labels = [same.setdefault(unicodedata.normalize("NFC", one), one) for one in typed]
         if known.issuperset(labels):
             return labels
         lines: dict[str, int] = {}
@@ -71,6 +74,13 @@ class FileList:
                 )
                 problem = f"line {lines[label]} has {found}, but line {lines[first]} has {other}"
                 raise Error.at(self._name, problem)
+        decimals = [label for label, kind in kinds.items() if kind is float]
+        if decimals and int in kinds.values() and all(map(_THOUSANDS.fullmatch, decimals)):
+            raise Error.at(
+                self._name,
+                f"line {lines[decimals[0]]}: among whole numbers, the point in {decimals[0]!r} may "
+                f"mark thousands; write {decimals[0].replace('.', '')} or {decimals[0]}0",
+            )
         if names and classes is None:
             others = {other: _names_in(other) for other in other_splits(self._name)}
             require_same_numbers(self._name, sorted(names), others)
@@ -149,7 +159,7 @@ class FileList:
         spellings: dict[str, str] = {}
         as_name = "If it is one class's name, list the names in classes="
         for name, line in names.items():
-            twin = spellings.setdefault(_folded(name), name)
+            twin = spellings.setdefault(" ".join(_folded(name).rstrip(".").split()), name)
             parts = _GAP.split(name)
             if name in known:
                 continue
@@ -193,7 +203,7 @@ def _unquoted(cell: str) -> str:
 
 
 def _folded(name: str) -> str:
-    return unicodedata.normalize("NFC", name).casefold()
+    return unicodedata.normalize("NFKC", name).casefold()
 
 
 def _kind(label: str) -> type | None:
