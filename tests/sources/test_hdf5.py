@@ -49,8 +49,8 @@ def test_every_layout_gives_h5pys_values(tmp_path, monkeypatch, layout, user_blo
         expected = [stored[at : at + window] for at in range(0, 24 - window, stride or window)]
         data = tb.HDF5Dataset([tmp_path] * 2, "x", window=window, stride=stride)
         assert same_bits(whole(data), expected * 2)
-    with pytest.warns(UserWarning, match="23 rows, too few"):
-        assert list(tb.HDF5Dataset(tmp_path, window=24)) == []
+    with pytest.raises(tb.SchemaError, match="23 rows, too few"):
+        tb.HDF5Dataset(tmp_path, window=24)
 
 
 @pytest.mark.parametrize("step", [1, -1])
@@ -132,7 +132,6 @@ def test_a_later_file_of_another_shape_is_named(tmp_path):
         list(tb.HDF5Dataset(files))
 
 
-@pytest.mark.filterwarnings("ignore:.*too few for a window")
 @pytest.mark.parametrize(("window", "buffer"), [(None, None), (None, 300), (3, None)])
 def test_shuffling_inflates_each_chunk_about_once(tmp_path, monkeypatch, window, buffer):
     rows = np.arange(1600).repeat(2048).reshape(1600, -1)
@@ -191,9 +190,10 @@ def test_huge_chunks_are_refused_unread(tmp_path):
         root.create_dataset("huge", (2**31,), "u1", chunks=(2**31,), compression="gzip")
         bomb = root.create_dataset("bomb", (9,), "u1", chunks=(9,), compression="gzip")
         bomb.id.write_direct_chunk((0,), zlib.compress(bytes(10**7)))
-    for key, words in (("huge", "above the limit"), ("bomb", "does not inflate to 9 bytes")):
-        with pytest.raises(tb.CorruptDataError, match=words):
-            list(tb.HDF5Dataset(tmp_path, key))
+    with pytest.raises(tb.UnsupportedError, match="above the limit"):
+        tb.HDF5Dataset(tmp_path, "huge")
+    with pytest.raises(tb.CorruptDataError, match="does not inflate to 9 bytes"):
+        list(tb.HDF5Dataset(tmp_path, "bomb"))
 
 
 def test_a_missing_extra_gives_the_install_command():

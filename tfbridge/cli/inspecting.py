@@ -5,6 +5,7 @@ from __future__ import annotations
 import reprlib
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sized
+from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
@@ -19,8 +20,10 @@ from tfbridge.features import cell_of, split_schema
 from tfbridge.runtime.columns import leaves
 from tfbridge.sources.example.survey import NOT_AN_EXAMPLE, Survey
 from tfbridge.sources.tfds.folder import Folder
+from tfbridge.sources.tfds.schema import described_fields
 from tfbridge.storage.files import DataFile
 from tfbridge.storage.framing import HEADER_BYTES, detect_compression
+from tfbridge.vision.decoding import is_wide_grey, open_image
 
 _VALUES_SHOWN = 3
 _MEDIA_SAMPLED = 16
@@ -78,7 +81,7 @@ def inspect(patterns: list[str], records: int, *, tfds: bool = True) -> Inspecti
     if found.format == formats.HDF5:
         return _hdf5(found)
     inspection = _tfds(found) if found.format == formats.TFDS else _media(found)
-    inspection.fields = _observed(inspection.dataset, min(records, _MEDIA_SAMPLED))
+    inspection.fields[:0] = _observed(inspection.dataset, min(records, _MEDIA_SAMPLED))
     return inspection
 
 
@@ -117,27 +120,27 @@ def _tfrecord(found: formats.Found, records: int) -> Inspection:
 
 def _hdf5(found: formats.Found) -> Inspection:
     with extra("h5py", "hdf5"):
-        from tfbridge.sources.hdf5 import handles, schema
+        from tfbridge.sources.hdf5.overview import overview
 
-    fields, by_length = [], defaultdict(list)
-    with handles.inspecting(DataFile.named(found.files[0])) as root:
-        for path, dataset in schema.datasets_in(root).items():
-            shape = list(dataset.shape or ())
-            kind = "compound" if dataset.dtype.names else str(dataset.dtype)
-            filters = dataset.compression or "none"
-            fields.append(
-                {
-                    "name": path,
-                    "type": kind,
-                    "shape": str(shape),
-                    "compression": filters,
-                    "values": "",
-                }
-            )
-            if shape and schema.is_readable(root, path):
-                by_length[shape[0]].append((path, dataset.nbytes))
+    entries, by_length = overview(DataFile.named(found.files[0])), defaultdict(list)
+    fields = [
+        {
+            "name": entry.path,
+            "type": entry.type,
+            "shape": str(list(entry.shape)),
+            "compression": entry.compression,
+            "values": _unreadable(entry.fault) if entry.fault else "",
+        }
+        for entry in entries
+    ]
+    for entry in entries:
+        if entry.has_tensor_form and not entry.fault:
+            by_length[entry.shape[0]].append((entry.path, entry.nbytes))
     if not by_length:
-        raise tb.Error.at(found.files[0], "no dataset has rows that can become tensors or strings")
+        nothing = tb.Error.at(
+            found.files[0], "no dataset has rows that can become tensors or strings"
+        )
+        raise next((entry.fault for entry in entries if entry.fault), nothing)
     # Datasets of one length make examples; take the group that holds the most.
     chosen = max(by_length.values(), key=lambda group: sum(size for _, size in group))
     inspection = Inspection(
@@ -145,10 +148,10 @@ def _hdf5(found: formats.Found) -> Inspection:
     )
     observed = {row["name"]: row["values"] for row in _observed(inspection.dataset, _VALUES_SHOWN)}
     for row in fields:
-        row["values"] = observed.get(row["name"], "")
+        row["values"] = observed.get(row["name"], row["values"])
     if len(chosen) < len(fields):
         inspection.facts["note"] = (
-            "the declaration takes the largest group of datasets of one length"
+            "the declaration takes the largest group of readable datasets of one length"
         )
     return inspection
 
@@ -157,22 +160,47 @@ def _media(found: formats.Found) -> Inspection:
     inspection = Inspection(
         found, "VideoDataset" if found.format == formats.VIDEO else "ImageDataset"
     )
-    inspection.options = {"labels": "folder"}
-    try:
-        classes = getattr(inspection.dataset, "classes", None) or []
-    except ValueError:  # some file is in no class folder
-        classes = []
-    if len(classes) > 1:
+    inspection.options = formats.class_options(found)
+    if found.format == formats.IMAGES:
+        spread = found.files[:: len(found.files) // _MEDIA_SAMPLED + 1]
+        wide = [*map(_is_wide_grey, {*found.files[:_MEDIA_SAMPLED], *spread})]
+        if all(wide):
+            inspection.options["channels"] = 1
+        if any(wide):
+            inspection.options["dtype"] = "uint16"
+    if classes := getattr(inspection.dataset, "classes", None):
         inspection.facts["classes"] = f"{len(classes)}: {reprlib.repr(classes)}"
-    else:
-        inspection.options = {}
     return inspection
 
 
+def _is_wide_grey(name: str) -> bool:
+    with DataFile.named(name).open() as stream:
+        content = stream.read()
+    with suppress(Exception):  # reading names a bad image
+        return is_wide_grey(open_image(content))
+    return False
+
+
 def _tfds(found: formats.Found) -> Inspection:
-    splits = list(Folder(str(found.argument), None).splits)
+    folder = Folder(str(found.argument), None)
+    splits = list(folder.splits)
     split = "train" if "train" in splits or not splits else splits[0]
-    return Inspection(found, "TFDSDataset", {"split": split}, {"splits": ", ".join(splits)})
+    inspection = Inspection(found, "TFDSDataset", {"split": split}, {"splits": ", ".join(splits)})
+    paths = [one.path for one in described_fields(folder) or ()]
+    while True:
+        try:
+            _ = inspection.dataset
+            return inspection
+        except tb.UnsupportedError as error:
+            if error.field not in paths or len(paths) == 1:
+                raise
+            inspection.options["fields"] = paths = [one for one in paths if one != error.field]
+            row = {"name": error.field, "type": "", "length": "", "values": _unreadable(error)}
+            inspection.fields.append(row)
+
+
+def _unreadable(error: tb.Error) -> str:
+    return f"cannot be read: {str(error).partition(f'field {error.field!r}: ')[2]}"
 
 
 def _observed(data: tb.Dataset, count: int) -> list[dict[str, Any]]:

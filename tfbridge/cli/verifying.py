@@ -125,24 +125,25 @@ def _check_records(
     return intact, faults
 
 
-def _datasets(format: str, name: str) -> list[tb.Dataset]:
+def _datasets(format: str, name: str, faults: list[tb.Error]) -> list[tb.Dataset]:
     options: dict[str, Any] = {"on_error": "skip", "max_errors": 2**62}
     if format == formats.IMAGES:
-        return [tb.ImageDataset(name, **options)]
+        return [tb.ImageDataset(name, dtype="uint8", **options)]
     if format == formats.VIDEO:
         return [tb.VideoDataset(name, frames=1, clips="all", size=(8, 8), **options).batch(256)]
     with extra("h5py", "hdf5"):
-        from tfbridge.sources.hdf5 import handles, schema
+        from tfbridge.sources.hdf5.overview import overview
 
-    with handles.inspecting(DataFile.named(name)) as root:
-        keys = [path for path in schema.datasets_in(root) if schema.is_readable(root, path)]
+    entries = overview(DataFile.named(name))
+    faults += [entry.fault for entry in entries if entry.fault]
+    keys = [entry.path for entry in entries if entry.has_tensor_form and not entry.fault]
     return [tb.HDF5Dataset(name, key, **options).batch(64) for key in keys]
 
 
 def _check_by_reading(format: str, name: str, threads: int, stop: threading.Event) -> Outcome:
     intact, faults = 0, list[tb.Error]()
     try:
-        for data in _datasets(format, name):
+        for data in _datasets(format, name, faults):
             running = Running(
                 data.options(threads)._plan, Reader(), epoch=0, report_to=faults.append
             )

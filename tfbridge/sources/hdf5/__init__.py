@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 from tfbridge.dataset import Dataset
-from tfbridge.errors import extra, whole_number
+from tfbridge.errors import extra, one_of, whole_number
 from tfbridge.storage.files import StorageOptions
 from tfbridge.storage.patterns import Files, resolve
 
@@ -19,6 +19,7 @@ class HDF5Dataset(Dataset):
             of a compound dataset. None takes every dataset, if their lengths agree.
         window: rows in each example, as a new first axis. A window never crosses files.
         stride: rows from one window's start to the next; `window` by default.
+        short: `"skip"` leaves out files shorter than a window, which are otherwise refused.
         on_error: `"skip"` logs a damaged file or chunk and reads on.
         max_errors: how many different faults one reader may skip in a pass.
         with_key: add `key`, spelled `path:index`.
@@ -32,6 +33,7 @@ class HDF5Dataset(Dataset):
         *,
         window: int | None = None,
         stride: int | None = None,
+        short: str | None = None,
         on_error: str = "raise",
         max_errors: int = 100,
         with_key: bool = False,
@@ -40,6 +42,7 @@ class HDF5Dataset(Dataset):
         with extra("h5py", "hdf5"):
             from tfbridge.sources.hdf5.source import HDF5Source
 
+        one_of("short", short, (None, "skip"))
         if window is None and stride is not None:
             raise ValueError("stride is the distance between windows, so it needs window= too")
         window = None if window is None else whole_number("window", window, 1)
@@ -54,6 +57,7 @@ class HDF5Dataset(Dataset):
             named,
             window,
             stride,
-            on_error == "skip",
+            skip_errors=on_error == "skip",
+            skip_short=short == "skip",
         )
         super().__init__(source, on_error=on_error, max_errors=max_errors, with_key=with_key)

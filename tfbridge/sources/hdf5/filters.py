@@ -1,4 +1,4 @@
-"""Holds gzip chunks to their size.
+"""Names the filters that we lack, and holds gzip chunks to their size.
 
 HDF5 itself inflates without limit, and fills out a short chunk with whatever is in memory.
 """
@@ -6,24 +6,59 @@ HDF5 itself inflates without limit, and fills out a short chunk with whatever is
 from __future__ import annotations
 
 import math
+import operator
+import sys
 from itertools import product
 
 import h5py
 import numpy as np
 
-from tfbridge.errors import extra
+from tfbridge.errors import UnsupportedError, extra
 from tfbridge.runtime.memory import Array
+from tfbridge.sources.hdf5.values import relabel, swapped_lists
 
 with extra("deflate", "hdf5"):
     import deflate
 
 SHUFFLE, GZIP = h5py.h5z.FILTER_SHUFFLE, h5py.h5z.FILTER_DEFLATE
 _CHECKSUM, _CHECKSUM_BYTES = h5py.h5z.FILTER_FLETCHER32, 4
+# A file need not store a filter's name.
+_IN_HDF5PLUGIN = {
+    307: "bzip2",
+    32001: "Blosc",
+    32004: "LZ4",
+    32008: "Bitshuffle",
+    32013: "ZFP",
+    32015: "Zstandard",
+    32026: "Blosc2",
+}
+_NAMES = {4: "SZIP", 305: "LZO", 32003: "Snappy", 32020: "VBZ", **_IN_HDF5PLUGIN}
 
 
 def filters_of(dataset: h5py.Dataset) -> list[int]:
     plist = dataset.id.get_create_plist()
     return [plist.get_filter(number)[0] for number in range(plist.get_nfilters())]
+
+
+def require_filters(name: str, path: str, dataset: h5py.Dataset) -> None:
+    for place, code in enumerate(filters_of(dataset)):
+        # A writer passes over an optional filter that it lacks, and marks each chunk so.
+        if h5py.h5z.filter_avail(code) or not _was_applied(dataset, place):
+            continue
+        stored = dataset.id.get_create_plist().get_filter(place)[3].decode(errors="replace")
+        called = _NAMES.get(code, stored[:60])
+        remedy = (
+            "run `pip install hdf5plugin`"
+            if code in _IN_HDF5PLUGIN and not sys.modules.get("hdf5plugin")
+            else "set HDF5_PLUGIN_PATH to the folder of its plug-in, or store the data with gzip"
+        )
+        filter = f"HDF5 filter {code}" + (f" ({called!r})" if called else "")
+        raise UnsupportedError.at(name, f"it needs {filter}; {remedy}", field=path)
+
+
+def _was_applied(dataset: h5py.Dataset, place: int) -> bool:
+    # The walk ends at the first answer that is not None.
+    return bool(dataset.id.chunk_iter(lambda chunk: not chunk.filter_mask >> place & 1 or None))
 
 
 def inflated_to(size: int, stored: memoryview) -> bytearray:
@@ -40,7 +75,7 @@ class CheckedDataset:
     """Reads rows through h5py, but raises ValueError first if a chunk is of the wrong size."""
 
     def __init__(self, dataset: h5py.Dataset) -> None:
-        self._dataset = dataset
+        self._dataset, self._swapped = dataset, swapped_lists(dataset.dtype)
         self._chunk_bytes = 0  # where there is nothing to check, or no telling the size
         filters = filters_of(dataset)
         # With no chunk written, asking for one has h5py allocate an undefined amount.
@@ -59,7 +94,10 @@ class CheckedDataset:
             firsts = [start - start % chunk[0]] + [0] * len(row_shape)
             for corner in product(*map(range, firsts, [min(stop, length), *row_shape], chunk)):
                 self._check(corner)
-        return np.asarray(self._dataset[start:stop])
+        rows = np.asarray(self._dataset[start:stop])
+        for members, item in self._swapped:
+            relabel(rows, members, item)
+        return rows
 
     def _check(self, corner: tuple[int, ...]) -> None:
         try:
@@ -67,7 +105,11 @@ class CheckedDataset:
         except (OSError, RuntimeError):
             return  # never written, or damaged in a way that reading reports
         # A file may keep the chunks at its edges unfiltered.
-        if not skipped_filters and len(stored) != self._chunk_bytes:
+        ends = map(operator.add, corner, self._dataset.chunks)
+        plain = len(stored) == self._chunk_bytes and any(
+            map(operator.gt, ends, self._dataset.shape)
+        )
+        if not skipped_filters and not plain:
             stream = memoryview(stored)[: len(stored) - self._outside]
             inflated_to(self._chunk_bytes + self._inside, stream)
 

@@ -14,7 +14,8 @@ import h5py
 from tfbridge import forks
 from tfbridge.errors import CorruptDataError
 from tfbridge.sources.hdf5.filters import CheckedDataset
-from tfbridge.storage.files import DataFile, Stamp
+from tfbridge.sources.hdf5.links import find
+from tfbridge.storage.files import DataFile
 from tfbridge.storage.signatures import HEAD_BYTES, seems_to_be
 
 with contextlib.suppress(ImportError):
@@ -23,6 +24,7 @@ with contextlib.suppress(ImportError):
 MOST_OPEN = 16
 # h5py raises all of these for damage.
 H5PY_ERRORS = (OSError, RuntimeError, KeyError, ValueError, TypeError)
+_SIGNATURE, _SWMR_WRITER = b"\x89HDF\r\n\x1a\n", 0b100
 
 # A child forked while another thread is inside the library would find it locked for ever.
 _lock = threading.RLock()
@@ -36,9 +38,38 @@ def is_io_error(error: BaseException) -> bool:
     return isinstance(error, OSError) and (error.errno is not None or type(error) is not OSError)
 
 
+def is_live(file: DataFile) -> bool:
+    """Whether a local file is marked as held by a writer that allows readers (SWMR)."""
+    if file.remote:
+        return False
+    with file.open() as stream:
+        start = 0
+        while len(head := stream.read(12)) == 12:
+            if head.startswith(_SIGNATURE):
+                version, flags = head[8], head[11]
+                return version >= 3 and bool(flags & _SWMR_WRITER)
+            start = stream.seek(max(2 * start, 512))  # past a user block
+    return False
+
+
+def _opened(file: DataFile) -> h5py.File:
+    if file.remote:
+        return h5py.File(file.open(read_ahead=False), "r")
+    try:
+        return h5py.File(file.location, "r")
+    except BlockingIOError as error:
+        problem = "a program holds the file for writing; let it close the file, or use SWMR mode"
+        raise BlockingIOError(error.errno, problem, file.name) from None
+    except OSError as error:
+        # Only then, since HDF5 does not check the length of a file that it opens so.
+        if is_io_error(error) or not is_live(file):
+            raise
+        return h5py.File(file.location, "r", swmr=True)
+
+
 def _open(file: DataFile) -> h5py.File:
     try:
-        return h5py.File(file.open(read_ahead=False) if file.remote else file.location, "r")
+        return _opened(file)
     except OSError as error:
         # HDF5 would crash at exit if these frames still held its reference to the stream.
         traceback.clear_frames(error.__traceback__)
@@ -72,10 +103,8 @@ class Handles:
         )
 
     @contextlib.contextmanager
-    def dataset(self, file: DataFile, stamp: Stamp, path: str) -> Iterator[CheckedDataset]:
-        # HDF5 reads zeros from beyond the end of a file that has been cut.
-        with _lock, file.unchanged(stamp):
-            file.check_unchanged(stamp)
+    def dataset(self, file: DataFile, path: str) -> Iterator[CheckedDataset]:
+        with _lock:
             if file not in self._open:
                 if len(self._open) == MOST_OPEN:
                     self._open.popitem(last=False)[1][0].close()
@@ -83,7 +112,9 @@ class Handles:
             self._open.move_to_end(file)
             root, datasets = self._open[file]
             if path not in datasets:
-                datasets[path] = CheckedDataset(root[path])
+                if not isinstance(found := find(root, path), h5py.Dataset):
+                    raise file.changed()
+                datasets[path] = CheckedDataset(found)
             yield datasets[path]
 
     def close(self) -> None:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-import os
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from typing import Any
@@ -12,16 +12,18 @@ from typing import Any
 import h5py
 import numpy as np
 
-from tfbridge.errors import CorruptDataError, SchemaError
+from tfbridge.errors import CorruptDataError, SchemaError, UnsupportedError
 from tfbridge.forks import cached_property
 from tfbridge.order.refs import Integers
-from tfbridge.sources.hdf5.filters import GZIP, SHUFFLE, filters_of
+from tfbridge.sources.hdf5.companions import Companion, companions_of
+from tfbridge.sources.hdf5.filters import GZIP, SHUFFLE, filters_of, inflated_to, require_filters
 from tfbridge.sources.hdf5.handles import inspecting
-from tfbridge.sources.hdf5.schema import Table, contents, find
+from tfbridge.sources.hdf5.limits import MAX_CHUNK_BYTES, require_sane_size
+from tfbridge.sources.hdf5.schema import Table, contents, dataset_at
+from tfbridge.sources.hdf5.values import EscapedTable
 from tfbridge.storage import cache
 from tfbridge.storage.files import DataFile, Stamp
 
-MAX_CHUNK_BYTES = 1 << 30  # also the limit for one row
 _REMOTE_SLAB_BYTES = 1 << 20
 
 
@@ -42,6 +44,7 @@ class Storage:
     chunk_shape: tuple[int, ...] = (1,)
     # (offset, size) of each chunk, in row-major order.
     chunks: Integers = field(default_factory=lambda: np.empty((0, 2), np.int64))
+    companions: Sequence[Companion] = ()
 
     @cached_property
     def chunk_rows(self) -> int:
@@ -59,29 +62,44 @@ class Layout:
     storages: list[Storage]
 
 
-def layout_of(file: DataFile, tables: Sequence[Table]) -> Layout:
+def layout_of(file: DataFile, tables: Sequence[Table], *, growing: bool = False) -> Layout:
+    """A `growing` file's chunks may move, so h5py reads them all."""
     file = file.pinned()
     stamp = file.stamp()
-    cached = cache.Entry(f"hdf5 layout {tables!r}", file.location, tuple(stamp))
-    if (numbers := cached.load()) is not None:
+    cached = cache.Entry(f"hdf5 layout 2 {tables!r}", file.location, tuple(stamp))
+    if not growing and (numbers := cached.load()) is not None:
         return _unpacked(numbers, stamp, len(tables))
-    with file.unchanged(stamp), inspecting(file) as root:
+    with nullcontext() if growing else file.unchanged(stamp), inspecting(file) as root:
         datasets = [_checked(file, root, table) for table in tables]
         if len({len(dataset) for dataset in datasets}) > 1:
             problem = "the datasets differ in length; choose some that agree with keys="
+            problem += ", or try again when its writer has added to them all" * growing
             raise SchemaError.at(file.name, f"{problem}. {contents(root)}")
-        pairs = zip(datasets, tables, strict=True)
-        storages = [_storage(root, *pair) for pair in pairs]
-        if file.remote:
-            storages = [*map(_in_slabs, storages, tables)]
+        storages = []
+        for dataset, table in zip(datasets, tables, strict=True):
+            companions = companions_of(file.name, table.path, root, dataset)
+            storage = _through_h5py(dataset, table) if growing else _storage(root, dataset, table)
+            # HDF5 checks the length of any other file on opening it.
+            if root.swmr_mode and dataset.file == root and _end_of(dataset) > file.stamp().size:
+                raise CorruptDataError.at(file.name, "the file is cut short", field=table.path)
+            if (storage.chunks < 0).any() or (storage.chunks.sum(axis=1) > stamp.size).any():
+                raise CorruptDataError.at(file.name, "data lies outside the file", field=table.path)
+            storage = replace(storage, companions=companions)
+            storages.append(_in_slabs(storage, table) if file.remote else storage)
         layout = Layout(stamp, len(datasets[0]), storages)
-    for storage, table in zip(layout.storages, tables, strict=True):
-        if (storage.chunks < 0).any() or (storage.chunks.sum(axis=1) > stamp.size).any():
-            raise CorruptDataError.at(file.name, "data lies outside the file", field=table.path)
     # What h5py reads locally may lie in other files, which this one's stamp does not cover.
     if file.remote or all(storage.access < Access.H5PY_CHUNKS for storage in layout.storages):
         cached.save(_packed(layout))
     return layout
+
+
+def _end_of(dataset: h5py.Dataset) -> int:
+    if not dataset.chunks:
+        start = dataset.id.get_offset()
+        return 0 if start is None else int(start + dataset.id.get_storage_size())
+    ends = [0]
+    dataset.id.chunk_iter(lambda chunk: ends.append(chunk.byte_offset + chunk.size))
+    return max(ends)
 
 
 def _in_slabs(storage: Storage, table: Table) -> Storage:
@@ -122,12 +140,13 @@ def _values_of(dtype: np.dtype[Any]) -> Any:
         return [(name, dtype[name].shape, _values_of(dtype[name].base)) for name in dtype.names]
     if h5py.check_string_dtype(dtype):
         return "string"
-    return dtype.name, h5py.check_vlen_dtype(dtype)
+    item = h5py.check_vlen_dtype(dtype)
+    return dtype.name, None if item is None else _values_of(np.dtype(item))
 
 
 def _checked(file: DataFile, root: h5py.File, table: Table) -> h5py.Dataset:
-    dataset, problem = find(root, table.path), None
-    if not isinstance(dataset, h5py.Dataset) or not dataset.shape:
+    dataset, problem = dataset_at(file.name, root, table.path), None
+    if dataset is None:
         problem = f"there is no such dataset. {contents(root)}"
     elif (dataset.shape[1:] + dataset.dtype.shape, _values_of(dataset.dtype.base)) != (
         table.row_shape,
@@ -137,49 +156,28 @@ def _checked(file: DataFile, root: h5py.File, table: Table) -> h5py.Dataset:
             f"rows are {dataset.dtype} {list(dataset.shape[1:])} here, but "
             f"{table.dtype} {list(table.row_shape)} in the first file"
         )
-    elif file.remote and (dataset.is_virtual or dataset.external or dataset.file != root):
-        problem = "it refers to other files, which only works for local ones"
-    elif missing := [code for code in filters_of(dataset) if not h5py.h5z.filter_avail(code)]:
-        problem = f"it needs HDF5 filter {missing[0]}; `pip install hdf5plugin` adds the usual ones"
-    if problem:
-        raise SchemaError.at(file.name, problem, field=table.path)
-    largest = max(math.prod(dataset.chunks or ()) * dataset.dtype.itemsize, table.row_bytes)
-    if largest > MAX_CHUNK_BYTES:
-        problem = f"a chunk or row has {largest:,} bytes, above the limit of {MAX_CHUNK_BYTES:,}"
-    elif absent := _absent_sources(dataset):
-        problem = f"the virtual dataset needs {absent[0]!r}, which is missing"
-    if problem:
-        raise CorruptDataError.at(file.name, problem, field=table.path)
+    if dataset is None or problem:
+        raise SchemaError.at(file.name, str(problem), field=table.path)
+    require_readable(file, table.path, root, dataset)
     return dataset
 
 
-def _absent_sources(dataset: h5py.Dataset) -> list[str]:
-    """HDF5 would silently give fill values for these."""
-    if not dataset.is_virtual or "HDF5_VDS_PREFIX" in os.environ:
-        return []
-    plist, folder = dataset.id.get_create_plist(), os.path.dirname(dataset.file.filename)
-    sources = {
-        (plist.get_virtual_filename(number), plist.get_virtual_dsetname(number))
-        for number in range(plist.get_virtual_count())
-    }
+def require_readable(file: DataFile, path: str, root: h5py.File, dataset: h5py.Dataset) -> None:
+    if file.remote and (dataset.is_virtual or dataset.external or dataset.file != root):
+        problem = "it refers to other files, which only works for local ones; download them all"
+        raise UnsupportedError.at(file.name, problem, field=path)
+    require_filters(file.name, path, dataset)
+    require_sane_size(file.name, path, dataset)
 
-    def holds(place: str, path: str) -> bool:
-        if not os.path.isfile(place):
-            return False
-        with h5py.File(place, "r") as source:
-            return path in source
 
-    return [
-        f"{path} in {name}"
-        for name, path in sorted(sources)
-        if "%" not in name + path
-        and not (name == "." and path in dataset.file)
-        and not any(
-            holds(os.path.join(base, spelling), path)
-            for base in (folder, "")
-            for spelling in (name, os.path.basename(name))
-        )
-    ]
+def _through_h5py(dataset: h5py.Dataset, table: Table) -> Storage:
+    if not filters_of(dataset):
+        return Storage(Access.H5PY_ROWS)
+    return Storage(Access.H5PY_CHUNKS, (_slab_rows(dataset, table),))
+
+
+def _slab_rows(dataset: h5py.Dataset, table: Table) -> int:
+    return int(min(dataset.chunks[0], max(MAX_CHUNK_BYTES // table.row_bytes, 1)))
 
 
 def _storage(root: h5py.File, dataset: h5py.Dataset, table: Table) -> Storage:
@@ -187,6 +185,7 @@ def _storage(root: h5py.File, dataset: h5py.Dataset, table: Table) -> Storage:
     as_in_memory = (
         dataset.dtype == table.dtype
         and not table.dtype.hasobject
+        and not isinstance(dataset, EscapedTable)
         and dataset.id.get_type() == h5py.h5t.py_create(table.dtype, logical=True)
         and dataset.file == root
         and not dataset.is_virtual
@@ -199,14 +198,13 @@ def _storage(root: h5py.File, dataset: h5py.Dataset, table: Table) -> Storage:
         return Storage(Access.RANGES, dataset.shape, np.array([[offset, dataset.nbytes]]))
     known = {(): Access.RANGES, (GZIP,): Access.GZIP, (SHUFFLE, GZIP): Access.SHUFFLED_GZIP}
     access = known.get(tuple(filters))
-    slab_rows = min(shape[0], max(MAX_CHUNK_BYTES // table.row_bytes, 1))
-    usable = slab_rows == shape[0] if filters else shape[1:] == dataset.shape[1:]
+    usable = _slab_rows(dataset, table) == shape[0] if filters else shape[1:] == dataset.shape[1:]
     # HDF5 versions disagree on whether chunk addresses count a user block.
     if access is not None and as_in_memory and usable and not root.userblock_size:
         chunks = _chunks(dataset)
         if chunks is not None:
             return Storage(access, shape, chunks)
-    return Storage(Access.H5PY_CHUNKS, (slab_rows,)) if filters else Storage(Access.H5PY_ROWS)
+    return _through_h5py(dataset, table)
 
 
 def _chunks(dataset: h5py.Dataset) -> Integers | None:
@@ -224,4 +222,17 @@ def _chunks(dataset: h5py.Dataset) -> Integers | None:
     places = np.ravel_multi_index(tuple((listed[:, 3:] // dataset.chunks).T), grid)
     chunks = np.full((len(listed), 2), -1)
     chunks[places] = listed[:, :2]
-    return None if listed[:, 2].any() else chunks
+    return None if listed[:, 2].any() or _has_plain_edges(dataset, listed) else chunks
+
+
+def _has_plain_edges(dataset: h5py.Dataset, listed: Integers) -> bool:
+    """HDF5 can leave the chunks that overhang unfiltered, and h5py does not say if it did."""
+    size = math.prod(dataset.chunks) * dataset.dtype.itemsize
+    edges = listed[(listed[:, 3:] + dataset.chunks > dataset.shape).any(axis=1)]
+    if not filters_of(dataset) or not len(edges) or (edges[:, 1] != size).any():
+        return False
+    try:  # it may have deflated to that very size
+        inflated_to(size, dataset.id.read_direct_chunk(tuple(edges[0, 3:].tolist()))[1])
+    except ValueError:
+        return True
+    return False

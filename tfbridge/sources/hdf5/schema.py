@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections import deque
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -11,11 +10,13 @@ from typing import Any
 import h5py
 import numpy as np
 
-from tfbridge.errors import RowError, SchemaError
+from tfbridge.errors import CorruptDataError, RowError, SchemaError, UnsupportedError
 from tfbridge.features import TENSOR_CODES, Bytes, Feature, Raw, Text, dtype_name
 from tfbridge.forks import cached_property
 from tfbridge.runtime.columns import Column, Rows
 from tfbridge.runtime.memory import Array, Memory
+from tfbridge.sources.hdf5.links import find, listing, why_broken
+from tfbridge.sources.hdf5.values import foreign_type
 
 _MOST_LISTED = 40
 _TENSOR_TYPES = frozenset(map(dtype_name, TENSOR_CODES))
@@ -106,39 +107,13 @@ def _ragged(rows: Array, dtype: np.dtype[Any]) -> Rows:
     return column
 
 
-def find(group: h5py.Group, path: str) -> Any:
-    """The object at a path; None if there is none, or a link leads nowhere or in a circle."""
-    try:
-        return group.get(path)
-    except RuntimeError:
-        return None
-
-
-def datasets_in(root: h5py.File) -> dict[str, h5py.Dataset]:
-    """Every dataset once, under its own name rather than a link's."""
-    found: dict[str, h5py.Dataset] = {}
-    seen: set[Any] = set()
-    waiting = deque([("", root)])
-    while waiting:
-        path, item = waiting.popleft()
-        if item is None or item.id in seen:
-            continue
-        seen.add(item.id)
-        if isinstance(item, h5py.Dataset):
-            found[path] = item
-        elif isinstance(item, h5py.Group):
-            for name in sorted(item, key=str, reverse=True):
-                hard = isinstance(item.get(name, getlink=True), h5py.HardLink)
-                child = (f"{path}/{name}" if path else str(name), find(item, name))
-                (waiting.appendleft if hard else waiting.append)(child)
-    return dict(sorted(found.items()))
-
-
 def contents(root: h5py.File) -> str:
     """What a file holds, for an error message."""
     lines = []
-    for path, dataset in datasets_in(root).items():
-        kind = f"columns {list(dataset.dtype.names)}" if dataset.dtype.names else dataset.dtype
+    for path, dataset in listing(root).datasets.items():
+        kind = foreign_type(dataset) or (
+            f"columns {list(dataset.dtype.names)}" if dataset.dtype.names else dataset.dtype
+        )
         lines.append(f"\n  {path!r}: {list(dataset.shape or ())} {kind}")
     more = f"\n  and {len(lines) - _MOST_LISTED} more" if len(lines) > _MOST_LISTED else ""
     return (
@@ -149,47 +124,73 @@ def contents(root: h5py.File) -> str:
 def select(name: str, root: h5py.File, keys: Mapping[str, str] | None) -> dict[str, Field]:
     """The fields that `keys` name. A compound dataset gives one for each column."""
     if keys is None:  # scalars have no rows, so are not data
-        keys = {path: path for path, dataset in datasets_in(root).items() if dataset.shape}
+        datasets, broken = listing(root)
+        for path, problem in broken.items():
+            advice = f"or leave it out with keys=. {contents(root)}"
+            raise CorruptDataError.at(name, f"{problem}, {advice}", field=path)
+        keys = {path: path for path, dataset in datasets.items() if dataset.shape}
     if not keys:
         raise SchemaError.at(name, f"no dataset has rows. {contents(root)}")
     fields: dict[str, Field] = {}
     for label, key in keys.items():
-        field = _field_at(root, key)
-        if field is None:
-            problem = (
-                f"there is no dataset with rows at {key!r}; choose with keys=. {contents(root)}"
-            )
-            raise SchemaError.at(name, problem)
-        fields.update(_columns(label, field))
-    for label, field in fields.items():
-        if field.feature(None) is None:
-            problem = f"rows of {field.dtype} {list(field.shape)} have no tensor form; leave it out"
-            raise SchemaError.at(name, f"{problem} with keys=. {contents(root)}", field=label)
+        for column, field in _columns(label, _field_at(name, root, key)):
+            if fields.setdefault(column, field) != field:
+                problem = "two columns would have this name; choose or rename them with keys="
+                raise SchemaError.at(name, problem, field=column)
+            if field.feature(None) is None:
+                raise _no_form(name, root, column, f"{field.dtype} {list(field.shape)}")
     return fields
 
 
-def is_readable(root: h5py.File, path: str) -> bool:
+def has_tensor_form(dataset: h5py.Dataset) -> bool:
     """Whether a dataset has rows, all of whose columns have a tensor or string form."""
-    field = _field_at(root, path)
-    return field is not None and all(one.feature(None) for _, one in _columns(path, field))
+    if not dataset.shape or foreign_type(dataset):
+        return False
+    return all(one.feature(None) for _, one in _columns("", _whole("", dataset)))
 
 
-def _field_at(root: h5py.File, key: str) -> Field | None:
-    parts = key.strip("/").split("/")
+def dataset_at(name: str, root: h5py.File, path: str) -> h5py.Dataset | None:
+    """None if the path names no dataset with rows. One that cannot be read raises."""
+    dataset = find(root, path)
+    if dataset is None and (problem := why_broken(root, path)):
+        raise CorruptDataError.at(name, problem, field=path)
+    if not isinstance(dataset, h5py.Dataset) or not dataset.shape:
+        return None
+    if kind := foreign_type(dataset):
+        raise _no_form(name, root, path, kind)
+    return dataset
+
+
+def _no_form(name: str, root: h5py.File, label: str, kind: str) -> UnsupportedError:
+    problem = f"rows of {kind} have no tensor form; leave it out with keys=. {contents(root)}"
+    return UnsupportedError.at(name, problem, field=label)
+
+
+def _field_at(name: str, root: h5py.File, key: str) -> Field:
+    parts = key.lstrip("/").split("/")
     for depth in range(1, len(parts) + 1):
         path = "/".join(parts[:depth])
-        dataset = find(root, path)
-        if not isinstance(dataset, h5py.Dataset):
-            continue
-        if not dataset.shape:
-            return None
-        table = Table(path, dataset.shape[1:] + dataset.dtype.shape, dataset.dtype.base)
-        field = Field(table, (), table.row_shape, table.dtype)
-        for member in parts[depth:]:
-            if member not in (field.dtype.names or ()):
-                return None
-            field = _member(field, member)
+        if (dataset := dataset_at(name, root, path)) is not None:
+            if field := _column_at(_whole(path, dataset), "/".join(parts[depth:])):
+                return field
+            break
+    problem = f"there is no dataset with rows at {key!r}; choose with keys=. {contents(root)}"
+    raise SchemaError.at(name, problem)
+
+
+def _whole(path: str, dataset: h5py.Dataset) -> Field:
+    table = Table(path, dataset.shape[1:] + dataset.dtype.shape, dataset.dtype.base)
+    return Field(table, (), table.row_shape, table.dtype)
+
+
+def _column_at(field: Field, path: str) -> Field | None:
+    """A column's own name may hold a slash, as "speed m/s" does."""
+    if not path:
         return field
+    for name in sorted(field.dtype.names or (), key=len, reverse=True):
+        inside = f"{path}/".startswith(f"{name}/")
+        if inside and (found := _column_at(_member(field, name), path[len(name) + 1 :])):
+            return found
     return None
 
 

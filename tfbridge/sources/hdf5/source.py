@@ -3,29 +3,36 @@
 from __future__ import annotations
 
 import math
-import warnings
 from collections import deque
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 from weakref import WeakValueDictionary
 
 import numpy as np
 
 from tfbridge import native
-from tfbridge.errors import CorruptDataError, Error, RowError
+from tfbridge.errors import CorruptDataError, Error, RowError, SchemaError
 from tfbridge.order.refs import Integers, Refs
 from tfbridge.runtime.columns import Blaming, Columns, joined
 from tfbridge.runtime.memory import Array, Memory
 from tfbridge.sources.hdf5 import schema, slabs
-from tfbridge.sources.hdf5.handles import H5PY_ERRORS, Handles, inspecting, is_io_error
+from tfbridge.sources.hdf5.handles import H5PY_ERRORS, Handles, inspecting, is_io_error, is_live
 from tfbridge.sources.hdf5.layout import Access, Layout, layout_of
 from tfbridge.sources.stored import StoredSource
-from tfbridge.storage.files import DataFile, RangeReader, StorageOptions
+from tfbridge.storage.files import RangeReader, StorageOptions
 
 _FILES_SAMPLED = 16
+_LAST_FILES_THAT_MAY_GROW = 256
 _SLABS_IN_A_PIECE = 4
 _LEAST_PIECE_BYTES = 1 << 20
 _RECORDS_IN_A_BLOCK = 4096
+
+
+class ShortFileError(SchemaError):
+    """A file has rows, but too few for one window."""
+
+    skippable = False  # it is no damage, and has an argument of its own
 
 
 class HDF5Source(StoredSource):
@@ -43,35 +50,59 @@ class HDF5Source(StoredSource):
         window: int | None,
         stride: int,
         skip_errors: bool,
+        skip_short: bool,
     ) -> None:
         super().__init__(files, options)
         self._window, self._stride = window, stride
-        self._span = window or 1
+        self._span, self._skip_short = window or 1, skip_short
         self._data = self.all_files()
-        for file in self._data:
+        last = range(len(files))[-_LAST_FILES_THAT_MAY_GROW:]
+        # Files that a writer is adding to. Every reader must count alike, so their rows are
+        # counted here, once.
+        self._growing: dict[int, int | None] = {n: None for n in last if is_live(self._data[n])}
+        for number, file in enumerate(self._data):
             try:
                 with inspecting(file) as root:
                     self._fields = schema.select(file.name, root, keys)
                 self._tables = list({f.table.path: f.table for f in self._fields.values()}.values())
-                first = layout_of(file, self._tables)
+                self._fresh_layout(number)
                 break
-            except Error:
-                if not skip_errors or file is self._data[-1]:
+            except Error as error:
+                if not (skip_errors and error.skippable) or file is self._data[-1]:
                     raise
+        for number in self._growing:
+            if (layout := self._layout_if_sound(number)) is not None:
+                self._growing[number] = layout.rows
+        self._growing = {n: rows for n, rows in self._growing.items() if rows is not None}
         self.features = {name: field.feature(window) for name, field in self._fields.items()}
+        sample = range(0, len(files), len(files) // _FILES_SAMPLED + 1)
         self.seekable = not self.remote and not any(
-            map(self._is_compressed, self._data[:: len(files) // _FILES_SAMPLED + 1])
+            storage.filtered
+            for layout in filter(None, map(self._layout_if_sound, sample))
+            for storage in layout.storages
         )
-        if window and first.rows < window:
-            warnings.warn(
-                f"{file.name!r} has {first.rows} rows, too few for a window", stacklevel=3
-            )
 
-    def _is_compressed(self, file: DataFile) -> bool:
+    def _layout_if_sound(self, file: int) -> Layout | None:
         try:
-            return any(storage.filtered for storage in layout_of(file, self._tables).storages)
+            return self._fresh_layout(file)
+        except ShortFileError:
+            raise
         except Error:
-            return False  # reading reports it
+            return None  # reading reports it
+
+    def _fresh_layout(self, file: int) -> Layout:
+        layout = layout_of(self._data[file], self._tables, growing=file in self._growing)
+        if (rows := self._growing.get(file)) is not None:
+            if layout.rows < rows:
+                raise self._data[file].changed()
+            layout = replace(layout, rows=rows)
+        if 0 < layout.rows < self._span and not self._skip_short:
+            raise ShortFileError.at(
+                self._data[file].name,
+                f"it has {layout.rows:,} rows, too few for a window of {self._span:,}; use a "
+                'smaller window, or pass short="skip" to leave such files out',
+            )
+        return layout
 
     def open(self) -> None:
         self._ranges, self._handles = RangeReader(self._data), Handles()
@@ -92,6 +123,12 @@ class HDF5Source(StoredSource):
 
     def describe(self) -> str:
         return f"hdf5({self._span}, {self._stride})"
+
+    def fingerprint(self, file: int) -> object:
+        return self._growing[file] if file in self._growing else super().fingerprint(file)
+
+    def version(self, file: int) -> tuple[int, int] | None:
+        return None if file in self._growing else super().version(file)
 
     def piece_length(self, file: int) -> int:
         storages = self._layout(file).storages
@@ -133,8 +170,9 @@ class HDF5Source(StoredSource):
 
     def _layout(self, file: int) -> Layout:
         if file not in self._layouts:
-            layout = layout_of(self._data[file], self._tables)
-            self._ranges.attach(file, layout.stamp)
+            layout = self._fresh_layout(file)
+            if file not in self._growing:
+                self._ranges.attach(file, layout.stamp)
             for place, storage in enumerate(layout.storages):
                 if storage.access == Access.RANGES and len(storage.chunks) == 1:
                     self._starts[place, file] = storage.chunks[0, 0]
@@ -196,7 +234,8 @@ class HDF5Source(StoredSource):
             except H5PY_ERRORS as error:
                 if is_io_error(error):
                     raise
-                self._data[file].check_unchanged(self._layouts[file].stamp)
+                if file not in self._growing:
+                    self._data[file].check_unchanged(self._layouts[file].stamp)
                 problem = f'a chunk is damaged ({error}); restore the file, or pass on_error="skip"'
                 damage = RowError(CorruptDataError, row, problem)
                 damage.fault = place, (first + self._span - 1) // storages[row].chunk_rows
@@ -225,6 +264,22 @@ class HDF5Source(StoredSource):
         return self._from_h5py(file, place, start, start + storage.chunk_rows)
 
     def _from_h5py(self, file: int, place: int, start: int, stop: int) -> Array:
-        stamp, path = self._layouts[file].stamp, self._tables[place].path
-        with self._handles.dataset(self._data[file], stamp, path) as dataset:
-            return dataset.rows(start, stop)
+        data, layout = self._data[file], self._layouts[file]
+        # HDF5 reads zeros from a file that has gone, and from beyond the end of one that was cut.
+        watched = [
+            (one.file, one.stamp)
+            for one in layout.storages[place].companions
+            if one.rows.start < stop and start < one.rows.stop
+        ]
+        if file not in self._growing:
+            watched.append((data, layout.stamp))
+        elif data.stamp().size < layout.stamp.size:
+            raise data.changed()
+        for other, stamp in watched:
+            other.check_unchanged(stamp)
+        try:
+            with self._handles.dataset(data.held_to(layout.stamp), self._tables[place].path) as own:
+                return own.rows(start, stop)
+        finally:
+            for other, stamp in watched:
+                other.check_unchanged(stamp)

@@ -1,0 +1,98 @@
+"""Finds a file's datasets by name, and says why a name leads nowhere.
+
+A name's bytes that are not UTF-8 are kept as surrogate escapes, as in Python's file names.
+"""
+
+from __future__ import annotations
+
+import os
+import posixpath
+from collections import deque
+from typing import Any, NamedTuple
+
+import h5py
+
+from tfbridge.sources.hdf5.values import opened
+
+_MOST_LINKS = 16  # HDF5 follows no more
+
+
+class Listing(NamedTuple):
+    datasets: dict[str, h5py.Dataset]  # each once, under its own name rather than a link's
+    broken: dict[str, str]  # the names that cannot be followed, and why
+
+
+def as_text(name: str | bytes) -> str:
+    return name if isinstance(name, str) else name.decode(errors="surrogateescape")
+
+
+def as_stored(name: str) -> bytes:
+    return name.encode(errors="surrogateescape")
+
+
+def find(group: h5py.Group, path: str) -> Any:
+    """The object at a path; None if there is none, or a link leads nowhere or in a circle."""
+    try:
+        found = group.get(as_stored(path))
+    except (RuntimeError, UnicodeError):  # h5py decodes the error message, which has the name
+        return None
+    return opened(found) if isinstance(found, h5py.Dataset) else found
+
+
+def why_broken(root: h5py.File, path: str, followed: int = 0) -> str | None:
+    """For a path that `find` cannot follow. None if it merely names nothing, or a circle."""
+    group, here = root, "/"
+    for name in filter(None, path.split("/")):
+        if not isinstance(group, h5py.Group) or not group.id.links.exists(as_stored(name)):
+            return None
+        if (inner := find(group, name)) is None:
+            return _why_link_is_broken(root, group, here, name, followed)
+        group, here = inner, posixpath.join(here, name)
+    return None
+
+
+def _why_link_is_broken(
+    root: h5py.File, group: h5py.Group, here: str, name: str, followed: int
+) -> str | None:
+    links, stored = group.id.links, as_stored(name)
+    kind = links.get_info(stored).type
+    if kind == h5py.h5l.TYPE_EXTERNAL:
+        file, target = links.get_val(stored)
+        return (
+            f"it links to {as_text(target)!r} in {os.fsdecode(file)!r}, which is missing or "
+            "cannot be opened; put that file beside this one"
+        )
+    if kind != h5py.h5l.TYPE_SOFT:
+        return "its header is damaged; restore the file"
+    target = posixpath.normpath(posixpath.join(here, as_text(links.get_val(stored))))
+    parent, base = posixpath.split(target)
+    holder = find(root, parent)
+    if followed == _MOST_LINKS:
+        return None
+    if isinstance(holder, h5py.Group) and holder.id.links.exists(as_stored(base)):
+        return why_broken(root, target, followed + 1)
+    gone = f"it links to {target!r}, which the file does not hold; restore that"
+    return why_broken(root, target, followed + 1) or gone
+
+
+def listing(root: h5py.File) -> Listing:
+    found, broken = {}, {}
+    seen: set[Any] = set()
+    waiting = deque([("", root)])
+    while waiting:
+        path, item = waiting.popleft()
+        if item is None:
+            if problem := why_broken(root, path):
+                broken[path] = problem
+            continue
+        if item.id in seen:
+            continue
+        seen.add(item.id)
+        if isinstance(item, h5py.Dataset):
+            found[path] = item
+        elif isinstance(item, h5py.Group):
+            for name in sorted(map(as_text, item), reverse=True):
+                hard = item.id.links.get_info(as_stored(name)).type == h5py.h5l.TYPE_HARD
+                child = (f"{path}/{name}" if path else name, find(item, name))
+                (waiting.appendleft if hard else waiting.append)(child)
+    return Listing(dict(sorted(found.items())), dict(sorted(broken.items())))
