@@ -1,15 +1,19 @@
+import io
 import json
 import pickle
 import shutil
+import tracemalloc
 from pathlib import Path
 
 import fsspec
 import numpy as np
+import PIL.Image
 import pytest
 import torch
 from helpers import encoded, flat, loader, photo, read_as
 
 import tfbridge as tb
+from tfbridge.cli.inspecting import inspect
 from tfbridge.sources.tfds.folder import Folder
 from tfbridge.sources.tfds.schema import described_fields
 from tfbridge.vision import RandomCrop, Resize
@@ -49,6 +53,11 @@ def prepare(tfds, folder, features, examples):
         download_config=tfds.download.DownloadConfig(try_download_gcs=False)
     )
     return Path(builder.data_dir)
+
+
+def wide_png(values):
+    PIL.Image.fromarray(values).save(stream := io.BytesIO(), "PNG")
+    return stream.getvalue()
 
 
 def reference(tfds, folder, split="train"):
@@ -105,6 +114,8 @@ def kinds(tfds, tmp_path_factory):
         "zlib": (tensor((None, 3), np.float64, "zlib"), lambda n: numbers(np.float64, n, 3)),
         "free": (tensor((None, None), np.uint8, "zlib"), lambda n: numbers(np.uint8, n, n + 1)),
         "maybe": (tensor((), np.int32, optional=True), lambda n: n if n % 2 else None),
+        "rate": (f.Scalar(np.float64, optional=True), lambda n: n / 2 if n % 2 else None),
+        "rates": (tensor((2,), np.float64, optional=True), lambda n: [n, 0.5] if n % 2 else None),
         "strings": (tensor((2,), np.str_), lambda n: ["a", "b" * n]),
         "file/name": (f.Text(), lambda n: f"café {n}"),
         "label": (f.ClassLabel(names=["cat", "dog"]), lambda n: n % 2),
@@ -115,6 +126,15 @@ def kinds(tfds, tmp_path_factory):
             f.Image(shape=(4, 5, 1), dtype=np.uint16),
             lambda n: numbers(np.uint16, 4, 5, 1) * 600,
         ),
+        "widened": (
+            f.Image(shape=(8, 8, 1), dtype=np.uint16),
+            lambda n: encoded(photo(8, 8, 1 + n // 3 * 2, n), "PNG" if n % 2 else "JPEG"),
+        ),
+        "deep colour": (
+            f.Image(shape=(4, 5, 3), dtype=np.uint16),
+            lambda n: numbers(np.uint16, 4, 5, 3) * 601,
+        ),
+        "cut": (f.Image(shape=(4, 5, 1)), lambda n: wide_png(numbers(np.uint16, 4, 5) * 601)),
         "metres": (
             f.Image(shape=(4, 5, 1), dtype=np.float32),
             lambda n: numbers(np.float32, 4, 5, 1),
@@ -201,6 +221,7 @@ def published(request, tmp_path):
         files.rm(f"/{tmp_path.name}", recursive=True)
 
 
+@pytest.mark.filterwarnings("ignore:overflow encountered in cast")  # TFDS's least float64
 def test_every_kind_equals_tfds_alone_and_in_batches(tfds, kinds):
     theirs = [comparable(example) for example in reference(tfds, kinds)]
     data = pickle.loads(pickle.dumps(tb.TFDSDataset(kinds)))
@@ -316,7 +337,7 @@ def test_what_is_missing_or_unsupported_is_named(tmp_path):
     with pytest.raises(FileNotFoundError, match=r"such as .*1\.0\.0"):
         tb.TFDSDataset(tmp_path)
     describe(folder, mesh=old("custom.Mesh"))
-    with pytest.raises(tb.SchemaError, match=r"field 'mesh'.*'Mesh'"):
+    with pytest.raises(tb.UnsupportedError, match=r"field 'mesh'.*custom\.Mesh'"):
         tb.TFDSDataset(folder, "test")
     with pytest.raises(ValueError, match="did you mean 'id'"):
         tb.TFDSDataset(folder, "test", fields=["ids"])
@@ -325,7 +346,7 @@ def test_what_is_missing_or_unsupported_is_named(tmp_path):
     with pytest.raises(tb.CorruptDataError, match=r"features\.json"):
         tb.TFDSDataset(folder, "test")
     (folder / "dataset_info.json").write_text('{"name": "ids", "fileFormat": "array_record"}')
-    with pytest.raises(tb.SchemaError, match="array_record"):
+    with pytest.raises(tb.UnsupportedError, match="array_record"):
         tb.TFDSDataset(folder)
 
 
@@ -383,3 +404,108 @@ def test_the_real_old_folders_open_or_name_a_shard(corpus):
             tb.TFDSDataset(folder)
     fields = described_fields(Folder(corpus / "tfds/metadata_only/para_crawl/ende/1.2.0", None))
     assert [(field.path, field.kind) for field in fields] == [("de", "text"), ("en", "text")]
+
+
+def write_records(folder, features, *records):
+    with tb.TFRecordWriter(folder / "ids-train.tfrecord-00000-of-00001") as out:
+        for record in records:
+            out.write(record)
+    info = {"name": "ids", "splits": [{"name": "train", "shardLengths": [len(records)]}]}
+    (folder / "dataset_info.json").write_text(json.dumps(info))
+    (folder / "features.json").write_text(json.dumps({"featuresDict": {"features": features}}))
+    return folder
+
+
+NUMBER = {"tensor": {"dtype": "int64", "shape": {}}}
+
+
+def test_an_absent_text_is_what_the_builder_gives(tfds, tmp_path):
+    text = tfds.features.Text(optional=True)
+    rows = [{"id": 0, "note": "a"}, {"id": 1, "note": None}]
+    folder = prepare(tfds, tmp_path, {"id": np.int64, "note": text}, rows)
+    # Only the builder knows that it is optional, so TFDS cannot read this from the folder alone.
+    filled = text.get_tensor_info().default_value.decode()
+    assert {int(one["id"]): one["note"] for one in tb.TFDSDataset(folder)} == {0: "a", 1: filled}
+
+
+@pytest.mark.parametrize("record", [{"other": 1}, {"id": 1.5}, {"id": [1, 2]}])
+def test_a_mismatch_suggests_no_argument_that_is_lacking(tmp_path, record):
+    write_records(tmp_path, {"id": {"tensor": {"dtype": "uint8"}}}, record)
+    with pytest.raises(tb.SchemaError, match=r"record 0.*field 'id'") as caught:
+        list(tb.TFDSDataset(tmp_path))
+    assert not [word for word in ("features=", "default=", "declare") if word in str(caught.value)]
+
+
+@pytest.mark.parametrize(
+    "feature",
+    [
+        {"pythonClassName": "mine.Scaled", **NUMBER},
+        {"pythonClassName": "mine.Tensor", **NUMBER},
+        {"pythonClassName": "mine.Pair", "featuresDict": {"features": {"a": NUMBER}}},
+        {"sequence": {"feature": {"pythonClassName": "mine.Scaled", **NUMBER}, "length": -1}},
+        {"type": "mine.Tensor", "content": {"shape": [], "dtype": "int64"}},
+    ],
+)
+def test_a_subclass_is_refused_and_the_rest_is_listed(tmp_path, feature):
+    write_records(tmp_path, {"id": NUMBER, "x": feature}, {"id": 7, "x": 200})
+    with pytest.raises(tb.UnsupportedError, match=r"field 'x'.*'mine\.\w+'.*fields=.*TFRecordD"):
+        tb.TFDSDataset(tmp_path)
+    assert flat(tb.TFDSDataset(tmp_path, fields="id")) == [7]
+    assert flat(tb.TFRecordDataset(tmp_path / "*.tfrecord-*"), "x") == [200]
+    found = inspect([str(tmp_path)], 10)
+    assert found.options["fields"] == ["id"]
+    assert [row["values"][:14] for row in found.fields] == ["7", "cannot be read"]
+
+
+def test_wide_images_are_never_cut_on_a_guess(kinds, tmp_path):
+    for name in ("depth", "metres"):
+        data = tb.TFDSDataset(kinds, fields=name, decode_images=False)
+        with pytest.raises(tb.SchemaError, match="decode_images=True"):
+            list(data.transform({name: []}))
+        data = tb.TFDSDataset(kinds, fields=name).map(
+            lambda one, name=name: {"x": one[name].float()}
+        )
+        assert next(iter(data.transform({"x": [Resize((2, 2))]})))["x"].shape == (2, 2, 1)
+    png = wide_png(np.full((2, 2), 1000, np.uint16))
+    (write_records(tmp_path, {}, {"depth": png}) / "features.json").unlink()
+    (tmp_path / "depth.image.json").write_text('{"shape": [-1, -1, 1]}')
+    with pytest.raises(tb.UnsupportedError, match=r"field 'depth'.*16-bit.*decode_images=False"):
+        list(tb.TFDSDataset(tmp_path))
+    assert [*tb.TFDSDataset(tmp_path, decode_images=False)] == [{"depth": png}]
+
+
+def test_declared_sizes_cost_nothing_or_are_refused(tmp_path):
+    def declared(side, **more):
+        tensor = {"dtype": "uint8", "shape": {"dimensions": [side, side]}, **more}
+        (folder := tmp_path / f"{side}{more}").mkdir()
+        return write_records(folder, {"id": {"tensor": tensor}}, {"id": 1})
+
+    folder = declared(9000)
+    tracemalloc.start()
+    try:
+        tb.TFDSDataset(folder)
+        assert tracemalloc.get_traced_memory()[1] < 10 << 20
+    finally:
+        tracemalloc.stop()
+    for huge in (declared(10**6), declared(9000, optional=True), declared(10**6, encoding="zlib")):
+        with pytest.raises(tb.UnsupportedError, match=r"field 'id'.*above the limit"):
+            tb.TFDSDataset(huge)
+    write_ids(tmp_path, {"train": [1]}, {"train": [10**13]})
+    with pytest.raises(tb.UnsupportedError, match="split 'train' is above the limit"):
+        tb.TFDSDataset(tmp_path)
+    write_ids(tmp_path, {"train": [1]}, {"train": [10**10]})
+    with pytest.raises(tb.CorruptDataError, match="gives this shard 10,000,000,000 records"):
+        next(iter(tb.TFDSDataset(tmp_path).shuffle().batch(2)))
+
+
+@pytest.mark.parametrize("name", ["dataset_info.json", "features.json", "id.labels.txt"])
+def test_metadata_is_utf8_with_or_without_a_mark(tmp_path, name):
+    write_records(tmp_path, {"id": {"classLabel": {}}}, {"id": 1})
+    (tmp_path / "id.labels.txt").write_text("café\r\nthé\r\n", "utf-8")
+    text = (tmp_path / name).read_text("utf-8")
+    (tmp_path / name).write_text(text, "utf-8-sig", newline="\r\n")
+    data = tb.TFDSDataset(tmp_path)
+    assert (flat(data), data.class_names) == ([1], {"id": ["café", "thé"]})
+    (tmp_path / name).write_text(text, "utf-16")
+    with pytest.raises(tb.UnsupportedError, match=f"{name}: this is not UTF-8"):
+        tb.TFDSDataset(tmp_path)

@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterable
 
 from tfbridge.dataset import Dataset
-from tfbridge.errors import SchemaError
+from tfbridge.errors import UnsupportedError
 from tfbridge.sources.tfds import schema
 from tfbridge.sources.tfds.folder import Folder
 from tfbridge.sources.tfds.layout import Layout
@@ -65,5 +65,7 @@ def _layout(folder: Folder, field: schema.Field, decode_images: bool) -> Layout:
     try:
         return Layout(field, decode_images)
     except ValueError as error:
-        problem = f"this is not supported: {error}. Choose the other fields with fields="
-        raise SchemaError.at(folder.shown(schema.FEATURES), problem, field=field.path) from None
+        others = "Choose the other fields with fields=, or read" if field.keys else "Read"
+        problem = f"this is not supported: {error}. {others} the shards with tb.TFRecordDataset"
+        name = folder.shown(schema.FEATURES)
+        raise UnsupportedError.at(name, problem, field=field.path or None) from None

@@ -11,15 +11,25 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tfbridge.errors import CorruptDataError, SchemaError
+from tfbridge.errors import CorruptDataError, UnsupportedError
 from tfbridge.storage import record_index
 from tfbridge.storage.files import DataFile, StorageOptions
 from tfbridge.storage.patterns import local_path
 from tfbridge.storage.remote import is_remote, is_web, redacted
+from tfbridge.storage.text import read_text
 
 INFO = "dataset_info.json"
 _TEMPLATE = "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_X_OF_Y}"
 _MOST_SHARDS = 1_000_000
+_MOST_RECORDS_IN_A_SHARD = 10**10
+_SIGNS_OF_ANOTHER_FORM = (
+    AttributeError,
+    LookupError,
+    OverflowError,
+    RecursionError,
+    TypeError,
+    ValueError,
+)
 
 
 @dataclass(frozen=True)
@@ -44,9 +54,16 @@ class Folder:
             stored = self.info.get("fileFormat", "tfrecord")
             self._name = str(self.info["name"])
             self.splits = {str(one["name"]): _split(one) for one in self.info.get("splits", ())}
+        for name, split in self.splits.items():
+            if split.shards > _MOST_SHARDS or max(split.lengths or [0]) > _MOST_RECORDS_IN_A_SHARD:
+                raise UnsupportedError.at(
+                    self.shown(INFO),
+                    f"split {name!r} is above the limit of {_MOST_SHARDS:,} shards of "
+                    f"{_MOST_RECORDS_IN_A_SHARD:,} records; correct its counts",
+                )
         if stored != "tfrecord":
             problem = f"the shards are {stored!r} files; prepare them with file_format='tfrecord'"
-            raise SchemaError.at(self.shown(INFO), problem)
+            raise UnsupportedError.at(self.shown(INFO), problem)
 
     def path(self, name: str) -> str:
         return f"{self._root}/{name}{self._query}"
@@ -57,12 +74,9 @@ class Folder:
     def text(self, name: str) -> str | None:
         """A metadata file, or None if there is none."""
         try:
-            with DataFile.named(self.path(name), self.options).open() as stream:
-                content = stream.read()
+            return read_text(DataFile.named(self.path(name), self.options))
         except (FileNotFoundError, NotADirectoryError):
             return None
-        with self.reading(name):
-            return content.decode()
 
     def json(self, name: str) -> Any:
         text = self.text(name)
@@ -74,7 +88,7 @@ class Folder:
         """Blame a metadata file for not having the form that TFDS writes."""
         try:
             yield
-        except (AttributeError, LookupError, RecursionError, TypeError, ValueError) as error:
+        except _SIGNS_OF_ANOTHER_FORM as error:
             problem = f"this is not as TFDS writes it ({type(error).__name__}: {error})"
             raise CorruptDataError.at(self.shown(name), problem) from None
 
@@ -128,6 +142,6 @@ def _split(entry: Any) -> _Split:
     lengths = [int(length) for length in entry.get("shardLengths", ())]
     # Where a folder has both, numShards is often left over from an older version.
     shards = len(lengths) or int(entry.get("numShards", 0))
-    if not 0 <= shards <= _MOST_SHARDS or not all(0 <= length < 2**48 for length in lengths):
+    if min([shards, *lengths]) < 0:
         raise ValueError(f"the counts of split {entry['name']!r} are impossible")
     return _Split(entry.get("filepathTemplate") or _TEMPLATE, shards, lengths or None)

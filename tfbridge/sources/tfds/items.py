@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import io
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,18 +10,20 @@ from typing import Any
 import numpy as np
 import torch
 from isal import igzip_lib, isal_zlib
-from PIL import PngImagePlugin
 
 from tfbridge import native
-from tfbridge.errors import CorruptDataError, RowError, SchemaError
+from tfbridge.errors import CorruptDataError, RowError, SchemaError, UnsupportedError
 from tfbridge.features import Raw, Shape
 from tfbridge.runtime.columns import Column, Unequal
-from tfbridge.runtime.images import Encoded
+from tfbridge.runtime.images import Encoded, KeptEncoded
 from tfbridge.runtime.memory import Array, Memory, numpy_dtype
 from tfbridge.sources.example.arrays import raw_column
-from tfbridge.vision.decoding import check_pixels, open_image, undecodable
+from tfbridge.sources.tfds.schema import Field
+from tfbridge.vision.program import Clips
 
 MAX_INFLATED_BYTES = 1 << 31
+_PNG = b"\x89PNG"
+_PNG_DEPTH_AND_COLOUR = slice(24, 26)
 
 
 def tensors(
@@ -70,29 +71,42 @@ def _inflated(value: bytes, limit: int, row: int) -> bytes:
     return data
 
 
-def float_images(images: Encoded, memory: Memory) -> Column:
+class _KeptWide(KeptEncoded):
+    def clips(self) -> Clips:
+        problem = (
+            f"transform decodes only uint8 images, and these are {self.dtype}; leave them out of "
+            "it, or read them with decode_images=True and make them float32 in a map"
+        )
+        raise RowError(SchemaError, 0, problem)
+
+
+def images(stored: Encoded, field: Field, decode: bool, memory: Memory) -> Column:
+    """Images of the declared type. As in TFDS, uint8 cuts a 16-bit file and uint16 widens any."""
+    arguments = stored.images, stored.channels, stored.accurate_dct, field.dtype
+    if not decode:
+        return (KeptEncoded if field.dtype == "uint8" else _KeptWide)(*arguments)
+    if field.guessed and stored.channels in (None, 1):
+        _refuse_wide_grey(stored)
+    if field.dtype == "float32":
+        return _float_images(stored, memory)
+    return Encoded(*arguments) if field.dtype == "uint8" else Encoded(*arguments).resolve(memory)
+
+
+def _refuse_wide_grey(stored: Encoded) -> None:
+    for row in range(len(stored.images)):
+        data = stored.images[row]
+        if data.startswith(_PNG) and data[_PNG_DEPTH_AND_COLOUR] == b"\x10\x00":
+            problem = (
+                "this is a 16-bit grey PNG, and a folder with no features.json does not say "
+                "whether to keep its low byte; pass decode_images=False and decode it in a map"
+            )
+            raise RowError(UnsupportedError, row, problem)
+
+
+def _float_images(images: Encoded, memory: Memory) -> Column:
     """Each float32 is stored as the four bytes of an RGBA pixel."""
     pixels = Encoded(images.images, 4, False).resolve(memory)
     if isinstance(pixels, Unequal):
         return Unequal(image.view(np.float32) for image in pixels)
     assert isinstance(pixels, np.ndarray)
     return pixels.view(np.float32) if pixels.size else np.empty((0, 0, 0, 1), np.float32)
-
-
-def uint16_images(images: Encoded) -> Column:
-    """16-bit grey PNG, as depth cameras give."""
-    rows = Unequal()
-    for row in range(len(images.images)):
-        try:
-            data = images.images[row]
-            header = open_image(data)
-            check_pixels(header.height, header.width)
-            image = PngImagePlugin.PngImageFile(io.BytesIO(data))
-            if not image.mode.startswith("I"):
-                raise ValueError("it is not a 16-bit grey PNG")
-            rows.append(np.array(image, np.uint16)[..., None])
-        except Exception as error:
-            raise undecodable(row, error) from None
-    if not rows:
-        return np.empty((0, 0, 0, 1), np.uint16)
-    return np.stack(rows) if len({row.shape for row in rows}) == 1 else rows

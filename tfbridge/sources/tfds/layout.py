@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from itertools import pairwise
 from typing import Any
 
@@ -12,12 +13,14 @@ from tfbridge.errors import RowError, SchemaError
 from tfbridge.features import Bytes, Feature, Float, Image, Int, Raw, Shape
 from tfbridge.order.refs import Integers
 from tfbridge.runtime.columns import Column, Columns, Grouped, Nested, Rows, grouped, row_of
-from tfbridge.runtime.images import Encoded, KeptEncoded
+from tfbridge.runtime.images import Encoded
 from tfbridge.runtime.memory import Memory
 from tfbridge.sources.tfds import items
 from tfbridge.sources.tfds.schema import RAGGED_LENGTHS, RAGGED_VALUES, Field
 
 _VALUES, _LENGTHS = f"/{RAGGED_VALUES}", f"/{RAGGED_LENGTHS}"
+_MOST_VALUES = 1 << 29  # as many floats as fill the largest Example
+_MOST_FILLED_VALUES = 1 << 22
 
 
 class Layout:
@@ -30,6 +33,8 @@ class Layout:
             raise ValueError("a top-level feature that is not a dict")
         if field.encoding not in ("none", "bytes", "zlib"):
             raise ValueError(f"the encoding {field.encoding!r}")
+        if field.kind != "image":
+            _require_sane_size(field)
         self.name, self._field, self._decode = Nested.of(field.keys), field, decode_images
         self._dtype = None if field.dtype == "bytes" else Raw(field.dtype, ()).dtype
         self._packed = field.encoding != "none"
@@ -83,23 +88,20 @@ class Layout:
         field, dtype = self._field, self._dtype
         if field.kind == "image":
             channels = field.shape[-1] if len(field.shape) == 3 else 0
-            wide = field.dtype in ("uint16", "float32") and channels == 1
-            if not wide and (field.dtype != "uint8" or channels not in (None, 1, 3, 4)):
+            whole = field.dtype in ("uint8", "uint16") and channels in (None, 1, 3, 4)
+            if not whole and (field.dtype, channels) != ("float32", 1):
                 if self._decode:
                     raise ValueError(f"decoding {field.dtype} images of shape {field.shape}")
                 channels = None
             return Image(channels, shape=outer)
-        # TFDS fills an absent optional value with its type's least.
         filled = field.optional and not outer and not self._packed
-        sizes = [size or 0 for size in shape]
+        default = np.full([size or 0 for size in shape], _least(dtype), object) if filled else None
         if dtype is None or self._packed:
-            return Bytes(outer + shape, default=np.full(sizes, b"", object) if filled else None)
+            return Bytes(outer + shape, default=default)
         if dtype.is_floating_point:
-            least = np.full(sizes, torch.finfo(dtype).min) if filled else None
-            return Float(outer + shape, dtype=dtype, default=least)
-        least = np.full(sizes, 0 if dtype is torch.bool else torch.iinfo(dtype).min)
+            return Float(outer + shape, dtype=dtype, default=default)
         stored = torch.int64 if dtype is torch.uint64 else dtype
-        return Int(outer + shape, dtype=stored, default=least if filled else None)
+        return Int(outer + shape, dtype=stored, default=default)
 
     def _items(self, parsed: Columns, key: str) -> tuple[Any, Any]:
         """A key's innermost items, and where each record's start; None if each has one."""
@@ -114,11 +116,7 @@ class Layout:
     def _converted(self, values: Any, shapes: Any, memory: Memory) -> Column:
         field = self._field
         if isinstance(values, Encoded):
-            if not self._decode:
-                return KeptEncoded(values.images, values.channels, values.accurate_dct)
-            if field.dtype == "float32":
-                return items.float_images(values, memory)
-            return items.uint16_images(values) if field.dtype == "uint16" else values
+            return items.images(values, field, self._decode, memory)
         if self._packed:
             zlib = field.encoding == "zlib"
             return items.tensors(values, self._dtype, field.shape, shapes, zlib, memory)
@@ -144,6 +142,25 @@ class Layout:
         if (length := self._lengths[0]) is not None:
             _require(np.diff(offsets) == length, f"the sequence does not have {length} items")
         return [*levels, offsets]
+
+
+def _least(dtype: torch.dtype | None) -> bytes | float:
+    """What TFDS gives for an absent optional value."""
+    if dtype is None:
+        return b""
+    if dtype is torch.float64:
+        return -math.inf  # its least, after passing through float32
+    if dtype.is_floating_point:
+        return torch.finfo(dtype).min
+    return 0 if dtype is torch.bool else torch.iinfo(dtype).min
+
+
+def _require_sane_size(field: Field) -> None:
+    limit = _MOST_FILLED_VALUES if field.optional else _MOST_VALUES
+    if field.encoding != "none":
+        limit = items.MAX_INFLATED_BYTES
+    if math.prod(size or 1 for size in field.shape) > limit:
+        raise ValueError(f"the shape {list(field.shape)} is above the limit of {limit:,} values")
 
 
 def _require(sound: Any, problem: str, offsets: Integers | None = None) -> None:

@@ -72,5 +72,5 @@ def _with_side_files(folder: Folder, field: Field) -> Field:
     if shape := _image_shape(folder, field.keys):
         # The schema gives the decoded shape; records give the number of images.
         outer = field.shape if field.dtype == "bytes" else field.shape[:-3]
-        return Field(field.keys, "image", "uint8", shape, field.lengths + outer)
+        return Field(field.keys, "image", "uint8", shape, field.lengths + outer, guessed=True)
     return replace(field, labelled=field.dtype == "int64")

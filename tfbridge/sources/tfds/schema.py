@@ -26,6 +26,8 @@ _CLASSES = {
     "text": "Text",
     "translation": "Translation",
 }
+_PACKAGE = "tensorflow_datasets.core.features."
+_KNOWN = {*_CLASSES.values(), "Dataset", "LabeledImage", "Scalar", "TranslationVariableLanguages"}
 _STRINGS = ("string", "object", "str", "str_", "object_")
 # The last parts of the keys under which TFDS stores nested sequences.
 RAGGED_VALUES, RAGGED_LENGTHS = "ragged_flat_values", "ragged_row_lengths_"
@@ -46,6 +48,7 @@ class Field:
     encoding: str = "none"
     optional: bool = False
     labelled: bool = False
+    guessed: bool = False  # whether an image's dtype is only assumed
 
     @property
     def path(self) -> str:
@@ -118,6 +121,11 @@ def _settings(node: Any) -> tuple[str, Any]:
 
 
 def _fields(node: Any, at: Field) -> Iterator[Field]:
+    # A subclass stores its parent's settings, but may decode in any way.
+    declared = node.get("type") or node.get("pythonClassName")
+    if declared and not (_PACKAGE in declared and declared.rpartition(".")[2] in _KNOWN):
+        yield replace(at, kind=f"the feature class {declared!r}, which may decode in its own way")
+        return
     name, settings = _settings(node)
     if name == "FeaturesDict":
         for key, inner in sorted(settings.get("features", {}).items()):
@@ -135,12 +143,14 @@ def _fields(node: Any, at: Field) -> Iterator[Field]:
 
 
 def _leaf(name: str, settings: Any, at: Field) -> Field:
-    if name not in (*_CLASSES.values(), "Scalar", "LabeledImage"):
+    if name not in _KNOWN:
         return replace(at, kind=f"the feature class {name!r}")
     shape, dtype = shape_of(settings.get("shape")), settings.get("dtype")
     if name == "Text":
-        ids = settings.get("use_encoder")
-        return replace(at, dtype="int64", shape=(None,)) if ids else replace(at, kind="text")
+        if settings.get("use_encoder"):
+            return replace(at, dtype="int64", shape=(None,))
+        # TFDS does not record whether a Text is optional, and only one that is can be absent.
+        return replace(at, kind="text", optional=True)
     if name == "ClassLabel":
         return replace(at, kind="label", dtype="int64", labelled=True)
     if name == "BBoxFeature":

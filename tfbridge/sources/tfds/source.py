@@ -47,7 +47,7 @@ class TFDSSource(TFRecordSource):
     def open(self) -> None:
         super().open()
         stored = {key: one for layout in self._layouts for key, one in layout.stored.items()}
-        self._parser = ExampleParser(stored)
+        self._parser = ExampleParser(stored, declarable=False)
         self._indexes: dict[int, Index] = {}
         self._locks = [threading.Lock() for _ in self.files]
 
