@@ -91,6 +91,22 @@ def test_a_fork_copies_no_lock_that_loading_holds(make):
     reader.join()
 
 
+def test_a_fork_waits_for_one_call_and_not_for_all_that_is_read_ahead():
+    calls, has_begun, is_done = [], threading.Event(), threading.Event()
+
+    def slow(one):
+        has_begun.set()
+        calls.append(is_done.wait(0.02))
+        return one
+
+    data = tb.Dataset(Arrays(id=np.arange(400))).map(slow).batch(100).options(threads=4)
+    (reader := threading.Thread(target=drain, args=[data])).start()
+    assert has_begun.wait(60)
+    assert in_child(lambda: len(calls) < 100)
+    is_done.set()
+    reader.join()
+
+
 def test_a_fork_does_not_wait_for_ever(monkeypatch):
     monkeypatch.setattr(forks, "_PATIENCE_SECONDS", 0.05)
     is_stuck, may_go_on = threading.Event(), threading.Event()

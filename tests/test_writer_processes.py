@@ -262,3 +262,20 @@ def test_a_childs_unclosed_writer_stops_readers_until_a_choice_is_made(choice, k
         payloads_of("t-*")
     follow(re.findall(r"`(.*?)`", str(caught.value))[choice])
     assert (payloads_of("t@2"), len(os.listdir())) == ([kept], 2)
+
+
+@pytest.mark.parametrize("leave", ["sys.exit(0)", "yield"])
+def test_leaving_the_with_block_without_a_failure_is_not_silent(leave):
+    program = f"""if True:
+        import sys, tfbridge as tb
+        def work():
+            with tb.TFRecordWriter("a") as writer:
+                writer.write(b"x")
+                {leave}
+            yield
+        next(work())
+    """
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert (done.returncode, "tfbridge finish" in done.stderr) == (1, True), done.stderr
+    assert CliRunner().invoke(app, ["finish", "a"]).exit_code == 0
+    assert payloads_of("a") == [b"x"]

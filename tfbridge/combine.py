@@ -55,4 +55,5 @@ def mix(
         tuple(filter(None, shares)), whole_number("seed", seed, None), stop == "first"
     )
     mixed = plans[0].over(Mix(tuple(plans), sampler))
-    return Dataset._of(replace(mixed, by="auto", even=all(plan.even for plan in plans)), inputs)
+    even, skips = all(plan.even for plan in plans), all(plan.skip_errors for plan in plans)
+    return Dataset._of(replace(mixed, by="auto", even=even, skip_errors=skips), inputs)

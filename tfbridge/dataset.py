@@ -12,10 +12,11 @@ from typing import Any, Self
 import numpy as np
 from torch.utils.data import IterableDataset
 
-from tfbridge.errors import Error, one_of, whole_number
+from tfbridge.errors import Error, flag, one_of, whole_number
 from tfbridge.order.deal import Reader
 from tfbridge.order.records import Window
 from tfbridge.runtime import passes
+from tfbridge.runtime.copying import copied
 from tfbridge.runtime.cuts import cut_of
 from tfbridge.runtime.epochs import Epochs
 from tfbridge.runtime.iterator import Pass
@@ -26,6 +27,10 @@ from tfbridge.runtime.placement import Rank, plan_rank, this_reader
 from tfbridge.runtime.plan import Batch, Flattened, Map, Plan, Repeat, Shuffle, Stage, Transform
 from tfbridge.runtime.source import Source
 from tfbridge.vision.program import Op
+
+MAX_BATCH_SIZE = 100_000_000
+MAX_ENDLESS_BUFFER = 250_000_000  # a finite dataset never fills a larger one
+MAX_THREADS, MAX_READ_AHEAD = 1024, 65_536
 
 
 class Dataset(IterableDataset[Any]):
@@ -54,6 +59,7 @@ class Dataset(IterableDataset[Any]):
         if not source.files:
             raise ValueError("a Source must name at least one file, if only as a label")
         one_of("on_error", on_error, ("raise", "skip"))
+        with_key = flag("with_key", with_key)
         if with_key and "key" in source.features:
             raise ValueError("with_key=True would hide the stored field that is also named 'key'")
         skip, limit = on_error == "skip", whole_number("max_errors", max_errors)
@@ -71,6 +77,7 @@ class Dataset(IterableDataset[Any]):
         self._plan, self._epochs = plan, Epochs(lineage)
         self._parent_rank: Rank | None = None
         self._parent_peers: Peers | None = None
+        self._length: int | None = None  # once it has been asked for
         peers_for(plan)  # so that this rank can be seen not to read what another does
 
     @property
@@ -93,12 +100,15 @@ class Dataset(IterableDataset[Any]):
         after shuffling the file order; with `shuffle_files=False` the order is exactly tf.data's.
         """
         if buffer_size is not None:
-            buffer_size = whole_number("buffer_size", buffer_size, 1)
+            limit = MAX_ENDLESS_BUFFER if self._plan.endless else None
+            buffer_size = whole_number("buffer_size", buffer_size, 1, limit)
         elif self._plan.endless and self._plan.seekable:
             raise ValueError(
                 "shuffle() needs a buffer_size after an endless repeat(); swap the two"
             )
-        stage = Shuffle(buffer_size, whole_number("seed", seed, None), bool(shuffle_files))
+        stage = Shuffle(
+            buffer_size, whole_number("seed", seed, None), flag("shuffle_files", shuffle_files)
+        )
         return self._before_batch("shuffle", stage)
 
     def repeat(self, count: int | None = None) -> Self:
@@ -125,14 +135,21 @@ class Dataset(IterableDataset[Any]):
         The last step or two are smaller unless `drop_last`. Give the result to a DataLoader with
         `batch_size=None`.
         """
-        stage = Batch(whole_number("batch_size", batch_size, 1), bool(drop_last))
+        stage = Batch(
+            whole_number("batch_size", batch_size, 1, MAX_BATCH_SIZE), flag("drop_last", drop_last)
+        )
         return self._before_batch("batch", stage)
 
-    def transform(self, ops: Mapping[Any, Sequence[Op]], *, seed: int = 0) -> Self:
+    def transform(
+        self, ops: Mapping[Any, Sequence[Op]], *, seed: int = 0, layout: str | None = None
+    ) -> Self:
         """Apply `tb.vision` ops to fields, fused with loading: `{"image": [Resize((64, 64))]}`.
 
-        Fields given as a tuple share their random draws, as do a clip's frames.
+        Fields given as a tuple share their random draws, as do a clip's frames. Arrays that look
+        channels-first are refused until `layout` is `"channels_first"` or `"channels_last"`; the
+        result keeps that layout.
         """
+        one_of("layout", layout, (None, "channels_first", "channels_last"))
         if not isinstance(ops, Mapping):
             raise TypeError(f"transform takes {{field: [ops]}}, not {ops!r}")
         groups = []
@@ -142,7 +159,7 @@ class Dataset(IterableDataset[Any]):
                 if not isinstance(op, Op):
                     raise TypeError(f"{op!r} is not a tb.vision op; give functions to map()")
             groups.append((fields if isinstance(fields, tuple) else (fields,), own))
-        return self._then(Transform(tuple(groups), whole_number("seed", seed, None)))
+        return self._then(Transform(tuple(groups), whole_number("seed", seed, None), layout))
 
     def map(self, fn: Callable[[Any], Any], *, threads: int = 1) -> Self:
         """Apply `fn` to each example, or after `batch` to each batch.
@@ -201,7 +218,7 @@ class Dataset(IterableDataset[Any]):
             if rank >= world_size:
                 raise ValueError(f"rank must be below world_size={world_size}, not {rank}")
         by = self._plan.by if by == "auto" else by
-        even = bool(even) and self._plan.even
+        even = flag("even", even) and self._plan.even
         return self._with(replace(self._plan, by=by, rank=rank, world_size=world_size, even=even))
 
     def options(self, threads: int | None = None, read_ahead: int | None = None) -> Self:
@@ -212,9 +229,11 @@ class Dataset(IterableDataset[Any]):
         """
         plan = self._plan
         if threads is not None:
-            plan = replace(plan, threads=whole_number("threads", threads, 1))
+            plan = replace(plan, threads=whole_number("threads", threads, 1, MAX_THREADS))
         if read_ahead is not None:
-            plan = replace(plan, read_ahead=whole_number("read_ahead", read_ahead, 1))
+            plan = replace(
+                plan, read_ahead=whole_number("read_ahead", read_ahead, 1, MAX_READ_AHEAD)
+            )
         return self._with(plan)
 
     def set_epoch(self, epoch: int) -> None:
@@ -223,11 +242,12 @@ class Dataset(IterableDataset[Any]):
         self._epochs.set(whole_number("epoch", epoch))
 
     def __iter__(self) -> Iterator[Any]:
-        return Pass(self._plan, self._reader, self._epochs, self._parent_peers)
+        return Pass(self._plan, self._reader, self._epochs, self._parent_peers, self._length)
 
     def __len__(self) -> int:
         """This rank's item count. It may index every file once."""
-        return passes.length(self._plan, plan_rank(self._plan, self._parent_rank))
+        self._length = passes.length(self._plan, plan_rank(self._plan, self._parent_rank))
+        return self._length
 
     def __bool__(self) -> bool:
         return True
@@ -272,7 +292,7 @@ class Dataset(IterableDataset[Any]):
         derived = object.__new__(type(self))
         epochs = Epochs(lineage or self._epochs.lineage)
         peers_for(plan)
-        vars(derived).update(vars(self), _plan=plan, _epochs=epochs)
+        vars(derived).update(vars(self), _plan=plan, _epochs=epochs, _length=None)
         return derived
 
     def _then(self, stage: Stage) -> Self:
@@ -294,7 +314,7 @@ def checked_function(function: Any) -> Any:
 
 
 def _map(function: Any, seed: int | None, threads: int) -> Map:
-    return Map(checked_function(function), seed, whole_number("threads", threads, 1))
+    return Map(checked_function(function), seed, whole_number("threads", threads, 1, MAX_THREADS))
 
 
 def _kept(test: Callable[[Any], Any], example: Any) -> list[Any]:
@@ -303,7 +323,9 @@ def _kept(test: Callable[[Any], Any], example: Any) -> list[Any]:
 
 def _listed(function: Callable[[Any], Iterable[Any]], example: Any) -> list[Any]:
     result = function(example)
-    examples = [None] if isinstance(result, Mapping) else list(result)
+    # A generator may write again to what it has yielded.
+    each = map(copied, result) if isinstance(result, Iterator) else result
+    examples = [None] if isinstance(result, Mapping) else list(each)
     if any(one is None for one in examples):
         raise TypeError("a flat_map function returns or yields examples, not one dict or None")
     return examples

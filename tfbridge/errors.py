@@ -19,6 +19,7 @@ _BUCKETS = ("gcs", "gs", "s3", "s3a")
 _NAMES_A_PLACE = ("abfs", "abfss", "az", "hf", "memory", "oci", "tar", "wasb", "wasbs", "zip")
 _WEB_QUERY = re.compile(r"\?.*?(?=(?:::)?$)", re.DOTALL)
 _OTHER_QUERY = re.compile(r"\?[\w.%-]+=.*?(?=(?:::)?$)", re.DOTALL)  # a bare ? is a wildcard
+_SKIP_ADVICE = re.compile(r'(, or pass|;) on_error="skip"[a-z ]*$')
 
 
 class Error(Exception):
@@ -58,6 +59,10 @@ class Error(Exception):
         error = cls(f"{', '.join(place)}: {problem}")
         error.path, error.record, error.offset, error.field = path, record, offset, field
         return error
+
+    def drop_skip_advice(self) -> None:
+        """For where skipping is on already, or would not help."""
+        self.args = (_SKIP_ADVICE.sub("", str(self)),)
 
     def _as_last_of(self, summary: str) -> Self:
         """An error about many faults, which is placed where this one is."""
@@ -141,14 +146,23 @@ def split_secrets(name: str) -> tuple[str, list[str]]:
     return shown, secrets
 
 
-def whole_number(name: str, value: Any, minimum: int | None = 0) -> int:
+def whole_number(name: str, value: Any, minimum: int | None = 0, limit: int | None = None) -> int:
     """Return an integer argument as an int, or say what is wrong with it."""
     if isinstance(value, bool) or not hasattr(value, "__index__"):
         raise TypeError(f"{name} must be an integer, not {value!r}")
     number = operator.index(value)
     if minimum is not None and number < minimum:
         raise ValueError(f"{name} must be at least {minimum}, not {number}")
+    if limit is not None and number > limit:
+        raise ValueError(f"{name} must be at most {limit:,}, not {number:,}")
     return number
+
+
+def flag(name: str, value: Any) -> bool:
+    """Return a yes-or-no argument. A function or a string would otherwise pass for True."""
+    if isinstance(value, str) or value not in (True, False, None):
+        raise TypeError(f"{name} must be True or False, not {value!r}")
+    return bool(value)
 
 
 def one_of(name: str, value: Any, allowed: Collection[Any]) -> None:

@@ -22,46 +22,66 @@ _PATIENCE_SECONDS = 5.0
 _POLL_SECONDS = 0.001
 
 _process = os.getpid()
-_working: dict[Working, tuple[int, float]] = {}  # each with its thread and its start
+_working: dict[int, float] = {}  # since when, for each thread
 _gate = threading.RLock()
 _forking = 0  # how many of this fork's hooks hold the gate
 
 
-class Working:
-    """Surrounds a thread's work."""
+def _begin_work(thread: int) -> None:
+    _working[thread] = time.monotonic()
+    if _forking:
+        del _working[thread]
+        with _gate:
+            _working[thread] = time.monotonic()
 
-    __slots__ = ()
+
+class Working:
+    """Surrounds a thread's work, which does not begin while a fork is waiting."""
+
+    __slots__ = ("_is_outermost",)
 
     def __enter__(self) -> None:
-        _working[self] = threading.get_ident(), time.monotonic()
-        if _forking:
-            del _working[self]
-            with _gate:
-                _working[self] = threading.get_ident(), time.monotonic()
+        thread = threading.get_ident()
+        self._is_outermost = thread not in _working
+        if self._is_outermost:
+            _begin_work(thread)
 
     def __exit__(self, *details: object) -> None:
-        _working.pop(self, None)
+        if self._is_outermost:
+            _working.pop(threading.get_ident(), None)
+
+
+class Waiting:
+    """Surrounds a wait for another thread, which a fork may be holding back."""
+
+    __slots__ = ("_was_working",)
+
+    def __enter__(self) -> None:
+        self._was_working = _working.pop(threading.get_ident(), None) is not None
+
+    def __exit__(self, *details: object) -> None:
+        if self._was_working:
+            _begin_work(threading.get_ident())
+
+
+def allow_fork() -> None:
+    """For a point in long work at which no such lock is held."""
+    if _forking:
+        with Waiting():
+            pass
 
 
 def _is_quiet() -> bool:
     own, recent = threading.get_ident(), time.monotonic() - _PATIENCE_SECONDS
-    return not any(thread != own and began > recent for thread, began in _working.copy().values())
+    return not any(thread != own and began > recent for thread, began in _working.copy().items())
 
 
 def _before() -> None:
-    """Threads are not held back meanwhile, as one may need another's result to finish."""
     global _forking
     _gate.acquire()
-    deadline = time.monotonic() + 2 * _PATIENCE_SECONDS
     _forking += 1
-    while _forking == 1 and not _is_quiet() and time.monotonic() < deadline:
-        _forking = 0
-        _gate.release()
-        try:
-            time.sleep(_POLL_SECONDS)
-        finally:
-            _gate.acquire()
-            _forking = 1
+    while not _is_quiet():
+        time.sleep(_POLL_SECONDS)
 
 
 def _in_parent() -> None:

@@ -139,6 +139,15 @@ def collate(examples: Sequence[Any]) -> Any:
     return _collate(examples, "example")
 
 
+def has_rows(batch: Any, count: int) -> bool:
+    """Whether every field has `count` rows, as `example_of` needs."""
+    if isinstance(batch, Mapping | tuple):
+        parts = batch.values() if isinstance(batch, Mapping) else batch
+        return all(has_rows(part, count) for part in parts)
+    is_sized = isinstance(batch, Ragged | list) or getattr(batch, "ndim", 0) > 0
+    return is_sized and len(batch) == count
+
+
 def example_of(batch: Any, row: int) -> Any:
     """Undoes `collate` for one row."""
     if isinstance(batch, Mapping):
@@ -186,7 +195,7 @@ def _stack(rows: Sequence[Any], name: str, ragged: bool) -> torch.Tensor | Ragge
     if len(shapes) == 1 and not (ragged and shapes[0]):
         stacked: torch.Tensor = default_collate(list(rows))
         return stacked
-    images = not ragged and len(shapes[0]) == 3 and shapes[0][2] in (1, 3, 4)
+    images = not ragged and rows[0].dtype == torch.uint8 and _may_be_image(shapes[0])
     if (images and len(shapes) > 1) or not all(
         shape and shape[1:] == shapes[0][1:] for shape in shapes
     ):
@@ -198,9 +207,22 @@ def _offsets(rows: Sequence[Any]) -> torch.Tensor:
     return torch.tensor([0, *accumulate(len(row) for row in rows)])
 
 
-def unequal_shapes(name: str, one: Sequence[int], other: Sequence[int]) -> str:
-    """What to tell a user whose batch mixes two shapes."""
-    return (
-        f"cannot batch shapes {list(one)} and {list(other)} of {name!r}. Give images one size "
-        f"first: .transform({{{name!r}: [tb.vision.Resize((height, width))]}})"
+def _may_be_image(shape: Sequence[int]) -> bool:
+    return len(shape) == 3 and shape[2] in (1, 3, 4)
+
+
+def unequal_shapes(name: str | None, one: Sequence[int], other: Sequence[int]) -> str:
+    """What to tell a user whose batch mixes two shapes. With no name, the caller adds it."""
+    problem = f"cannot batch shapes {list(one)} and {list(other)}{f' of {name!r}' * bool(name)}. "
+    resize = "tb.vision.Resize((height, width))"
+    if len(one) != len(other):
+        return problem + "Give every example the same number of axes, in a map before batch"
+    if _may_be_image(one[-3:]) and _may_be_image(other[-3:]) and one[-1] != other[-1]:
+        return problem + "Give images the same channels, as with tb.Image(channels=3)"
+    if _may_be_image(one[-3:]) and one[-3:] != other[-3:]:
+        remedy = f".transform({{{name!r}: [{resize}]}})" if name else f"transform it with {resize}"
+        return problem + f"Give images one size first: {remedy}"
+    return problem + (
+        "Pad them to one shape in a map before batch; or, if one axis differs, move it to the "
+        "front there, which gives a tb.Ragged"
     )

@@ -82,9 +82,11 @@ class TFRecordWriter:
         self._output.require_open()
         return self
 
-    def __exit__(self, error_type: type[BaseException] | None, *details: object) -> None:
+    def __exit__(self, error_type: object, error: BaseException | None, *details: object) -> None:
         if error_type is None:
             self.close()
+        elif isinstance(error, GeneratorExit) or (isinstance(error, SystemExit) and not error.code):
+            unclosed.dropped(self._output)  # no failure, so nothing else would tell
         elif os.getpid() == self._process:
             self._output.discard()
 

@@ -30,6 +30,8 @@ def test_a_peek_on_one_rank_changes_nothing(results, name):
         "slow-after-receives",
         "no-stall",
         "after-a-sample",
+        "kept",
+        "kept-apart",
         "advised",
     ],
 )
@@ -42,7 +44,7 @@ def test_passes_may_begin_in_any_order(results):
     assert [sorted(a + b) for a, b in zip(first, second[::-1], strict=True)] == [EVERYTHING] * 2
 
 
-@pytest.mark.parametrize("name", [*LOADERS, "sized", "filtered", "spawned"])
+@pytest.mark.parametrize("name", [*LOADERS, "sized", "counted", "filtered", "spawned"])
 def test_reading_on_one_rank_alone_is_an_error(results, name):
     reader, other = results(f"alone-{name}")
     assert "rank 1 has gone on without beginning it" in reader
@@ -64,6 +66,18 @@ def test_the_wait_for_a_silent_rank_ends_with_the_groups_timeout(results):
 )
 def test_ranks_that_differ_all_raise(results, check, words):
     assert [words in error for error in results(check)] == [True, True], results(check)
+
+
+@pytest.mark.parametrize(
+    ("check", "words"), [("short-seeds", "stages and seeds"), ("short-epochs", "set_epoch")]
+)
+def test_ranks_that_differ_are_noticed_however_short_their_passes(results, check, words):
+    assert any(words in error for error in results(check)), results(check)
+
+
+def test_a_pass_after_the_group_is_gone_is_not_silently_a_part(results):
+    for error, advised in results("destroyed"):
+        assert ("shard(world_size=1)" in error, advised) == (True, 60)
 
 
 def test_a_rank_that_has_used_up_an_epoch_is_noticed_in_an_endless_pass(results):

@@ -4,18 +4,32 @@ import dataclasses
 import gzip
 import os
 import threading
+from contextlib import closing
 from itertools import islice
 from pathlib import Path
 
 import numpy as np
 import pytest
 from formats import FORMATS
-from helpers import encoded, flat, framed, moving, write_payloads, write_video
+from helpers import (
+    encoded,
+    example,
+    flat,
+    framed,
+    ints,
+    moving,
+    numbered,
+    write_payloads,
+    write_video,
+)
 
 import tfbridge as tb
 from benchmarks import soak
 from tfbridge.cli import converting
 from tfbridge.errors import FileChangedError
+from tfbridge.order.deal import Reader
+from tfbridge.runtime.catalog import OpenCatalog
+from tfbridge.runtime.monitor import Monitor
 from tfbridge.sources.video import source as video_source
 from tfbridge.storage.files import DataFile
 
@@ -69,6 +83,30 @@ def test_a_pass_never_mixes_two_versions(tmp_path, name, replace, change):
         assert error.path == str(first)
     else:
         assert replace is by_rename  # which leaves the old file to those who have it open
+
+
+@pytest.mark.parametrize("name", [name for name in FORMATS if name not in ("images", "video")])
+def test_a_file_that_is_replaced_before_it_is_reached(tmp_path, name, replace):
+    data = FORMATS[name](tmp_path, on_error="skip")
+    aged(tmp_path)
+    first, last = Path(data.files[0]), Path(data.files[-1])
+    (source,) = data._plan.sources
+    with closing(
+        OpenCatalog(source, data._plan, Reader(), 1, Monitor(data._plan, first=False))
+    ) as opened:
+        opened.count(0)
+        replace(last, first.read_bytes())
+        with pytest.raises(FileChangedError, match=last.name):
+            opened.count(len(data.files) - 1)
+
+
+def test_ranks_cannot_read_different_versions_of_a_later_file(tmp_path, replace):
+    data = numbered(tmp_path, [300] * 4).batch(5).shard(rank=1, world_size=2)
+    aged(tmp_path)
+    next(batches := iter(data.options(1, 1)))
+    replace(Path(data.files[3]), framed([example(id=ints(0))] * 70))
+    with pytest.raises(FileChangedError, match="part-003"):
+        list(batches)
 
 
 @pytest.mark.parametrize("format", ["tfrecord", "fixed"])

@@ -48,6 +48,7 @@ def test_a_split_before_the_shuffle_holds_in_every_epoch():
     [
         (lambda data: data.batch(2).take(3), lambda data: data.batch(2).skip(3)),
         (lambda data: data.batch(2).skip(3), lambda data: data.batch(2).map(dict).take(3)),
+        (lambda data: data.batch(2).take(1), lambda data: data.batch(2).skip(2)),
         (lambda data: data.take(6), lambda data: data.batch(2).skip(3)),
     ],
 )
@@ -75,6 +76,21 @@ def test_unknown_counts_cannot_be_split_among_readers(on_workers, batched):
     for half in (valid, train):
         with pytest.raises(tb.Error, match="before filter"):
             drain(on_workers(half))
+
+
+def test_a_generator_can_be_split_only_if_its_order_is_fixed():
+    def generated(order):
+        return tb.from_generator(lambda shard: ({"id": n} for n in order(shard))).map(dict)
+
+    fixed, inner = generated(lambda shard: np.arange(9)), span(9).shuffle()
+    assert flat(fixed.take(3)) + flat(fixed.skip(3)) == list(range(9))
+    for data in (
+        generated(lambda shard: np.random.default_rng(shard.seed).permutation(9)),
+        generated(lambda shard: flat(inner)),
+    ):
+        for half in (data.take(3), data.skip(3)):
+            with pytest.raises(tb.Error, match="split inside it"):
+                drain(half)
 
 
 def test_steps_that_depend_on_the_readers_cannot_be_split_among_them(tmp_path):

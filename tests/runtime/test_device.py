@@ -289,8 +289,9 @@ class TestWhatWasReadAhead:
             [4, 5, 6, 7, 8],
         ]
 
-    def test_wrapping_an_iterator_again_is_refused_if_batches_were_dropped(self, cuda):
-        source = iter(DataLoader(range(9), batch_size=None))
+    @pytest.mark.parametrize("wrap", [lambda items: DataLoader(items, None), list, itertools.cycle])
+    def test_wrapping_an_iterator_again_is_refused_if_batches_were_dropped(self, cuda, wrap):
+        source = iter(wrap(range(9)))
         next(iter(prefetch_to_device(source, "cuda")))
         with pytest.raises(tb.Error, match="loop over its result again"):
             prefetch_to_device(source, "cuda")

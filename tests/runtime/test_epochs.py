@@ -153,6 +153,8 @@ def test_a_new_loader_follows_a_run_that_was_resumed(data, orders):
     second = tb.Loader(data)
     second.load_state_dict(state)
     assert [flat(second), flat(tb.Loader(data))] == orders[1:3]
+    second.load_state_dict(state)
+    assert flat(tb.Loader(data)) == orders[1]
 
 
 @pytest.mark.parametrize("wrap", [lambda data: data, loader, *list(ANEW.values())[:2]])

@@ -118,6 +118,23 @@ def test_threads_lets_that_many_calls_run_at_once(method):
         data(meet, threads=0)
 
 
+@pytest.mark.parametrize("zeros", [np.zeros, torch.zeros])
+def test_a_function_may_reuse_its_array(zeros):
+    array = zeros(1)
+
+    def refilled(one):
+        array[0] = one["id"]
+        return {"id": array}
+
+    def twice(one):
+        for step in (0, 0.5):
+            yield refilled({"id": one["id"] + step})
+
+    for data in (pictures(8).map(refilled), pictures(8).flat_map(lambda one: [refilled(one)])):
+        assert flat(list(data)) == flat(data.batch(4)) == list(range(8))
+    assert flat(pictures(4).flat_map(twice).batch(4)) == [n / 2 for n in range(8)]
+
+
 def test_loading_goes_on_while_a_function_runs():
     later_loaded = threading.Event()
 

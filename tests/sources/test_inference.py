@@ -1,7 +1,11 @@
+import gzip
+
 import pytest
-from helpers import entry, example, field, floats, ints, plain, strings, write_payloads
+from helpers import entry, example, field, floats, framed, ints, plain, strings, write_payloads
 
 import tfbridge as tb
+from tfbridge.sources.example import sampling
+from tfbridge.storage import framing
 
 
 def test_constant_lengths_are_fixed_and_the_rest_variable(tmp_path):
@@ -35,11 +39,46 @@ LATE_RECORDS = {
 }
 
 
+@pytest.mark.parametrize("compress", [bytes, gzip.compress])
+@pytest.mark.parametrize("late", LATE_RECORDS.values(), ids=LATE_RECORDS)
+def test_all_of_small_data_is_surveyed(tmp_path, late, compress):
+    usual = [example(x=ints(1))] * 1500
+    for name, payloads in {"a": usual, "b": [*usual, late, *usual], "c": usual}.items():
+        (tmp_path / name).write_bytes(compress(framed(payloads)))
+    assert sum(len(batch["x"]) for batch in tb.TFRecordDataset(tmp_path).batch(999)) == 6001
+
+
+@pytest.mark.parametrize(("file", "record"), [(39, 0), (13, 2999), (0, 1990)])
+def test_large_data_is_sampled_across_and_within_files(tmp_path, monkeypatch, file, record):
+    monkeypatch.setattr(sampling, "LOCAL_BYTES", 1 << 16)
+    monkeypatch.setattr(
+        framing, "read_blocks", lambda stream, _: iter(lambda: stream.read(999), b"")
+    )
+    usual = [example(x=ints(1))] * 3000
+    for number in range(40):
+        (tmp_path / f"{number:02}").write_bytes(framed(usual))
+    write_payloads(
+        tmp_path / f"{file:02}", [*usual[:record], example(x=ints(1, 2)), *usual[record + 1 :]]
+    )
+    assert tb.TFRecordDataset(tmp_path).features == {"x": tb.Int((None,))}
+
+
+@pytest.mark.parametrize("late", [example(x=floats(1, 2)), b"plain text"])
+def test_a_late_record_that_fits_no_schema_is_left_to_reading(tmp_path, late):
+    path = write_payloads(tmp_path / "data", [example(x=ints(1))] * 1000 + [late])
+    data = tb.TFRecordDataset(path, on_error="skip")
+    assert (data.features, sum(1 for _ in data)) == ({"x": tb.Int()}, 1000)
+    with pytest.raises(tb.SchemaError, match="record 1000"):
+        list(tb.TFRecordDataset(path))
+
+
 @pytest.mark.parametrize("late", LATE_RECORDS.values(), ids=LATE_RECORDS)
 def test_a_later_mismatch_shows_a_declaration_that_reads_the_file(tmp_path, late):
-    path = write_payloads(tmp_path / "data", [example(x=ints(1))] * 1000 + [late])
+    path = write_payloads(tmp_path / "data", [example(x=ints(1))] * 1000)
+    data = tb.TFRecordDataset(path)
+    write_payloads(path, [example(x=ints(1))] * 1000 + [late])
     with pytest.raises(tb.SchemaError, match=r"record 1000, .*inferred") as caught:
-        list(tb.TFRecordDataset(path))
+        list(data)
     arguments = eval(f"dict({str(caught.value).split('write it out: ')[1]})")
     assert sum(1 for _ in tb.TFRecordDataset(path, **arguments)) == 1001
 

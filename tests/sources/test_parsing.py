@@ -47,7 +47,9 @@ SCHEMAS = st.dictionaries(
 
 
 def read(path, payloads, features=None, **options):
-    data = tb.TFRecordDataset(write_payloads(path / "data", payloads), features, **options)
+    absent = [*(features or ()), *options.get("sequence_features", ())]  # as TensorFlow allows
+    path = write_payloads(path / "data", payloads)
+    data = tb.TFRecordDataset(path, features, absent=absent, **options)
     return next(iter(data.batch(len(payloads))))
 
 
@@ -96,7 +98,7 @@ def test_examples_equal_parse_example(tf, tmp_path, schema, count, data):
         payloads.append(field(1, b"".join(data.draw(st.permutations(entries)))))
 
     batch, expected = read(tmp_path, payloads, ours), tf.io.parse_example(payloads, theirs)
-    singles = list(tb.TFRecordDataset(tmp_path / "data", ours))
+    singles = list(tb.TFRecordDataset(tmp_path / "data", ours, absent=ours))
     for key, (kind, shape) in schema.items():
         assert plain(batch[key]) == listed(expected[key]) == [plain(one[key]) for one in singles]
         if kind != "string" and shape != (None,):
@@ -127,7 +129,7 @@ def test_sequences_equal_parse_sequence_example(tf, tmp_path, schema, count, dat
         payloads, {"number": tf.io.FixedLenFeature((), tf.int64)}, theirs
     )
     assert same_bits(batch["number"], context["number"])
-    singles = list(tb.TFRecordDataset(tmp_path / "data", sequence_features=ours))
+    singles = list(tb.TFRecordDataset(tmp_path / "data", sequence_features=ours, absent=ours))
     for key in schema:
         rows = listed(lists[key])
         if key in lengths:
@@ -297,16 +299,12 @@ def test_a_wrong_declaration_names_the_file_the_field_and_both_sides(
     assert all(word in str(caught.value) for word in ["genome.tfr", "record 0", *words])
 
 
-def test_a_misspelt_optional_key_warns(tmp_path):
-    with pytest.warns(UserWarning, match="did you mean 'tokens'"):
-        read(tmp_path, [example(tokens=ints(1))], {"token": tb.Int((None,))})
-
-
 def test_a_missing_feature_list_is_an_error_unless_allowed(tmp_path):
     payloads = [example(a=ints(1))]
     with pytest.raises(tb.SchemaError, match="'x': the record has no such key"):
         read(tmp_path, payloads, sequence_features={"x": tb.Int()})
-    assert plain(read(tmp_path, payloads, sequence_features={"x": tb.Int(default=[])})["x"]) == [[]]
+    allowed = read(tmp_path, payloads, sequence_features={"x": tb.Int(default=[])})
+    assert plain(allowed["x"]) == [[]]
 
 
 @pytest.mark.parametrize("workers", [0, 1])

@@ -195,7 +195,7 @@ def test_stored_pixels_are_transformed_alike_in_every_batch(tmp_path, ops):
     pixels = tb.Raw("uint8", (10, 12, 3))
     data = tb.FixedLengthDataset(tmp_path / "data", {"a": pixels, "b": pixels})
     data = data.transform({"a": ops, "b": [v.Flip(), v.ChannelsFirst()]}).options(threads=1)
-    (whole,), parts = list(data.batch(11)), list(data.batch(3))
+    (whole,), parts = map(list, [data.batch(11), data.batch(3)])
     assert [len(part["a"]) for part in parts] == [3, 3, 3, 2]
     for name in "ab":
         assert same_bits(np.concatenate([part[name] for part in parts]), whole[name])

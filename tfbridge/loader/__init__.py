@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 
 from tfbridge.compat import lightning
-from tfbridge.dataset import Dataset
+from tfbridge.dataset import MAX_READ_AHEAD, MAX_THREADS, Dataset
 from tfbridge.errors import Error, whole_number
 from tfbridge.forks import Owner
 from tfbridge.loader.bookmark import Bookmark, Trail
@@ -63,8 +63,8 @@ class Loader:
         self._plan = dataset._plan
         self._settings = Settings(
             None if device is None else devices.resolve_device(device),
-            whole_number("num_workers", num_workers),
-            whole_number("prefetch", prefetch, 1),
+            whole_number("num_workers", num_workers, 0, MAX_THREADS),
+            whole_number("prefetch", prefetch, 1, MAX_READ_AHEAD),
             group,
         )
         lineage = dataset._epochs.lineage
@@ -75,9 +75,7 @@ class Loader:
         self._trainer: lightning.Trainer | None = None
         self._length: int | None = None
         self._states, self._stats = States(self._plan), Stats()
-        self._open: weakref.WeakKeyDictionary[Closable, None] = (
-            weakref.WeakKeyDictionary()
-        )  # in order
+        self._open: weakref.WeakSet[Closable] = weakref.WeakSet()
         peers_for(self._plan, group)  # so that this rank can be seen not to read what another does
 
     def __iter__(self) -> Iterator[Any]:
@@ -145,6 +143,7 @@ class Loader:
             self._trainer = lightning.Trainer.loaded(state.get("trainer"), position.epoch)
         self._choices_seen = self.dataset._epochs.times_chosen
         self._bookmark.load(position)
+        self.dataset._epochs.lineage.record(self._rank(), position.epoch - 1, resumed=True)
 
     def stats(self) -> dict[str, Any]:
         """This rank's throughput, waiting time, buffer levels and skipped records, so far."""
@@ -176,7 +175,7 @@ class Loader:
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _open=weakref.WeakKeyDictionary())
+        vars(self).update(state, _open=weakref.WeakSet())
 
     def _started(self) -> list[Closable]:
         return [batches for batches in self._open if batches.is_started]
@@ -202,11 +201,10 @@ class Loader:
             self.set_epoch(self.dataset._epochs.lineage.chosen)
 
     def _new_pass(self, settings: Settings) -> Closable:
-        if self._made_bookmark and self._made_bookmark.kept_peek():
-            # It would otherwise use up the loaded position.
-            self._started()[-1].close()
+        if self._made_bookmark:  # a peek that is still open must not use up a loaded position
+            self._bookmark.give_back(self._bookmark.kept_peek())
         batches = Closable(partial(self._batches, settings))
-        self._open[batches] = None
+        self._open.add(batches)
         return batches
 
     def _confirm(self, trail: Trail) -> None:

@@ -17,7 +17,7 @@ from tfbridge.runtime.device import DeviceIterator
 from tfbridge.runtime.handshake import Handshake
 from tfbridge.runtime.iterator import cannot_vote
 from tfbridge.runtime.memory import PinnedMemory
-from tfbridge.runtime.peers import peers_for, peers_of
+from tfbridge.runtime.peers import peers_of, peers_of_pass
 from tfbridge.runtime.placement import Rank
 from tfbridge.runtime.plan import Plan
 from tfbridge.runtime.state import Position, digest
@@ -39,7 +39,7 @@ class OpenPass:
     ) -> None:
         self.handshake: Handshake | None = None
         self.vote: Vote | None = None
-        if peers := peers_for(plan, settings.group):
+        if peers := peers_of_pass(plan, settings.group):
             alone = plan.is_alone(reader)
             self.handshake = Handshake(peers, plan, start, alone=alone, random=random)
         voters = peers_of(settings.group) if plan.needs_vote(reader) else None

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import copy
 import weakref
+from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sized
-from contextlib import suppress
 from typing import Any, Generic, NamedTuple, NoReturn, TypeVar, cast
 
 import torch
 
-from tfbridge.dataset import Dataset
+from tfbridge.dataset import MAX_READ_AHEAD, Dataset
 from tfbridge.errors import Error, whole_number
 from tfbridge.loader import Loader
 from tfbridge.runtime.device import DeviceIterator, resolve_device
@@ -18,7 +18,8 @@ from tfbridge.runtime.device import DeviceIterator, resolve_device
 T = TypeVar("T")
 
 # Iterators that were read ahead by a `prefetch_to_device` that no longer exists.
-_abandoned: weakref.WeakSet[Any] = weakref.WeakSet()
+_abandoned: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+_abandoned_builtins: deque[Any] = deque(maxlen=2)  # which cannot be referred to weakly
 
 
 def prefetch_to_device(
@@ -32,7 +33,7 @@ def prefetch_to_device(
     first left off.
     """
     source = Loader(iterable) if isinstance(iterable, Dataset) else iterable
-    arguments = resolve_device(device), whole_number("prefetch", prefetch, minimum=1)
+    arguments = resolve_device(device), whole_number("prefetch", prefetch, 1, MAX_READ_AHEAD)
     if isinstance(source, Loader):
         return _OverLoader(source, *arguments)
     return (_Resumable if hasattr(source, "state_dict") else DeviceIterable)(source, *arguments)
@@ -42,12 +43,11 @@ class DeviceIterable(Generic[T]):
     """What `prefetch_to_device` returns."""
 
     def __init__(self, iterable: Any, device: torch.device, prefetch: int) -> None:
-        with suppress(TypeError):  # it cannot be hashed
-            if iterable in _abandoned:
-                raise Error(
-                    "an earlier prefetch_to_device read batches ahead from this iterator, and they "
-                    "were dropped with it. Call it once, and loop over its result again"
-                )
+        if any(iterable is one for one in [*_abandoned.values(), *_abandoned_builtins]):
+            raise Error(
+                "an earlier prefetch_to_device read batches ahead from this iterator, and they "
+                "were dropped with it. Call it once, and loop over its result again"
+            )
         self._iterable, self._device, self._prefetch = iterable, device, prefetch
         self._passes: weakref.WeakSet[Any] = weakref.WeakSet()
         self._only_pass: Iterator[T] | None = None
@@ -96,8 +96,10 @@ class _Watched(Iterator[Any]):
 
     def close(self) -> None:
         if self._is_midway:
-            with suppress(TypeError):  # built-in iterators cannot be referred to weakly
-                _abandoned.add(self._source)
+            try:
+                _abandoned[id(self._source)] = self._source
+            except TypeError:
+                _abandoned_builtins.append(self._source)
         getattr(self._source, "close", tuple)()
 
 

@@ -101,7 +101,9 @@ class Sharing:
         if total >= 2 * ranks or total == ranks:
             return self._carried_out([dealing.whole_step(counts)], last=False)
         if total and batch and can_regroup(self._plan):
-            own = [one.note.unfinished and one.note.examples for one in self._hand.batches]
+            own = [
+                one.note.unfinished and len(one.note.unfinished.table) for one in self._hand.batches
+            ]
             left = self._swapped(dict.fromkeys(range(ranks), own))
             steps = dealing.last_steps([left[rank] for rank in range(ranks)], batch.size)
             return self._carried_out(steps[self._in_tail :], last=True)

@@ -30,6 +30,7 @@ _TICK_SECONDS = 0.25
 _ASKING_SECONDS = 0.05
 # A rank that has no batch of its own needs one to peek at, from a rank that has done peeking.
 _LINGER_SECONDS = 30.0
+_KEPT_PEEK_SECONDS = 3.0
 _CLOSE_SECONDS = 10.0
 _EXIT_SECONDS = 1.0
 
@@ -67,12 +68,13 @@ class Vote(Iterator[Delivery]):
         self._given = 0
         self._has_given_first = self._is_confirmed = self._is_meeting = False
         self._closed_at: float | None = None
-        self._is_replaced = False
+        self._is_replaced = self._others_stay = False
         self._refusal: Error | None = None
         self._handed: Sequence[Note] = ()
         self._settled, self._opened, self._released, self._stopped = (
             threading.Event() for _ in range(4)
         )
+        self._name, self._began = key, time.monotonic()
         self._key, self._earlier = self._claim(key)
         _running[self] = None
         threading.Thread(target=self._run, name="tfbridge-vote", daemon=True).start()
@@ -118,6 +120,13 @@ class Vote(Iterator[Delivery]):
             if self._is_meeting:
                 self._while_waiting()
         return self._handed
+
+    def refuse_more(self) -> None:
+        self._refusal = Error(
+            "this pass was taken for a peek, since another began after its first item; call iter() "
+            "again"
+        )
+        self.close()
 
     def close(self) -> None:
         if self._closed_at is None and self._owner.is_here():
@@ -201,7 +210,9 @@ class Vote(Iterator[Delivery]):
                     self._slots.get(timeout=_ASKING_SECONDS)
             if self._closed_at is not None and not self._is_confirmed:
                 return False
-            if all(self._sharing.say(int(self._is_confirmed))):
+            staying = self._sharing.say(int(self._is_confirmed))
+            self._others_stay = any(staying)
+            if all(staying):
                 return True
 
     def _meet(self) -> bool:
@@ -215,7 +226,10 @@ class Vote(Iterator[Delivery]):
             except Exception as error:  # the others must still hear of it
                 failure = error
             self._is_meeting = True
-            store = ticket.wait(self._should_leave)
+            store = ticket.wait(lambda: self._should_leave() or bool(self._kept_peeks()))
+            while not store and (peeks := self._kept_peeks()):
+                self._take_over(peeks[0])
+                store = Ticket(peers, self._key).wait(self._should_leave)
             if store:
                 self._channel = Channel(peers, store, self._tick)
                 self._sharing.join(self._channel, peers.rank, peers.size)
@@ -227,6 +241,22 @@ class Vote(Iterator[Delivery]):
         if failure:
             raise failure
         return self._channel is not None
+
+    def _kept_peeks(self) -> list[Vote]:
+        """Passes like this one that are still open after one item, and that other ranks have
+        taken for it."""
+        has_waited = self._is_confirmed or time.monotonic() > self._began + _KEPT_PEEK_SECONDS
+        alike = (one for one in _running.copy() if one._name == self._name and one is not self)
+        return [
+            one
+            for one in alike
+            if has_waited and one._others_stay and one._closed_at is None and not one._is_confirmed
+        ]
+
+    def _take_over(self, peek: Vote) -> None:
+        peek.refuse_more()
+        peek._opened.wait()
+        self._key = peek._key
 
     def _hurry(self) -> None:
         hand = self._hand

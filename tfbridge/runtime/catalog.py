@@ -24,6 +24,7 @@ from tfbridge.storage.files import DataFile
 from tfbridge.storage.remote import is_remote
 
 _UNCOUNTED = -1
+_TINY_FILE_BYTES = 1 << 13
 _REMOTE_THREADS = 8  # they mostly wait
 
 
@@ -32,12 +33,16 @@ class OpenCatalog:
 
     def __init__(self, source: Source, plan: Plan, reader: Reader, threads: int, monitor: Monitor):
         self.source = copy.copy(source)
+        self.source.reader = reader
         self.source.open()
         self.file_count = len(source.files)
         self._plan, self._reader, self._monitor = plan, reader, monitor
         self._threads = max(threads, _REMOTE_THREADS) if is_remote(source.files[0]) else threads
         known = self.source.known_counts()
         self.free_to_list = known is not None and source.seekable
+        # Noted now, or ranks that reach a file at different times could count different versions.
+        files = range(0 if self.free_to_list else self.file_count)
+        self._versions = [*map(self.source.version, files)]
         self._counts = np.full(self.file_count, _UNCOUNTED) if known is None else known
         # Counts that were too costly to ask for, learnt by reading. They go into saved state, so
         # that resuming on a machine with an empty cache does not fetch those files again.
@@ -57,6 +62,7 @@ class OpenCatalog:
                 # Every reader meets this, and one reports it.
                 self._pass_over(error, count=self._reader.index == 0)
                 self._counts[file] = error.record or 0
+            self._check_version(file)
         return int(self._counts[file])
 
     def counts(self, files: Integers) -> Integers:
@@ -147,11 +153,21 @@ class OpenCatalog:
         self._streams = self._streams or Streams(self._threads)
         rows = [(*run, (epoch, *run[:2]) in self._finished) for run in runs.tolist()]
         scans = (
-            self._scan(file, start, stop, epoch) for file, start, stop, done in rows if not done
+            self._scan(file, start, stop, epoch)
+            for file, start, stop, done in rows
+            if not (done or self._is_tiny(file))
         )
         started = self._streams.start(scans, at_a_time)
         for file, start, stop, done in rows:
-            yield self._unread(file, start, stop, epoch) if done else next(started)
+            if done:
+                yield self._unread(file, start, stop, epoch)
+            else:
+                yield self._scan(file, start, stop, epoch) if self._is_tiny(file) else next(started)
+
+    def _is_tiny(self, file: int) -> bool:
+        """Whether handing it to a thread would cost more than reading it."""
+        version = self._versions[file]
+        return version is not None and version[0] <= _TINY_FILE_BYTES
 
     def _unread(self, file: int, start: int, stop: int, epoch: int) -> Blocks:
         """A run's references with their sizes, but without their bytes."""
@@ -167,6 +183,7 @@ class OpenCatalog:
 
     def _scan(self, file: int, start: int, stop: int, epoch: int) -> Scan:
         reached = start
+        self._check_version(file)
         try:
             for refs in self.source.scan(file, start, None if stop == TO_END else stop):
                 self._monitor.check_cancelled()
@@ -177,13 +194,20 @@ class OpenCatalog:
                 self.recall([(file, reached)] if reached > start or not start else [])
         except Error as error:
             if reached < stop and self._plan.skip_errors:
+                error.drop_skip_advice()
                 error.add_note("This cannot be skipped: the readers' shares rest on the counts.")
                 raise
             self._pass_over(error, count=self._plan.by_files or self._reader.index == 0)
         if reached < stop:
             raise DataFile.named(self.source.files[file]).changed()
 
+    def _check_version(self, file: int) -> None:
+        if self.source.version(file) != self._versions[file]:
+            raise DataFile.named(self.source.files[file]).changed()
+
     def _pass_over(self, error: Error, *, count: bool) -> None:
+        if self._plan.skip_errors:
+            error.drop_skip_advice()
         if not (self._plan.skip_errors and error.skippable):
             raise error
         self._monitor.skip(error, self._plan.max_errors, count=count)

@@ -136,7 +136,7 @@ def grouped(items: Column, offsets: Integers, fixed: bool = False) -> Column:
 def _stacked(row: int, arrays: list[Array]) -> Array:
     for array in arrays:
         if array.shape != arrays[0].shape:
-            raise RowError(SchemaError, row, unequal_shapes("field", arrays[0].shape, array.shape))
+            raise RowError(SchemaError, row, unequal_shapes(None, arrays[0].shape, array.shape))
     return np.stack(arrays) if arrays else np.empty((0, 0, 0, 0), np.uint8)
 
 

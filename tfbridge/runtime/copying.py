@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import dataclasses
 from collections import UserDict
+from collections.abc import Iterator
 from types import FunctionType, MappingProxyType
 from typing import Any
 
@@ -49,3 +50,31 @@ def copied(value: Any) -> Any:
             error.add_note("Loading runs ahead, so values are copied; give this one as a dict")
             raise
         return value  # a handle, such as an open file
+
+
+class ReuseGuard:
+    """Copies a function's results if it writes each into the same array, as its first two show."""
+
+    def __init__(self) -> None:
+        self._first: dict[int, Any] | None = None  # kept, so that their memory is not used again
+        self._copies: bool | None = None
+
+    def kept(self, result: Any) -> Any:
+        if self._copies is None and self._first is None:
+            self._first = dict(_arrays(result))
+        elif self._copies is None and self._first is not None:
+            self._copies = any(address in self._first for address, _ in _arrays(result))
+            self._first = {}
+        is_safe = self._copies is False or not (self._copies or self._first)
+        return result if is_safe else copied(result)
+
+
+def _arrays(value: Any) -> Iterator[tuple[int, Any]]:
+    """Each array in plain containers, after its address."""
+    if isinstance(value, np.ndarray) and value.size:
+        yield value.ctypes.data, value
+    elif type(value) is torch.Tensor and value.layout == torch.strided and value.numel():
+        yield value.data_ptr(), value
+    elif isinstance(value, dict | list | tuple):
+        for part in value.values() if isinstance(value, dict) else value:
+            yield from _arrays(part)

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import NamedTuple
 
 from tfbridge.errors import Error
 from tfbridge.order.deal import ENDLESS
 from tfbridge.order.records import Settle, Window
-from tfbridge.runtime.plan import Cut, Plan
+from tfbridge.runtime.plan import Cut, Generated, Plan, splits
 
 _BITS = 62  # they travel between ranks as an int64
 
@@ -17,7 +17,6 @@ _BITS = 62  # they travel between ranks as an int64
 def cut_of(plan: Plan, name: str, count: int) -> Cut:
     """The stage for `take(count)` or `skip(count)`."""
     records, reorderer = count * (plan.batch.size if plan.batch else 1), plan.reordered_by
-    other = "take" if name == "skip" else "skip"
     if count and reorderer:
         advice = (
             f"so a training and a validation set would share records. Put take and skip before "
@@ -28,7 +27,7 @@ def cut_of(plan: Plan, name: str, count: int) -> Cut:
                 f"skip cannot follow {reorderer}: it would leave out other records in each "
                 f"epoch, {advice}"
             )
-        if (other, records) in plan.cuts:
+        if splits(plan.cuts, name, records):
             raise ValueError(
                 f"take and skip cannot split a dataset after {reorderer}: they would cut another "
                 f"order in each epoch, {advice}"
@@ -55,6 +54,15 @@ def check_readers(stage: Window, *, counted: bool) -> None:
             "Put take and skip before filter or flat_map, give remote files their index=, or "
             "split inside the generator"
         )
+
+
+def split_generators(plan: Plan, is_split: bool = False) -> Iterator[Generated]:
+    """The generators whose order a `take` or a `skip` of a split rests on."""
+    is_split |= any(isinstance(stage, Cut) and stage.is_half for stage in plan.stages)
+    if is_split and isinstance(plan.source, Generated):
+        yield plan.source
+    for inner in plan.inputs:
+        yield from split_generators(inner, is_split)
 
 
 class Outcome(NamedTuple):
@@ -88,7 +96,7 @@ class Takes:
     """Collects one reader's outcome."""
 
     def __init__(self, plan: Plan) -> None:
-        self._plan = plan
+        self.plan = plan
         self._short: set[int] = set()
         self._spare: set[int] = set()
         self.outcome = Outcome()
@@ -96,7 +104,7 @@ class Takes:
     def settler(self, stage: Window) -> Settle | None:
         if stage.stop >= ENDLESS:
             return None
-        windows = [one for one in self._plan.all_stages if isinstance(one, Window)]
+        windows = [one for one in self.plan.all_stages if isinstance(one, Window)]
         place = next(place for place, one in enumerate(windows) if one is stage)
         return partial(self._settle, 1 << place % _BITS)
 

@@ -3,7 +3,7 @@
 A pass is known by its terms: files, order, epoch and position. Each rank counts itself in through
 the store and reads on. It looks at the count again after 2, 4, 8... items, and waits for it only
 at the pass's end. A rank that has not come may merely be slow, so an error needs a sign that it is
-doing something else.
+doing something else: each `_check` method looks for one.
 """
 
 from __future__ import annotations
@@ -11,6 +11,7 @@ from __future__ import annotations
 import threading
 import time
 from contextlib import suppress
+from typing import Any
 
 from tfbridge.errors import Error
 from tfbridge.forks import Owner
@@ -49,6 +50,7 @@ class Handshake:
         self._peers, self._owner, self._lock = peers, Owner(), threading.RLock()
         terms = terms_of(plan)
         self._data = digest(terms.values())
+        self._kind = digest([terms["sharing"], *(type(one).__name__ for one in plan.all_stages)])
         # A shared order's mark is the same on all ranks, unless they may differ in their steps.
         place = start.steps if alone else start.marks and start.marks[0] and [*start.marks[0][0]]
         self._terms = terms | {
@@ -59,7 +61,7 @@ class Handshake:
         self._store: Store | None = None
         self._name = ""  # the key, with how many such passes this rank has begun
         self._awaited = ""  # likewise, without those that only some ranks dropped
-        self._is_agreed = self._is_over = self._came_too_late = False
+        self._is_agreed = self._is_over = self._came_too_late = self._is_numbered = False
         self._suspects: dict[str, float] = {}  # since when each sign has stood
         self._blamed: str | None = None
 
@@ -69,7 +71,7 @@ class Handshake:
 
     def while_waiting(self) -> None:
         """For a pass that cannot go on until the other ranks have begun it."""
-        self._look(0, waiting=True)
+        self._look(0, waiting=True, may_be_peek=True)
 
     def end(self, given: int) -> None:
         """Wait until every rank has begun this pass."""
@@ -108,12 +110,16 @@ class Handshake:
             ):
                 store.add(f"{self.key}/dropped", 1)
 
-    def _look(self, given: int, *, waiting: bool) -> None:
+    def _look(self, given: int, *, waiting: bool, may_be_peek: bool = False) -> None:
         with self._lock:
             if self._is_over:
                 return
             try:
                 store = self._store or self._announce()
+                if store and not (self._is_numbered or may_be_peek):
+                    self._is_numbered = True
+                    self._check_same_epoch(store)
+                    self._check_previous_pass(store)
                 if store:
                     self._check_early_leaver(store, given)
                     self._is_agreed = (
@@ -143,6 +149,34 @@ class Handshake:
     def _has_begun(self, store: Store, name: str, rank: int) -> bool:
         key, _, number = name.partition("/")
         return store.add(f"{key}/begun/{rank}") >= int(number)
+
+    def _numbered(self, store: Store, series: str) -> tuple[int, dict[str, Any]]:
+        """This pass's number in a series, and the pass that first took that number on any rank."""
+        rank = self._peers.rank
+        number = store.add(f"{series}/count/{rank}", 1)
+        own = {"name": self._name, "rank": rank, "terms": self._terms, "data": self._data}
+        store.put(f"{series}/last/{rank}", own)
+        return number, store.put_first(f"{series}/{number}", own)
+
+    def _check_same_epoch(self, store: Store) -> None:
+        """Every rank's n-th pass over some data has one epoch and position."""
+        _, first = self._numbered(store, self._data)
+        if first["terms"] != self._terms:
+            self._blamed = first["name"]
+            raise self._differing(first["rank"], first["terms"])
+
+    def _check_previous_pass(self, store: Store) -> None:
+        """For passes too short to be caught while they last: this rank has left one, and another
+        read other data in its place."""
+        rank = self._peers.rank
+        own = store.get(f"{self._kind}/last/{rank}")
+        number, _ = self._numbered(store, self._kind)
+        other = own and store.get(f"{own['name']}/left") and store.get(f"{self._kind}/{number - 1}")
+        if other and not (
+            store.add(f"{other['data']}/count/{rank}")
+            or store.add(f"{own['data']}/count/{other['rank']}")
+        ):
+            raise self._differing(other["rank"], other["terms"])
 
     def _check_early_leaver(self, store: Store, given: int) -> None:
         """Another rank dropped this pass before this point, and went on to a later epoch."""

@@ -17,7 +17,7 @@ from tfbridge.runtime.cuts import Outcome
 from tfbridge.runtime.epochs import Epochs
 from tfbridge.runtime.handshake import Handshake
 from tfbridge.runtime.passes import Running
-from tfbridge.runtime.peers import Peers, peers_for
+from tfbridge.runtime.peers import Peers, peers_of_pass
 from tfbridge.runtime.placement import Rank
 from tfbridge.runtime.plan import Plan
 from tfbridge.runtime.state import Position, States
@@ -62,10 +62,15 @@ class Pass:
     """
 
     def __init__(
-        self, plan: Plan, find_reader: Callable[[], Reader], epochs: Epochs, peers: Peers | None
+        self,
+        plan: Plan,
+        find_reader: Callable[[], Reader],
+        epochs: Epochs,
+        peers: Peers | None,
+        length: int | None,
     ) -> None:
         self._plan, self._find_reader, self._epochs = plan, find_reader, epochs
-        self._inherited_peers = peers
+        self._inherited_peers, self._length = peers, length
         self._states = States(plan)
         self._in_worker = get_worker_info() is not None
         self._loaded: Position | None = None
@@ -91,6 +96,8 @@ class Pass:
                 if running.takes.outcome != self._outcome:
                     self._compare_takes(running.takes.outcome)
                 if item.value is not None:
+                    if progress.handshake and progress.given and self._is_last(item.mark):
+                        progress.handshake.end(progress.given)
                     progress.given += 1
                     return item.value
             self._end(progress, running)
@@ -146,10 +153,10 @@ class Pass:
         progress, self._reader = self._begin(), reader
         if not progress.is_first:
             progress.record()
-        if not reader.worker and (peers := peers_for(plan, None, self._inherited_peers)):
+        if not reader.worker and (peers := peers_of_pass(plan, None, self._inherited_peers)):
             alone, random = plan.is_alone(reader), self._epochs.lineage.is_random
             progress.handshake = Handshake(peers, plan, progress.start, alone=alone, random=random)
-        self._owner, self._due = Owner(), 1
+        self._owner, self._due = Owner(), 1 - self._in_worker
         self._running = Running(plan, reader, progress.start.epoch, self._mark)
         self._outcome = Outcome()
         self._leave = weakref.finalize(self, progress.leave)
@@ -157,9 +164,13 @@ class Pass:
 
     def _check(self, progress: _Progress) -> None:
         progress.record()
-        self._due = 2 * progress.given if progress.handshake else sys.maxsize
+        self._due = max(2 * progress.given, 1) if progress.handshake else sys.maxsize
         if progress.handshake:
             progress.handshake.check(progress.given)
+
+    def _is_last(self, mark: Any) -> bool:
+        """A loop that knows the length may never ask for the end."""
+        return self._length is not None and 0 <= self._length - mark[0][-1] < self._reader.workers
 
     def _compare_takes(self, outcome: Outcome) -> None:
         self._outcome, reader = outcome, self._reader

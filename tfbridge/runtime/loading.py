@@ -5,16 +5,18 @@ from __future__ import annotations
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple, Protocol, TypeVar, runtime_checkable
 
 import numpy as np
 
+from tfbridge import forks
 from tfbridge.errors import Error, RowError
 from tfbridge.order.random import record_words
 from tfbridge.order.refs import Integers, Refs
-from tfbridge.ragged import collate
+from tfbridge.ragged import collate, example_of, has_rows
 from tfbridge.runtime.columns import Blaming, Columns, as_batch, as_examples, resolved
-from tfbridge.runtime.copying import copied
+from tfbridge.runtime.copying import ReuseGuard, copied
 from tfbridge.runtime.memory import Memory
 from tfbridge.runtime.monitor import Monitor
 from tfbridge.runtime.plan import Batch, Map, Plan, Stage, Transform
@@ -30,6 +32,8 @@ from tfbridge.runtime.values import size_of
 from tfbridge.storage.files import DataFile
 
 Value = TypeVar("Value")
+Chosen = list[int] | None  # some rows, or all
+Attempt = Callable[[Refs, Chosen], Value]
 Numbered = tuple[int, Map | Transform]  # with its stream of random draws
 
 # Unbatched records are loaded in groups, which end at the first of these limits.
@@ -98,6 +102,7 @@ class Loading:
             elif isinstance(stage, Map | Transform):
                 (self._per_batch if batched else self._per_example).append((stream, stage))
             stream += _is_random(stage)
+        self._guards = {id(one): ReuseGuard() for one in plan.stages if isinstance(one, Map)}
         self._runs = _runs(self._per_example)
         # Arrays that are split into examples first are not the ones that get delivered.
         self._memory = memory if plan.batch and not self._per_example else Memory()
@@ -107,7 +112,8 @@ class Loading:
     def batch(self, refs: Refs, turn: Turn, keep_unfinished: bool = False) -> Loaded:
         if self._fetch is None:
             loaded = Loaded([None])
-            refs, columns = self._sound_columns(refs, loaded)
+            refs, sound = self._sound(lambda own, _: self._columns(own), refs, loaded)
+            columns = sound or {}
             by_example = (
                 as_examples(columns, len(refs), self._memory) if self._per_example else None
             )
@@ -115,22 +121,28 @@ class Loading:
             loaded = self._fetch(refs, turn)
             by_example = [example for example in loaded.items if example is not None]
             refs = refs.gather(np.flatnonzero([example is not None for example in loaded.items]))
-        if not len(refs):
-            return Loaded([None], loaded.skipped, 0)
-        if by_example is None:
+        batch = None
+        if by_example is not None:
+            refs, batch = self._collated(by_example, refs, turn, loaded)
+        elif len(refs):
             batch = self._placed(refs, lambda: as_batch(columns, self._memory))
-        else:
-            batch = self._collated(by_example, refs, turn)
         unfinished = Unfinished(copied(batch), refs.table) if keep_unfinished else None
-        batch = self.finished(batch, refs, turn) if self._per_batch else batch
+        if self._per_batch:
+            refs, batch = self.finished(batch, refs, turn, loaded)
         return Loaded([batch], loaded.skipped, len(refs), unfinished=unfinished)
 
-    def finished(self, batch: Any, refs: Refs, turn: Turn) -> Any:
-        """A batch after the stages that follow `batch`."""
+    def finished(self, batch: Any, refs: Refs, turn: Turn, loaded: Loaded) -> tuple[Refs, Any]:
+        """A batch after the stages that follow `batch`, and the records that are still in it."""
         for stream, stage in self._per_batch:
+            if not len(refs):
+                break
             with turn.running(stage):
-                batch = self._batch_stage(stream, stage, batch, refs)
-        return batch
+                if isinstance(stage, Map):
+                    batch = self._call(stage, stream, batch, refs, 0)
+                else:
+                    attempt = partial(self._transformed_batch, stream, stage, batch)
+                    refs, batch = self._sound(attempt, refs, loaded, has_rows(batch, len(refs)))
+        return refs, batch
 
     def examples(self, refs: Refs, turn: Turn) -> Loaded:
         began, waited = time.perf_counter(), turn.waited
@@ -178,28 +190,36 @@ class Loading:
             with turn.running(run[0][1]):
                 for row, example in enumerate(examples):
                     if example is not None:
-                        (examples[row],) = self._changed(run, [example], refs.slice(row, row + 1))
+                        _, changed = self._changed(run, [example], refs.slice(row, row + 1), loaded)
+                        examples[row] = changed[0] if changed else None
         except Exception as error:
             loaded.error = error
             del examples[row:]
 
-    def _sound_columns(self, refs: Refs, loaded: Loaded) -> tuple[Refs, Columns]:
-        """The records that load, and their columns. After a fault, each is tried alone."""
+    def _sound(
+        self, attempt: Attempt[Value], refs: Refs, loaded: Loaded, can_skip: bool = True
+    ) -> tuple[Refs, Value | None]:
+        """The records for which `attempt` works, and its result. After a fault, each is tried."""
         try:
-            return refs, self._columns(refs)
+            return refs, attempt(refs, None)
         except Error as error:
+            if not can_skip:
+                error.drop_skip_advice()
+                raise
             self._pass_over(error, Loaded([]))
         sound = []
         for row in range(len(refs)):
             try:
-                self._columns(refs.slice(row, row + 1))
+                attempt(refs.slice(row, row + 1), [row])
                 sound.append(row)
             except Error as error:
                 self._pass_over(error, loaded)
         refs = refs.gather(np.array(sound, np.int64))
-        return refs, self._columns(refs) if sound else {}
+        return refs, attempt(refs, sound) if sound else None
 
     def _pass_over(self, error: Error, loaded: Loaded) -> None:
+        if self._plan.skip_errors or not self._files:  # a generator has no on_error
+            error.drop_skip_advice()
         if not (self._plan.skip_errors and error.skippable):
             raise error
         loaded.skipped.append((error.with_traceback(None), self._plan.max_errors))
@@ -227,41 +247,56 @@ class Loading:
             columns["key"] = source.keys(refs)
         return columns
 
-    def _collated(self, examples: list[Any], refs: Refs, turn: Turn) -> Any:
+    def _collated(
+        self, examples: list[Any], refs: Refs, turn: Turn, loaded: Loaded
+    ) -> tuple[Refs, Any]:
         for run in self._runs:
+            if not examples:
+                break
             stream, stage = run[0]
             with turn.running(stage):
                 last = run is self._runs[-1]
                 if last and isinstance(stage, Transform) and only_decodes(stage, examples):
                     # Decoding straight into the batch saves a copy of every image.
-                    return self._batch_stage(stream, stage, collate(examples), refs)
-                examples = self._changed(run, examples, refs)
+                    attempt = partial(self._transformed_batch, stream, stage, collate(examples))
+                    return self._sound(attempt, refs, loaded)
+                refs, examples = self._changed(run, examples, refs, loaded)
         if not (self._per_batch and is_in_order(self._per_batch[0][1])):
             turn.release()
-        return collate(examples)
+        return refs, collate(examples) if examples else None
 
-    def _changed(self, run: list[Numbered], examples: list[Any], refs: Refs) -> list[Any]:
-        first_stream, first = run[0]
-        if isinstance(first, Transform):
-            return self._placed(
-                refs, lambda: transform_examples(first, first_stream, examples, refs)
-            )
+    def _changed(
+        self, run: list[Numbered], examples: list[Any], refs: Refs, loaded: Loaded
+    ) -> tuple[Refs, list[Any]]:
+        stream, stage = run[0]
+        if isinstance(stage, Transform):
+            attempt = partial(self._transformed_examples, stream, stage, examples)
+            refs, transformed = self._sound(attempt, refs, loaded)
+            return refs, transformed or []
         changed = []
         for row, example in enumerate(examples):
             for stream, stage in run:
                 assert isinstance(stage, Map)
                 example = self._call(stage, stream, example, refs, row)
             changed.append(example)
-        return changed
+        return refs, changed
 
-    def _batch_stage(self, stream: int, stage: Map | Transform, batch: Any, refs: Refs) -> Any:
-        if isinstance(stage, Map):
-            return self._call(stage, stream, batch, refs, 0)
+    def _transformed_examples(
+        self, stream: int, stage: Transform, examples: list[Any], refs: Refs, rows: Chosen
+    ) -> list[Any]:
+        own = examples if rows is None else [examples[row] for row in rows]
+        return self._placed(refs, lambda: transform_examples(stage, stream, own, refs))
+
+    def _transformed_batch(
+        self, stream: int, stage: Transform, batch: Any, refs: Refs, rows: Chosen
+    ) -> Any:
+        own = batch if rows is None else collate([example_of(batch, row) for row in rows])
         memory = self._delivered
-        return self._placed(refs, lambda: transform_batch(stage, stream, batch, refs, memory))
+        return self._placed(refs, lambda: transform_batch(stage, stream, own, refs, memory))
 
     def _call(self, stage: Map, stream: int, value: Any, refs: Refs, row: int) -> Any:
         self._monitor.check_cancelled()
+        forks.allow_fork()
         arguments = [value]
         if stage.seed is not None:
             words = record_words(stage.seed, stream << 32, refs.slice(row, row + 1), 4)
@@ -276,7 +311,7 @@ class Loading:
             raise
         if result is None:
             raise TypeError(f"the map function {stage.function!r} returned None, not its result")
-        return result
+        return self._guards[id(stage)].kept(result)
 
     def _file(self, number: int) -> str:
         name = self._files[number] if number < len(self._files) else "a generator"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import threading
 import weakref
 from collections.abc import Callable
@@ -13,13 +14,16 @@ import torch.distributed as dist
 from torch.utils.data import get_worker_info
 
 from tfbridge.compat import distributed
+from tfbridge.errors import Error
 from tfbridge.runtime import nesting
+from tfbridge.runtime.placement import plan_rank
 from tfbridge.runtime.plan import Plan
 from tfbridge.runtime.store import Address, Store, for_forked_worker
 
 _WATCH_SECONDS = 1.0
 
 _known: weakref.WeakKeyDictionary[Any, Peers] = weakref.WeakKeyDictionary()
+_grouped_processes: set[int] = set()
 _groups_ended: list[None] = []  # a store can outlive a group, and serve the next one
 
 
@@ -94,6 +98,7 @@ def peers_of(group: Any = None) -> Peers | None:
         peers = Peers(group, distributed.store_of(group))
         if _known.setdefault(group, peers) is peers:
             _Witness(peers, group)
+            _grouped_processes.add(os.getpid())
     return _known[group]
 
 
@@ -102,3 +107,20 @@ def peers_for(plan: Plan, group: Any = None, inherited: Peers | None = None) -> 
     if plan.rank is not None or nesting.current():
         return None
     return peers_of(group) or (inherited if get_worker_info() else None)
+
+
+def peers_of_pass(plan: Plan, group: Any = None, inherited: Peers | None = None) -> Peers | None:
+    """As `peers_for`, for a pass that is about to be read."""
+    peers, trainer = (
+        peers_for(plan, group, inherited),
+        os.getppid() if get_worker_info() else os.getpid(),
+    )
+    if not peers and plan.rank is None and trainer in _grouped_processes:
+        rank, size = plan_rank(plan)
+        if size > 1 and not dist.is_initialized():
+            raise Error(
+                f"the process group is gone, but RANK and WORLD_SIZE would still give this process "
+                f"one part in {size} of the data. To read all of it, use .shard(world_size=1); to "
+                f"read that part, .shard(rank={rank}, world_size={size})"
+            )
+    return peers

@@ -42,6 +42,7 @@ class Map:
 class Transform:
     groups: tuple[tuple[tuple[str, ...], tuple[Op, ...]], ...]  # (fields, their ops)
     seed: int
+    layout: str | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,7 +55,14 @@ class Cut(Window):
     @property
     def is_half(self) -> bool:
         """Whether it is one half of a split."""
-        return {("take", self.records), ("skip", self.records)} <= self.siblings
+        return splits(self.siblings, "skip" if self.start else "take", self.records)
+
+
+def splits(cuts: set[tuple[str, int]], name: str, records: int) -> bool:
+    """Whether one of `cuts` keeps only records that this `take` or `skip` leaves out."""
+    if name == "take":
+        return records > 0 and any(other == "skip" and at >= records for other, at in cuts)
+    return any(other == "take" and at <= records for other, at in cuts)
 
 
 Stage: TypeAlias = Shuffle | Repeat | Window | Batch | Map | Transform
@@ -123,8 +131,17 @@ class Plan:
         return replace(self, stages=(*self.stages, stage), cuts=cuts)
 
     def over(self, source: Origin) -> Plan:
-        """A new plan, with this one's settings for sharing and threads."""
-        kept = ("by", "rank", "world_size", "even", "threads", "read_ahead")
+        """A new plan, with this one's settings for sharing, threads and errors."""
+        kept = (
+            "skip_errors",
+            "max_errors",
+            "by",
+            "rank",
+            "world_size",
+            "even",
+            "threads",
+            "read_ahead",
+        )
         return Plan(source, **{name: getattr(self, name) for name in kept})
 
     @property

@@ -11,6 +11,8 @@ from contextlib import suppress
 from queue import Empty, SimpleQueue
 from typing import Any, Generic, TypeAlias, TypeVar
 
+from tfbridge.forks import Waiting
+
 Task = TypeVar("Task")
 Result = TypeVar("Result")
 _Box: TypeAlias = SimpleQueue[tuple[Any, BaseException | None]]
@@ -24,6 +26,7 @@ class OrderedPool(Generic[Task, Result]):
 
     The threads draw the tasks themselves, so the consumer never waits for ordering while a
     result is ready. `clean_up` runs once the pool is closed and its last thread has left.
+    After a task that `is_heavy`, no other is drawn until its result has been taken.
     """
 
     def __init__(
@@ -33,7 +36,11 @@ class OrderedPool(Generic[Task, Result]):
         clean_up: Callable[[], None],
         threads: int,
         read_ahead: int,
+        is_heavy: Callable[[Task], bool] = lambda task: False,
     ) -> None:
+        self._is_heavy = is_heavy
+        self._heavy: _Box | None = None
+        self._lightened: SimpleQueue[None] = SimpleQueue()
         self._tasks, self._work, self._clean_up = tasks, work, clean_up
         self._drawing = threading.Lock()
         self._room: SimpleQueue[None] = SimpleQueue()
@@ -61,7 +68,8 @@ class OrderedPool(Generic[Task, Result]):
             self._boxes.put(None)
             return None
         result: Result
-        result, error = box.get()
+        with Waiting():  # the caller may be loading for an outer dataset
+            result, error = box.get()
         if error is not None:
             try:
                 raise error
@@ -70,6 +78,8 @@ class OrderedPool(Generic[Task, Result]):
         if result is None:
             return None
         self._taken += 1
+        if box is self._heavy:
+            self._lightened.put(None)
         self._make_room()
         return result
 
@@ -113,6 +123,7 @@ class OrderedPool(Generic[Task, Result]):
 
     def _stop(self) -> None:
         self._stopped = True
+        self._lightened.put(None)
         for _ in self._threads:
             self._room.put(None)
 
@@ -131,11 +142,15 @@ class OrderedPool(Generic[Task, Result]):
     def _serve_one(self) -> bool:
         self._room.get()
         with self._drawing:
+            if self._heavy and not self._stopped:
+                self._lightened.get()
+                self._heavy = None
             if self._stopped:
                 return False
             box = self._unclaimed.popleft()
             try:
                 task = next(self._tasks)
+                self._heavy = box if self._is_heavy(task) else None
             except BaseException as error:
                 box.put((None, None if isinstance(error, StopIteration) else error))
                 self._stop()

@@ -13,6 +13,7 @@ from tfbridge.order.deal import Reader
 from tfbridge.order.random import epoch_pair
 from tfbridge.order.refs import Refs
 from tfbridge.runtime.copying import copied
+from tfbridge.runtime.cuts import split_generators
 from tfbridge.runtime.loading import Unfinished
 from tfbridge.runtime.monitor import Monitor
 from tfbridge.runtime.nesting import Enclosing
@@ -54,13 +55,23 @@ def produce(
 
 
 class _WatchedShard(Shard):
-    """Knows whether its index has been read, in any of a tuple's ways."""
+    """Knows whether its index has been read, in any of a tuple's ways, and its epoch or seed."""
 
-    was_read = False
+    was_read = varies = False
 
     @property
     def index(self) -> int:  # type: ignore[override]
         return int(self[0])
+
+    @property
+    def epoch(self) -> int:
+        self.varies = True
+        return int(self[2])
+
+    @property
+    def seed(self) -> int:
+        self.varies = True
+        return int(self[3])
 
     def __getitem__(self, place: Any) -> Any:
         self.was_read |= isinstance(place, slice) or place in (0, -len(self))
@@ -85,6 +96,7 @@ def _generated(
             "not load this state, or use tb.from_generator"
         )
     shard = _WatchedShard(reader.index, reader.count, epoch, epoch_pair(0, epoch)[0])
+    is_split = any(one is source for one in split_generators(monitor.takes.plan))
     enclosing, working = Enclosing(epoch), Working() if source.sharded else nullcontext()
     with enclosing, working:
         values: Iterator[Any] = iter(source.function(shard))
@@ -111,6 +123,11 @@ def _generated(
                     f"{reader.count} readers would give the same examples. Yield only this "
                     "reader's part, as in itertools.islice(examples, shard.index, None, "
                     "shard.count)"
+                )
+            if is_split and (shard.varies or enclosing.passes):
+                raise Error(
+                    "take and skip cannot split a generator whose order changes with the epoch, as "
+                    "a training and a validation set would share examples; split inside it"
                 )
             if number >= start:
                 own = copied(value) if source.copied else value

@@ -34,6 +34,8 @@ from tfbridge.runtime.values import Values
 
 Task = tuple[Refs, list[Any]]
 
+_HUGE_RECORD_BYTES = 128 << 20  # such records are loaded one ahead
+
 
 class Opened:
     """A plan's order and loading, with the files that they hold open."""
@@ -127,9 +129,17 @@ def finished(plan: Plan, batch: Any, refs: Refs) -> Any:
     """Run the stages that follow `batch` on a batch that was put together outside any pass."""
     monitor = Monitor(plan, first=False)
     source = plan.source if isinstance(plan.source, Source) else _held
+    loaded = Loaded([])
     turn = Line(monitor.calls).join()
     with turn, Working(), Enclosing():
-        return Loading(plan, source, Memory(), monitor).finished(batch, refs, turn)
+        _, batch = Loading(plan, source, Memory(), monitor).finished(batch, refs, turn, loaded)
+    if batch is None:
+        raise loaded.skipped[-1][0]._as_last_of("every record of a last step was skipped")
+    return batch
+
+
+def _has_huge_record(refs: Refs) -> bool:
+    return refs.held is not None and bool(refs.size.max(initial=0) >= _HUGE_RECORD_BYTES)
 
 
 def _most_calls(plan: Plan) -> int:
@@ -184,6 +194,7 @@ class Reading:
             opened.close,
             threads,
             plan.read_ahead or threads + 2,
+            lambda drawn: not plan.read_ahead and _has_huge_record(drawn[0][0]),
         )
 
     def items(self) -> Iterator[Item]:
@@ -193,6 +204,9 @@ class Reading:
         barren = 0
         while result := self.pool.take():
             (refs, marks), loaded = result
+            if refs.held is not None and not self._in_step:  # only a stand-in loads them again
+                refs = Refs(refs.table)
+            result = None
             for error, limit in loaded.skipped:
                 self._monitor.skip(error, limit)
                 # The same few faults could come round for ever without reaching the limit.
@@ -204,7 +218,7 @@ class Reading:
                 yield Item(value, marks[row], refs, row, loaded.examples, loaded.unfinished)
             if loaded.error is not None:
                 raise loaded.error
-            value = loaded = result = None  # type: ignore[assignment]  # release it while waiting
+            value = loaded = None  # type: ignore[assignment]  # release it while waiting
 
     def _with_stand_ins(self, items: Iterator[Item]) -> Iterator[Item]:
         """Load the last sound item again in place of an empty one: the user may have changed it."""

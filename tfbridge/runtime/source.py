@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from tfbridge.errors import redacted
+from tfbridge.order.deal import Reader
 from tfbridge.order.refs import Integers, Refs
 from tfbridge.runtime.columns import Columns
 from tfbridge.runtime.memory import Memory
@@ -32,6 +33,9 @@ class Source(ABC):
 
     random: bool = False
     """Whether what `load` gives for a record depends on `refs.epoch`."""
+
+    reader = Reader()
+    """Whose copy this is, from just before `open`."""
 
     _shared_names: set[str] | None = None
 
@@ -86,6 +90,10 @@ class Source(ABC):
         """Plain values that tell a file from another of its name; saved state must match them."""
         name = self.files[file]
         return DataFile.named(name).fingerprint() if os.path.isfile(name) else None
+
+    def version(self, file: int) -> tuple[int, int] | None:
+        """A file's size and time, if they are cheap to get. A change during a pass is an error."""
+        return None
 
     def offsets(self, refs: Refs) -> list[int] | None:
         """Each record's byte offset, if the format has such a thing."""

@@ -45,6 +45,11 @@ class Store:
         with self._calling() as store:
             store.set(key, json.dumps(value))
 
+    def put_first(self, key: str, value: Any) -> Any:
+        """Put a value unless there is one, and return whichever is there."""
+        with self._calling() as store:
+            return json.loads(store.compare_set(key, "", json.dumps(value)))
+
     def get(self, key: str) -> Any:
         with self._calling() as store:
             return json.loads(store.get(key)) if store.check([key]) else None

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 
-from tfbridge.errors import RowError
+from tfbridge.errors import RowError, SchemaError
 from tfbridge.order.random import record_words
 from tfbridge.order.refs import Refs
 from tfbridge.ragged import Ragged, is_variable, mark_variable
@@ -24,17 +25,20 @@ from tfbridge.runtime.columns import (
     as_batch,
     as_examples,
     leaves,
+    resolved,
 )
-from tfbridge.runtime.images import as_clips, as_encoded, computed, holds_bytes
+from tfbridge.runtime.images import Encoded, as_clips, as_encoded, computed, holds_bytes
 from tfbridge.runtime.memory import Array, Memory
 from tfbridge.runtime.plan import Transform
-from tfbridge.vision.program import Clips, Program, compile_ops
+from tfbridge.vision.program import CHANNELS, Clips, Program, compile_ops, looks_channels_first
 
 
 class _Field:
     """A column as a flat run of images or clips. Rows that hold lists of images are unpacked."""
 
-    def __init__(self, name: str, column: Column, rows: int, memory: Memory) -> None:
+    def __init__(
+        self, name: str, column: Column, rows: int, layout: str | None, memory: Memory
+    ) -> None:
         self._name, self._memory = name, memory
         self._levels: list[Grouped] = []
         self.rows = np.arange(rows)  # the row of each item
@@ -45,9 +49,19 @@ class _Field:
             self._levels.append(column)
             self.rows = self.rows.repeat(np.diff(column.offsets))
             column = column.items
-        self._items = column
+        # Decoded images are channels-last, whatever is said of arrays.
+        self.is_channels_first = layout == "channels_first" and not isinstance(column, Encoded)
         with self.blamed():
-            self.clips = as_clips(column, memory)
+            self._items = _channels_last(column, memory) if self.is_channels_first else column
+            self.clips = as_clips(self._items, memory)
+            if layout is None and self.clips.rank > 2 and not isinstance(column, Encoded):
+                _check_layout(self.clips)
+
+    def beside(self, rows: Array, lead: _Field) -> Clips:
+        """Stands for this field in those records: with its first item's size, or else `lead`'s."""
+        sizes = lead.clips.sizes.copy()
+        sizes[self.rows[::-1]] = self.clips.sizes[::-1]
+        return replace(self.clips, sizes=sizes[rows])
 
     def result(self, program: Program) -> Column:
         with self.blamed():
@@ -64,6 +78,30 @@ class _Field:
         except RowError as error:
             error.row, error.field = int(self.rows[error.row]) if len(self.rows) else 0, self._name
             raise
+
+
+def _channels_last(column: Any, memory: Memory) -> Any:
+    column = resolved(column, memory)
+    if isinstance(column, Rows):
+        return Rows(_channels_last(column.values, memory), column.offsets)
+    if isinstance(column, Unequal):
+        return Unequal(np.moveaxis(one, -3, -1) if one.ndim > 2 else one for one in column)
+    return np.moveaxis(column, -3, -1) if getattr(column, "ndim", 0) > 3 else column
+
+
+def _check_layout(clips: Clips) -> None:
+    for row in np.flatnonzero(clips.sizes[:, CHANNELS] > 4).tolist():
+        if looks_channels_first(shape := clips.sizes[row, -clips.rank :].tolist()):
+            raise RowError(
+                _LayoutError,
+                row,
+                f"{shape} seems to have its channels first. Give transform "
+                'layout="channels_first", or layout="channels_last" if the last axis is channels',
+            )
+
+
+class _LayoutError(SchemaError):
+    skippable = False
 
 
 class _Repeatable:
@@ -86,7 +124,8 @@ class FusedTransform:
         self._stage, self._stream = stage, stream
         self._names = _names(stage)
         draws = any(op.draws for _, ops in stage.groups for op in ops)
-        self._repeats = not draws and len(set(self._names)) == len(self._names)
+        is_direct = len(set(self._names)) == len(self._names) and stage.layout != "channels_first"
+        self._repeats = not draws and is_direct
         self._latest: tuple[object, dict[str, _Repeatable]] = None, {}
 
     def apply(self, columns: Columns, refs: Refs, memory: Memory) -> Columns:
@@ -123,18 +162,27 @@ def _programs(
             else np.empty((len(refs), 0))
             for place, op in enumerate(ops)
         ]
-        # Fields whose items pair up are cropped in step; any others only share the draws.
-        paired: dict[bytes, dict[str, _Field]] = {}
-        for name in names:
-            field = _Field(name, _field(columns, name), len(refs), memory)
-            paired.setdefault(field.rows.tobytes(), {})[name] = field
-        for fields in paired.values():
-            first = next(iter(fields.values()))
-            with first.blamed():
-                clips = [field.clips for field in fields.values()]
-                programs = compile_ops(ops, clips, [own[first.rows] for own in draws])
-            for (name, field), program in zip(fields.items(), programs, strict=True):
-                yield name, field, program
+        fields = [_Field(n, _field(columns, n), len(refs), stage.layout, memory) for n in names]
+        # Fields whose items pair up are cropped in step. So are others, such as an image and its
+        # masks, if the first has one item for each record; otherwise they only share the draws.
+        paired: dict[bytes, list[int]] = {}
+        for place, field in enumerate(fields):
+            paired.setdefault(field.rows.tobytes(), []).append(place)
+        lead = fields[0] if np.array_equal(fields[0].rows, np.arange(len(refs))) else None
+        for own in paired.values():
+            rows, places = fields[own[0]].rows, range(len(fields)) if lead else own
+            clips = [
+                fields[at].clips if at in own or not lead else fields[at].beside(rows, lead)
+                for at in places
+            ]
+            with fields[own[0]].blamed():
+                programs = compile_ops(
+                    ops, clips, [one[rows] for one in draws], places, len(fields)
+                )
+            for program in (one for one in programs if one.place in own):
+                field = fields[program.place]
+                program.channels_first |= field.is_channels_first and program.rank > 2
+                yield names[program.place], field, program
 
 
 def transform_examples(stage: Transform, stream: int, examples: list[Any], refs: Refs) -> list[Any]:

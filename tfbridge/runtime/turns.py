@@ -7,6 +7,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from tfbridge.forks import Waiting
 from tfbridge.runtime.plan import Map, Stage
 
 
@@ -55,8 +56,13 @@ class Turn:
             return
         self.release()
         if isinstance(stage, Map):
-            with self._line.places.setdefault(id(stage), threading.Semaphore(stage.threads)):
+            places = self._line.places.setdefault(id(stage), threading.Semaphore(stage.threads))
+            with Waiting():
+                places.acquire()
+            try:
                 yield
+            finally:
+                places.release()
         else:
             yield
 
@@ -76,13 +82,12 @@ class Turn:
 
     def _take(self, stage: int) -> None:
         line, began = self._line, time.perf_counter()
-        with line.changed:
-            line.waiting += 1
-            try:
+        with Waiting():
+            with line.changed:
+                line.waiting += 1
                 line.changed.wait_for(lambda: self._is_next(stage))
-            finally:
                 line.waiting -= 1
-        line.calls.acquire()
+            line.calls.acquire()
         self._held = stage
         self.waited += time.perf_counter() - began
 

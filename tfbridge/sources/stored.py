@@ -40,5 +40,13 @@ class StoredSource(Source):
     def file_sizes(self, files: Sequence[int]) -> list[int | None]:
         return sizes_of([self.files[file] for file in files], self._options, self._directory)
 
+    def version(self, file: int) -> tuple[int, int] | None:
+        name = self.files[file]
+        try:
+            status = os.stat(name if name.startswith("/") else f"{self._directory}/{name}")
+        except (OSError, ValueError):  # a URL, or a missing file, which reading reports
+            return None
+        return status.st_size, status.st_mtime_ns
+
     def fingerprint(self, file: int) -> object:
         return self.file(file).pinned().fingerprint()

@@ -3,20 +3,22 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 
 import numpy as np
 
 from tfbridge import native
 from tfbridge.dataset import Dataset
-from tfbridge.errors import CorruptDataError, Error, RowError, whole_number
+from tfbridge.errors import CorruptDataError, Error, RowError, UnsupportedError, flag, whole_number
 from tfbridge.features import Bytes, Feature, FeatureList
 from tfbridge.order.refs import Integers, Refs
 from tfbridge.runtime.columns import Columns
 from tfbridge.runtime.memory import Memory
-from tfbridge.sources.example.inference import Payloads, inferred_schema, warn_of_misspellings
+from tfbridge.sources.example.absence import Unseen
+from tfbridge.sources.example.inference import Payloads, inferred_schema
 from tfbridge.sources.example.parser import ExampleParser
+from tfbridge.sources.example.sampling import Sample
 from tfbridge.sources.stored import StoredSource, recompressed
 from tfbridge.storage import framing, record_index
 from tfbridge.storage.files import DataFile, RangeReader, Stamp, StorageOptions, Versions
@@ -48,6 +50,7 @@ class TFRecordSource(StoredSource):
         self.features: Mapping[str, Feature] = {"record": Bytes()}
         self._parse = self._inferred = False
         self._skip_errors = skip_errors
+        self.unseen: Unseen | None = None
         self._data = self.all_files()
         self._folders = {
             data.location.rpartition(os.sep)[0] or os.sep for data in self._data if not data.remote
@@ -83,6 +86,12 @@ class TFRecordSource(StoredSource):
         self._ranges = RangeReader(self._data)
         self._offsets = native.OffsetTable(len(self.files))
         self._versions, self._shelf = Versions(), native.Shelf()
+        is_watching = self.unseen and self.unseen.names and self.reader.index == 0
+        self._watch = (
+            self.unseen.watcher(self.reader.count, self.sample())
+            if self.unseen and is_watching
+            else None
+        )
 
     def close(self) -> None:
         self._ranges.close()
@@ -139,19 +148,25 @@ class TFRecordSource(StoredSource):
                     kept = slice(low - first, high - first + 1)
                     starts, sizes = offsets[kept][:-1], np.diff(offsets[kept])
                     try:
-                        # Copies, so that a record waiting in a buffer does not keep its block.
-                        held = self._shelf.hold(native.Spans.cut(frames.block, frames.bounds[kept]))
+                        held = self._held(frames, kept)
                     except MemoryError:
                         raise framing.out_of_memory(data.name, low, int(starts[0])) from None
                     yield Refs.of(file, np.arange(low, high), offset=starts, size=sizes, held=held)
+                held = frames = None  # type: ignore[assignment]  # release them while reading on
                 if high == stop:
                     return
-        if listed is None:
+        if listed is None and not (len(self.files) >= _MANY_FILES and _is_small(data, stamp)):
             # With this, resuming need not read the file again.
             if (cached := record_index.entry(data, stamp)).load() is None:
                 cached.save(np.concatenate(ends))
-        elif reached != len(listed) - 1:
+        elif listed is not None and reached != len(listed) - 1:
             raise self._wrong_index(file, f"the file has only {reached} records")
+
+    def _held(self, frames: framing.Frames, kept: slice) -> list[object]:
+        """Copies, so that a record waiting in a buffer does not keep its block."""
+        if frames.is_lasting:
+            return [frames.block]
+        return self._shelf.hold(native.Spans.cut(frames.block, frames.bounds[kept]))
 
     def load(self, refs: Refs, memory: Memory) -> Columns:
         try:
@@ -165,7 +180,10 @@ class TFRecordSource(StoredSource):
             raise _bad_frame(fault) from None
         except MemoryError:
             raise RowError(framing.OutOfMemoryError, 0, _NO_MEMORY) from None
-        return self._parser.parse(payloads, memory)
+        columns = self._parser.parse(payloads, memory)
+        if self._watch:
+            self._watch(columns, int(payloads.sizes().sum()) + framing.OVERHEAD_BYTES * len(refs))
+        return columns
 
     def sizes(self, file: int) -> Integers:
         return np.diff(self._index(file).offsets)
@@ -180,6 +198,9 @@ class TFRecordSource(StoredSource):
     def keys(self, refs: Refs) -> list[str]:
         pairs = zip(refs.file.tolist(), self.offsets(refs), strict=True)
         return [f"{self._key_name(file)}:{offset}" for file, offset in pairs]
+
+    def sample(self) -> Sample:
+        return Sample(len(self.files), self._opened, remote=self.remote)
 
     def first_payloads(self) -> Payloads:
         """(file, record, payload) of the intact records from the start, with no indexing.
@@ -196,7 +217,7 @@ class TFRecordSource(StoredSource):
                         yield data.name, record, payload
                     elif not self._skip_errors:
                         raise payload
-            except CorruptDataError:
+            except (CorruptDataError, UnsupportedError):
                 if not self._skip_errors and not found:
                     raise
 
@@ -233,10 +254,14 @@ class TFRecordSource(StoredSource):
         return record_index.wrong_index(self._listed[file], self._data[file], reason)
 
 
+def _is_small(file: DataFile, stamp: Stamp) -> bool:
+    return stamp.size <= _SMALL_FILE_BYTES and not file.remote
+
+
 def _small_index(file: DataFile) -> record_index.Index | None:
     """None unless the file is small and its framing is whole."""
     stamp = file.stamp()
-    if stamp.size > _SMALL_FILE_BYTES:
+    if not _is_small(file, stamp):
         return None
     bounds, _ = native.find_frames(file.head(stamp.size), 0, framing.MAX_RECORD_BYTES)
     return record_index.Index(bounds, stamp) if bounds[-1] == stamp.size else None
@@ -292,8 +317,11 @@ class TFRecordDataset(Dataset):
         files: a path, glob, directory, `name@N`, or a list of these. Compression is told from
             content.
         features: what to read, such as `{"label": tb.Int()}`. If neither this nor
-            `sequence_features` is given, both are inferred from the first 1,000 records.
+            `sequence_features` is given, both are inferred: from all records, or a sample if they
+            are over 64 MiB.
         sequence_features: what one step of each feature list holds.
+        absent: declared features that this data may lack altogether. Any other that no record has
+            is an error, even with a default.
         parse: False gives `{"record": bytes}`, for any payload.
         index: index files of the `tfrecord` package or DALI, one for each file. Never needed.
         cycle_length: how many files to interleave, as in tf.data.
@@ -310,6 +338,7 @@ class TFRecordDataset(Dataset):
         features: Mapping[str, Feature] | None = None,
         *,
         sequence_features: Mapping[str, Feature] | None = None,
+        absent: Iterable[str] = (),
         parse: bool = True,
         index: Files | None = None,
         cycle_length: int = 1,
@@ -322,16 +351,25 @@ class TFRecordDataset(Dataset):
         cycle_length = whole_number("cycle_length", cycle_length, 1)
         block_length = whole_number("block_length", block_length, 1)
         declared = _declared(features, sequence_features)
-        if declared and not parse:
+        absent = [absent] if isinstance(absent, str) else [*absent]
+        if undeclared := [name for name in absent if name not in declared]:
+            raise ValueError(f"absent= names {undeclared[0]!r}, which is not a declared feature")
+        if callable(parse):
+            raise TypeError(
+                "parse is True or False. To parse with a function, pass parse=False and add "
+                '.map(lambda example: fn(example["record"]))'
+            )
+        if not flag("parse", parse) and declared:
             raise ValueError("parse=False gives each record's bytes, so it takes no features")
         source = TFRecordSource(
             resolve(files, storage_options), storage_options, index, on_error == "skip"
         )
         if parse and features is None and sequence_features is None:
-            schema = inferred_schema(source.first_payloads(), on_error == "skip")
+            schema = inferred_schema(source.first_payloads(), source.sample(), on_error == "skip")
             source.declare(schema, inferred=True)
         elif parse:
             source.declare(declared)
-            warn_of_misspellings(source.first_payloads(), declared)
+            first, name = source.first_payloads, source.files[0]
+            source.unseen = Unseen(name, declared, absent, first, source.sample())
         super().__init__(source, on_error=on_error, max_errors=max_errors, with_key=with_key)
         self._plan = replace(self._plan, cycle_length=cycle_length, block_length=block_length)

@@ -3,21 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from itertools import chain
 from typing import BinaryIO, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tfbridge import native
-from tfbridge.errors import CorruptDataError, Error
+from tfbridge.errors import CorruptDataError, Error, UnsupportedError
 from tfbridge.storage.compression import BLOCK_BYTES, BrokenStreamError, compression_of, read_blocks
-from tfbridge.storage.signatures import seems_to_be
+from tfbridge.storage.signatures import other_codec, seems_to_be
 
 MAX_RECORD_BYTES = 2**31 - 1  # also protobuf's limit
 HEADER_BYTES = 12
 FOOTER_BYTES = 4
 OVERHEAD_BYTES = HEADER_BYTES + FOOTER_BYTES
 REMEDY = 'restore the file, or pass on_error="skip" to read what is intact'
+LARGE_RECORD_BYTES = 16 << 20
 _BEST_DEFLATE_RATIO = 1032
 
 
@@ -39,6 +41,7 @@ class Frames(NamedTuple):
     block_offset: int
     block: NDArray[np.uint8]
     bounds: NDArray[np.int64]
+    is_lasting: bool = False  # one large record, in a block that is not used again
 
 
 def declared_length(head: bytes) -> int | None:
@@ -53,16 +56,19 @@ def detect_compression(head: bytes) -> str | None:
     return compression_of(head) if declared_length(head) is None else None
 
 
-def foreign_file(name: str, head: bytes) -> CorruptDataError | None:
+def foreign_file(name: str, head: bytes) -> Error | None:
     """The error for a file that is plainly something else."""
     kind = seems_to_be(head) if declared_length(head) is None else None
     if kind is None:
         return None
+    if kind.endswith("decompress it first") and (codec := other_codec(head)):
+        problem = f"it is compressed with {codec}, and only gzip and zlib are read; decompress it"
+        return UnsupportedError.at(name, problem, record=0, offset=0)
     problem = f"this is not a TFRecord file: it seems to be {kind}"
     return CorruptDataError.at(name, problem, record=0, offset=0)
 
 
-def broken(name: str, record: int, offset: int, rest: bytes) -> CorruptDataError:
+def broken(name: str, record: int, offset: int, rest: bytes) -> Error:
     """The error for where the framing stops making sense; `rest` is the data from there."""
     if record == 0 and (foreign := foreign_file(name, rest)):
         return foreign
@@ -97,6 +103,18 @@ def hop(name: str, stream: BinaryIO, size: int) -> Iterator[NDArray[np.int64]]:
         record, offset = record + len(ends), int(ends[-1])
 
 
+def _gathered(pieces: list[bytes], rest: Iterator[bytes], size: int) -> NDArray[np.uint8] | None:
+    """`size` bytes, copied as they come, with what is left over put in `pieces`. None if short."""
+    whole, filled = np.empty(size, np.uint8), 0
+    for piece in chain(pieces, rest):
+        count = min(len(piece), size - filled)
+        whole[filled : filled + count] = np.frombuffer(piece, np.uint8, count)
+        if (filled := filled + count) == size:
+            pieces[:] = [piece[count:]]
+            return whole
+    return None
+
+
 def walk(
     name: str,
     stream: BinaryIO,
@@ -107,7 +125,7 @@ def walk(
 ) -> Iterator[Frames]:
     """Every record from where `stream` stands, which is at this `record` and `offset`.
 
-    Each block overwrites the one before.
+    Each block overwrites the one before, unless it `is_lasting`.
     """
     most = size * (_BEST_DEFLATE_RATIO if compression else 1)
     held = 0
@@ -115,9 +133,19 @@ def walk(
     pieces: list[bytes] = []
     room = np.empty(0, np.uint8)
     try:
-        for piece in read_blocks(stream, compression):
+        blocks = read_blocks(stream, compression)
+        for piece in blocks:
             pieces.append(piece)
             held += len(piece)
+            if needed >= LARGE_RECORD_BYTES:
+                large = _gathered(pieces, blocks, needed)
+                if large is None:
+                    break
+                # Yielded from a list, so that this frame does not keep it while it waits.
+                ready, large = [Frames(record, offset, large, np.array([0, needed]), True)], None
+                record, offset = record + 1, offset + needed
+                held, needed = len(pieces[0]), HEADER_BYTES
+                yield ready.pop()
             if held < needed:
                 continue
             if not held <= len(room) <= 2 * max(held, BLOCK_BYTES):

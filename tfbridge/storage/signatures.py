@@ -13,9 +13,6 @@ _SIGNATURES = (
     (0, b"PK\x03\x04", "a ZIP archive; unpack it first"),
     (0, b"PK\x05\x06", "a ZIP archive; unpack it first"),
     (257, b"ustar", "a tar archive; unpack it first"),
-    (0, b"\x28\xb5\x2f\xfd", "zstd data; decompress it first"),
-    (0, b"\xfd7zXZ\x00", "xz data; decompress it first"),
-    (4, b"1AY&SY", "bzip2 data; decompress it first"),
     (0, b"PAR1", "a Parquet file"),
     (0, b"\x93NUMPY", "a NumPy array"),
     (0, b"\x89PNG", "a PNG image"),
@@ -24,6 +21,37 @@ _SIGNATURES = (
     (8, b"AVI ", "an AVI video"),
     (0, b"\x1a\x45\xdf\xa3", "a Matroska or WebM video"),
 )
+_CODECS = (
+    (0, b"\x28\xb5\x2f\xfd", "zstd"),
+    (0, b"\xfd7zXZ\x00", "xz"),
+    (4, b"1AY&SY", "bzip2"),
+    (0, b"\x04\x22\x4d\x18", "LZ4"),
+    (0, b"\x89LZO", "LZO"),
+    (4, b"sNaPpY", "Snappy"),
+)
+_LARGEST_SNAPPY_BLOCK = 1 << 23  # both write 256 KiB by default
+
+
+def other_codec(head: bytes) -> str | None:
+    """The name of a compression that is not ours to inflate."""
+    for offset, signature, name in _CODECS:
+        if head.startswith(signature, offset):
+            return name
+    # TensorFlow puts each block's stored length before it, and Hadoop two lengths.
+    is_hadoop = 0 < int.from_bytes(head[:4]) <= _LARGEST_SNAPPY_BLOCK and _is_snappy_block(head[4:])
+    return "Snappy" if is_hadoop or _is_snappy_block(head) else None
+
+
+def _is_snappy_block(head: bytes) -> bool:
+    """A big-endian length, then a varint of the length inflated that fits it, then a literal."""
+    stored, inflated = int.from_bytes(head[:4]), 0
+    for place, byte in enumerate(head[4:8]):
+        inflated |= (byte & 0x7F) << 7 * place
+        if byte < 0x80:
+            fits = 12 <= inflated <= _LARGEST_SNAPPY_BLOCK
+            fits &= max(inflated // 22, 8) <= stored <= 32 + inflated + inflated // 6
+            return fits and head[5 + place : 6 + place] != b"" and head[5 + place] & 3 == 0
+    return False
 
 
 def seems_to_be(head: bytes) -> str | None:
@@ -31,6 +59,8 @@ def seems_to_be(head: bytes) -> str | None:
     for offset, signature, description in _SIGNATURES:
         if head.startswith(signature, offset):
             return description
+    if codec := other_codec(head):
+        return f"{codec} data; decompress it first"
     try:
         text = codecs.getincrementaldecoder("utf-8-sig")().decode(head[:HEAD_BYTES])
     except UnicodeDecodeError:

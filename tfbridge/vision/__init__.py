@@ -1,8 +1,8 @@
 """Image ops for `Dataset.transform`, with TensorFlow's pixels.
 
 They take images [H, W] or [H, W, C] and clips [T, H, W, C], of uint8 or float32, and compute in
-float32. uint8 input gives uint8 again, rounded once at the end, unless the list normalises or
-standardises.
+float32. uint8 input gives uint8 again, rounded once at the end, unless the list converts,
+normalises or standardises.
 """
 
 from tfbridge.vision.colour import (
@@ -13,6 +13,7 @@ from tfbridge.vision.colour import (
     RandomBrightness,
     RandomContrast,
     Standardize,
+    ToFloat,
 )
 from tfbridge.vision.geometry import (
     CenterCrop,
@@ -43,4 +44,5 @@ __all__ = [
     "Resize",
     "Rot90",
     "Standardize",
+    "ToFloat",
 ]

@@ -15,7 +15,7 @@ from tfbridge.vision.program import CHANNELS, Code, Draws, FieldOp, Program, rea
 class Normalize(FieldOp):
     """(x - mean) / std, as float32. Each is one number or one for each channel.
 
-    Both are on the stored scale, which is 0 to 255 for uint8. It is computed as
+    Both are on the pixels' scale: 0 to 255 for uint8, and 0 to 1 after `ToFloat`. It is computed as
     `x * (1 / std) - mean / std`, which is how a TensorFlow session runs `x / 127.5 - 1`.
     """
 
@@ -29,9 +29,18 @@ class Normalize(FieldOp):
             raise ValueError(f"mean and std must be equally long, not {self.mean} and {self.std}")
         if not (np.isfinite(mean).all() and np.isfinite(std).all() and std.all()):
             raise ValueError(f"mean and std must be finite and std not 0: {self.mean}, {self.std}")
+        # Mean 0 and std 1 only convert, whatever the scale.
+        self._is_for_fractions = max(abs(mean).max(), abs(std).max()) <= 1 and (
+            mean.any() or (std != 1).any()
+        )
         self._pairs = np.stack(np.broadcast_arrays(1 / std, mean / std), axis=1)
 
     def compile_field(self, program: Program, draws: Draws) -> None:
+        if self._is_for_fractions and not program.is_float:
+            raise ValueError(
+                f"{self!r} is for pixels from 0 to 1, and these are uint8, from 0 to 255. Put "
+                "tb.vision.ToFloat() before it"
+            )
         count = len(self._pairs)
         if count > 1:
             problem = f"Normalize has values for {count} channels, which this image does not have"
@@ -39,6 +48,14 @@ class Normalize(FieldOp):
         program.add(Code.NORMALIZE, len(program.constants), count)
         program.constants += self._pairs.ravel().tolist()
         program.is_float = True
+
+
+@dataclass
+class ToFloat(FieldOp):
+    """Turn uint8 into float32 from 0 to 1, as `convert_image_dtype` does. Floats are unchanged."""
+
+    def compile_field(self, program: Program, draws: Draws) -> None:
+        Normalize(0, 1 if program.is_float else 255).compile_field(program, draws)
 
 
 @dataclass

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from tfbridge.errors import one_of, whole_number
+from tfbridge.vision.decoding import MAX_PIXELS
 from tfbridge.vision.program import AREA, METHODS, Code, Draws, FieldOp, Integers, Op, Program, real
 
 _DIRECTIONS = ("horizontal", "vertical")
@@ -22,7 +23,10 @@ def checked_size(size: Sequence[int]) -> tuple[int, int]:
     """A (height, width) argument."""
     if not hasattr(size, "__len__") or len(size) != 2:
         raise ValueError(f"size must be (height, width), not {size!r}")
-    return whole_number("height", size[0], 1), whole_number("width", size[1], 1)
+    height, width = whole_number("height", size[0], 1), whole_number("width", size[1], 1)
+    if height * width > MAX_PIXELS:
+        raise ValueError(f"size must be at most {MAX_PIXELS:,} pixels, not {height:,} by {width:,}")
+    return height, width
 
 
 @dataclass
@@ -49,11 +53,12 @@ class Resize(Op):
             one_of("method", method, METHODS)
 
     def compile(self, programs: Sequence[Program], draws: Draws) -> None:
-        methods = self.method if isinstance(self.method, tuple) else (self.method,) * len(programs)
-        if len(methods) != len(programs):
-            raise ValueError(f"{len(programs)} fields cannot take the methods {methods}")
-        for program, method in zip(programs, methods, strict=True):
-            program.add(Code.RESIZE, *self.size, METHODS.index(method))
+        fields = programs[0].fields
+        methods = self.method if isinstance(self.method, tuple) else (self.method,) * fields
+        if len(methods) != fields:
+            raise ValueError(f"{fields} fields cannot take the methods {methods}")
+        for program in programs:
+            program.add(Code.RESIZE, *self.size, METHODS.index(methods[program.place]))
             program.sizes[:, AREA] = self.size
 
 

@@ -79,10 +79,15 @@ def _as_clip(shape: Sequence[int], dtype: np.dtype[Any], row: int) -> tuple[int,
             "transform needs uint8 or float32 of shape [H, W], [H, W, C] or [T, H, W, C], not "
             f"{dtype} {list(shape)}",
         )
-    if len(shape) > 2 and shape[-3] in (1, 3, 4) and min(shape[-2:]) > 16:
-        problem = f"{list(shape)} seems to have its channels first, and transform needs them last"
-        raise RowError(SchemaError, row, f"{problem}; permute it in a map before")
     return (1, *shape, 1) if len(shape) == 2 else (1, *shape)[-4:]
+
+
+def looks_channels_first(shape: Sequence[int]) -> bool:
+    """Whether the last axis is too long for colours, and the first of three stands apart."""
+    if len(shape) < 3 or shape[-1] <= 4:
+        return False
+    first, second, last = shape[-3:]
+    return first < min(second, last) or first != second == last
 
 
 @dataclass
@@ -95,6 +100,8 @@ class Program:
     steps: NDArray[np.float64]  # [record, step, (code and four arguments)], with room for all
     length: int = 0
     channels_first: bool = False
+    place: int = 0  # of its field in a tuple
+    fields: int = 1
     constants: list[float] = field(default_factory=list)
 
     def add(self, code: Code, *arguments: ArrayLike) -> None:
@@ -163,11 +170,17 @@ def real(name: str, value: Any) -> float:
 
 
 def compile_ops(
-    ops: Sequence[Op], fields: Sequence[Clips], draws: Sequence[Draws]
+    ops: Sequence[Op],
+    fields: Sequence[Clips],
+    draws: Sequence[Draws],
+    places: Sequence[int] = (0,),
+    count: int = 1,
 ) -> list[Program]:
+    """`fields` have these `places` in a tuple of `count`."""
     shape = len(fields[0].sizes), sum(op.steps for op in ops), 5
     programs = [
-        Program(clips.sizes.copy(), clips.is_float, clips.rank, np.zeros(shape)) for clips in fields
+        Program(one.sizes.copy(), one.is_float, one.rank, np.zeros(shape), place=at, fields=count)
+        for one, at in zip(fields, places, strict=True)
     ]
     for op, own_draws in zip(ops, draws, strict=True):
         op.compile(programs, own_draws)

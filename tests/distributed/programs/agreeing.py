@@ -1,5 +1,6 @@
 """Ranks that do, and do not, read the same passes."""
 
+import json
 import sys
 import time
 from datetime import timedelta
@@ -9,7 +10,7 @@ from pathlib import Path
 import torch
 import torch._dynamo  # DDP needs it, and here it is imported once
 import torch.distributed as dist
-from forking import dataset, failure, report, run, trained
+from forking import announce_to_frameworks, dataset, failure, report, run, trained
 from helpers import chained, drain, flat, loader
 
 import tfbridge as tb
@@ -90,6 +91,16 @@ def agreeing(stored):
     report("after-a-sample", [flat(sample), flat(sample)][1])
     pair = [tb.Loader(stored.batch(5)), tb.Loader(stored.shuffle().batch(5))][:: 1 - 2 * rank]
     report("side-by-side", [flat(one) for one in zip(*zip(*pair, strict=True), strict=True)])
+    for check, other in {
+        "kept": lambda one: one,
+        "kept-apart": lambda one: tb.Loader(one.dataset),
+    }.items():
+        batches = tb.Loader(stored.filter(bool).batch(3))
+        kept = iter(other(batches))
+        if rank == 0:
+            next(kept)
+        report(check, chained(trained(batches)))
+        kept.close()
     whole = tb.Loader(stored.shard(world_size=1).batch(5))
     report("advised", [] if rank else flat(whole))
 
@@ -101,6 +112,8 @@ def evaluating(stored):
     spawned = loader(stored.batch(5), 1, multiprocessing_context="spawn")
     sized = tb.Loader(stored.batch(6))
     then_barrier("alone-sized", on_rank_0(lambda: flat(islice(sized, len(sized)))))
+    counted = loader(stored.batch(7))
+    then_barrier("alone-counted", on_rank_0(lambda: flat(islice(counted, len(counted)))))
     dry = tb.Loader(stored.filter(lambda one: one["id"] % 2).batch(2))
     then_barrier("alone-filtered", on_rank_0(lambda: flat(dry)))
     # The other rank has left by now.
@@ -131,10 +144,30 @@ def differing(stored, other):
     }.items():
         then_barrier(check, lambda: flat(batches))  # noqa: B023
 
+    def short_epochs(batches):
+        for _ in range(3):
+            flat(islice(batches, 3))
+            time.sleep(0.05)
+
+    report("short-seeds", failure(short_epochs, tb.Loader(stored.shuffle(seed=rank).batch(4))))
+    shifted = tb.Loader(stored.shuffle(seed=8).batch(6))
+    shifted.set_epoch(rank)
+    dist.barrier()
+    then_barrier("short-epochs", lambda: short_epochs(shifted))
+
     endless = tb.Loader(stored.shuffle(seed=7).repeat().batch(5))
     if rank == 0:
         flat(islice(endless, 3))
     report("ahead", failure(in_step, islice(endless, 20)))
+
+
+def after_the_group(stored):
+    announce_to_frameworks()
+    flat(stored)
+    rank = dist.get_rank()
+    dist.destroy_process_group()
+    found = [failure(flat, stored), len(flat(stored.shard(world_size=1)))]
+    Path(sys.argv[1], f"destroyed.{rank}.json").write_text(json.dumps(found))
 
 
 if __name__ == "__main__":
@@ -142,4 +175,5 @@ if __name__ == "__main__":
     run(2, agreeing, stored)
     run(2, evaluating, stored, over_tcp=True)
     run(2, never_heard_of, stored)
+    run(2, after_the_group, stored)
     run(2, differing, stored, dataset([35, 26]))

@@ -1,20 +1,22 @@
-"""What a dataset's first records say of its schema."""
+"""What a dataset's records say of its schema."""
 
 from __future__ import annotations
 
-import warnings
-from collections.abc import Callable, Generator, Mapping
+from collections.abc import Callable, Collection, Generator
 from contextlib import closing
 from itertools import islice
 from typing import TypeAlias
 
-from tfbridge.errors import CorruptDataError, SchemaError
-from tfbridge.features import Feature, ListFeature, cell_of
-from tfbridge.sources.example.survey import INFERENCE_RECORDS, NOT_AN_EXAMPLE, Survey, near_keys
+from tfbridge import native
+from tfbridge.errors import SchemaError
+from tfbridge.features import Feature
+from tfbridge.sources.example.parser import ExampleParser
+from tfbridge.sources.example.sampling import Sample
+from tfbridge.sources.example.survey import INFERENCE_RECORDS, NOT_AN_EXAMPLE, Survey
 
 Payloads: TypeAlias = Generator[tuple[str, int, bytes], None, None]  # with their file and record
 
-_SPELLING_RECORDS = 32
+_MOST_KEYS_READ = 1_000_000  # in Python, of records that hold something new
 _NO_SCHEMA = "no schema can be inferred"
 
 
@@ -31,27 +33,38 @@ def surveyed(
     return survey
 
 
-def inferred_schema(payloads: Payloads, skip_errors: bool) -> dict[str, Feature]:
+def inferred_schema(payloads: Payloads, sample: Sample, skip_errors: bool) -> dict[str, Feature]:
     # One stray payload among Examples is a record that on_error="skip" will pass over.
     survey = surveyed(payloads, lambda problem: skip_errors and problem == NOT_AN_EXAMPLE)
     if survey.last_file is not None and not survey.keys:
         raise SchemaError.at(survey.last_file, f"{_NO_SCHEMA}: {NOT_AN_EXAMPLE}")
+    if survey.records >= INFERENCE_RECORDS or skip_errors:
+        widen(survey, sample.stretches())
     return survey.schema()
 
 
-def warn_of_misspellings(payloads: Payloads, features: Mapping[str, Feature]) -> None:
-    """An optional feature under a wrong key would read as empty, or as its default, for ever."""
-    optional = []
-    for name, feature in features.items():
-        cell = cell_of(feature)
-        if isinstance(cell, ListFeature) and (cell.variable or cell.default is not None):
-            optional.append(name)
-    try:
-        survey = surveyed(payloads, lambda _: True, _SPELLING_RECORDS if optional else 0)
-    except CorruptDataError:
-        return  # reading reports it
-    undeclared = survey.keys.keys() - features.keys()
-    for name in optional:
-        if name not in survey.keys and (near := near_keys(name, undeclared)):
-            message = f"the first records have no feature {name!r}; did you mean {near[0]!r}?"
-            warnings.warn(message, stacklevel=3)
+def widen(
+    survey: Survey,
+    stretches: Generator[native.Spans, None, None],
+    wanted: Collection[str] | None = None,
+    most_read: int = _MOST_KEYS_READ,
+) -> bool:
+    """Take in more records, until any `wanted` keys are all found. Returns whether it saw them all.
+
+    The native parser passes over those that the schema so far would read. A record that no schema
+    could share with the others is left for reading to report.
+    """
+    parser, read = None, 0
+    with closing(stretches):
+        while wanted is None or not all(name in survey.keys for name in wanted):
+            if (payloads := next(stretches, None)) is None:
+                return True
+            parser = parser or ExampleParser(survey.schema(), inferred=True)
+            if (first := parser.first_misfit(payloads)) is not None:
+                parser = None
+                for row in range(first, len(payloads)):
+                    survey.add(payloads[row])
+                read += (len(payloads) - first) * max(survey.keys_in_last, 1)
+                if read > most_read:
+                    break
+    return False

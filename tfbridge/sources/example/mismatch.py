@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Mapping
 
 from tfbridge.errors import RowError, SchemaError
@@ -17,13 +18,13 @@ from tfbridge.features import (
 )
 from tfbridge.sources.example.survey import (
     DECLARATIONS,
-    INFERENCE_RECORDS,
     NOT_AN_EXAMPLE,
     Survey,
     near_keys,
 )
 
 _KEYS_SHOWN = 12
+_DECLARING = re.compile(r", and tb\..*? has no default=|: try parse=False")
 
 
 def explain(
@@ -35,12 +36,14 @@ def explain(
     step: int,
     features: Mapping[str, Feature],
     inferred: bool,
+    declarable: bool,
 ) -> RowError:
     """The error for one of the native parser's faults."""
     survey = Survey()
     unreadable = survey.add(payload)
     if name is None and (problem == "malformed" or unreadable):
-        return RowError(SchemaError, row, unreadable or NOT_AN_EXAMPLE)
+        text = unreadable or NOT_AN_EXAMPLE
+        return RowError(SchemaError, row, text if declarable else text.partition(";")[0])
     fix: Feature | None
     if name is None:
         name = next(
@@ -51,10 +54,12 @@ def explain(
         text, fix = "this key is new", survey.keys[name].declaration(records=2)
     else:
         text, fix = _mismatch(problem, name, features[name], found, step, survey)
+    if not declarable:
+        text = _DECLARING.sub("", text) + "; the data does not match its own metadata"
     if inferred:
-        text += f". The schema was inferred from the first {INFERENCE_RECORDS:,} records"
+        text += ". The schema was inferred from other records"
         text += f"; write it out: {declaration({**features, name: fix or features[name]})}"
-    elif fix:
+    elif fix and declarable:
         text += f"; declare {declaration({name: fix})}"
     return RowError(SchemaError, row, text if step < 0 else f"at step {step}, {text}", name)
 

@@ -32,6 +32,7 @@ from tfbridge.runtime.images import Encoded
 from tfbridge.runtime.memory import BFLOAT16, Array, Memory, numpy_dtype
 from tfbridge.sources.example import arrays
 from tfbridge.sources.example.mismatch import explain
+from tfbridge.storage.framing import MAX_RECORD_BYTES
 
 
 class _Field:
@@ -54,6 +55,8 @@ class _Field:
             raise ValueError(f"the default of {name!r} is empty, so it does not fill {cell.shape}")
         fallback = None if default is None else encode_default(name, default, cell)
         count = math.prod(self.shape)
+        if count > MAX_RECORD_BYTES:
+            raise ValueError(f"no record can hold the {count:,} values of {name!r}, {cell!r}")
         self.spec = (name.encode(), cell.kind, self.sequence, self.variable, count, fallback)
 
     def allocate(self, rows: int, memory: Memory) -> Array:
@@ -62,10 +65,13 @@ class _Field:
 
 
 class ExampleParser:
-    """`inferred` schemas also refuse new keys, which would otherwise be lost unnoticed."""
+    """`inferred` schemas also refuse new keys, which would otherwise be lost unnoticed. Errors
+    advise a declaration only if the user's dataset takes one."""
 
-    def __init__(self, features: Mapping[str, Feature], *, inferred: bool = False) -> None:
-        self._features, self._inferred = features, inferred
+    def __init__(
+        self, features: Mapping[str, Feature], *, inferred: bool = False, declarable: bool = True
+    ) -> None:
+        self._features, self._inferred, self._declarable = features, inferred, declarable
         self._fields = [_Field(name, declared) for name, declared in features.items()]
         self._direct = [field.name for field in self._fields if field.direct]
         self._alike: dict[tuple[tuple[int, ...], np.dtype[Any]], list[str]] = {}
@@ -95,9 +101,27 @@ class ExampleParser:
             row, problem, column, found, step = fault.args
             name = self._fields[column].name if column >= 0 else None
             raise explain(
-                records[row], row, problem, name, found, step, self._features, self._inferred
+                records[row],
+                row,
+                problem,
+                name,
+                found,
+                step,
+                self._features,
+                self._inferred,
+                self._declarable,
             ) from None
         return columns
+
+    def first_misfit(self, records: native.Spans) -> int | None:
+        """The first record that does not hold what is declared."""
+        direct = (field for field in self._fields if field.direct)
+        outputs = [np.empty((len(records), *field.shape), field.stored) for field in direct]
+        try:
+            self._native.parse(records, outputs)
+        except native.Fault as fault:
+            return int(fault.args[0])
+        return None
 
 
 def _gathered(
@@ -129,7 +153,7 @@ def _items(field: _Field, parsed: native.Parsed, index: int, count: int, memory:
     if isinstance(cell, Raw):
         return arrays.raw_column(cell, strings, memory)
     if isinstance(cell, Image):
-        images: Deferred = Encoded(strings, cell.channels, cell.dct == "accurate")
+        images: Deferred = Encoded(strings, cell.channels, cell.dct == "accurate", cell.dtype)
         if not field.shape:
             return images
         return Grouped(images, np.arange(count + 1) * field.shape[0], fixed=True)
