@@ -13,4 +13,5 @@ nanobind_add_module(_kernels NOMINSIZE ${sources})
 # Without traps, which changes no value, clamping loops can use vectors.
 target_compile_options(_kernels PRIVATE
   $<$<NOT:$<CONFIG:Debug>>:-O3> -ffp-contract=off -fno-trapping-math -Wall -Wextra)
+target_link_libraries(_kernels PRIVATE ${CMAKE_DL_LIBS})
 install(TARGETS _kernels LIBRARY DESTINATION tfbridge/native)

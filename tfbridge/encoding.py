@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import io
 import math
+import struct
+import zlib
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from typing import Any, TypeAlias
@@ -45,6 +47,7 @@ _KIND_NAMES = {
     "c": "complex numbers",
     "O": "bytes or text",
 }
+_PNG_FILTER_UP, _PNG_COLOUR_TYPES = 2, {1: 0, 2: 4, 3: 2, 4: 6}
 _NUMPY_FLOATS = (torch.float16, torch.float32, torch.float64)
 
 
@@ -144,7 +147,8 @@ def _feature(value: Any, declaration: Declaration | None) -> bytes:
     if isinstance(declaration, Raw) and isinstance(value, bytes | bytearray | memoryview):
         return _bytes_list([_checked_raw_bytes(bytes(value), declaration)])
     if isinstance(declaration, Image):
-        images = _from_items([*map(_encoded_image, value if declaration.shape else [value])])
+        given = value if declaration.shape else [value]
+        images = _from_items([_encoded_image(image, declaration) for image in given])
         return _bytes_list(_strings(_shaped(images, declaration.shape or (1,))))
     values = _shaped(_as_array(value), declaration.shape)
     if isinstance(declaration, Raw):
@@ -163,17 +167,36 @@ def _feature(value: Any, declaration: Declaration | None) -> bytes:
     return _bytes_list(strings)
 
 
-def _encoded_image(image: Any) -> bytes:
+def _encoded_image(image: Any, declaration: Image) -> bytes:
     """Bytes are stored as they are, and pixels as PNG."""
     if isinstance(image, bytes | bytearray | memoryview):
         return bytes(image)
     pixels = _as_array(image)
-    if pixels.dtype != np.uint8 or pixels.ndim not in (2, 3) or pixels.shape[2:] > (4,):
+    dtype = declaration.dtype or "uint8"
+    if dtype == "uint16" and pixels.dtype.kind in "iu":
+        pixels = _cast(pixels, torch.uint16)
+    shaped = pixels.ndim in (2, 3) and pixels.shape[2:] <= (4,) and pixels.size
+    if pixels.dtype != dtype or not shaped:
         found = f"{pixels.dtype} {list(pixels.shape)}"
-        raise SchemaError(f"an image is encoded bytes or uint8 [H, W, C], not {found}")
+        advice = ': declare it with dtype="uint16"' if shaped and pixels.dtype == "uint16" else ""
+        raise SchemaError(f"an image is encoded bytes or {dtype} [H, W, C], not {found}{advice}")
+    if dtype == "uint16":
+        return _wide_png(np.atleast_3d(pixels))
     stream = io.BytesIO()
     PIL.Image.fromarray(pixels[..., 0] if pixels.shape[2:] == (1,) else pixels).save(stream, "PNG")
     return stream.getvalue()
+
+
+def _wide_png(pixels: _Array) -> bytes:
+    """Of 16-bit images, Pillow writes only grey."""
+    height, width, channels = pixels.shape
+    rows = np.ascontiguousarray(pixels, ">u2").reshape(height, -1).view(np.uint8)
+    filtered = np.insert(np.diff(rows, axis=0, prepend=np.uint8(0)), 0, _PNG_FILTER_UP, axis=1)
+    header = struct.pack(">IIBB3x", width, height, 16, _PNG_COLOUR_TYPES[channels])
+    chunks = b"IHDR" + header, b"IDAT" + zlib.compress(filtered.tobytes()), b"IEND"
+    return b"\x89PNG\r\n\x1a\n" + b"".join(
+        (len(chunk) - 4).to_bytes(4) + chunk + zlib.crc32(chunk).to_bytes(4) for chunk in chunks
+    )
 
 
 def _inferred_feature(value: Any) -> bytes:

@@ -82,7 +82,8 @@ IMAGES = {
 def test_every_format_equals_decode_image(tf, tmp_path, name, channels):
     data = IMAGES[name][0]
     expected = tf.io.decode_image(data, channels, expand_animations=False)
-    assert same_bits(decode(tmp_path, data, channels or None), expected)
+    dtype = "uint8" if "16 grey" in name else None
+    assert same_bits(decode(tmp_path, data, channels or None, dtype=dtype), expected)
 
 
 @pytest.mark.parametrize("progressive", [False, True])
@@ -129,7 +130,7 @@ def test_jpegs_that_share_all_headers_but_their_size_keep_their_own(tf, tmp_path
 def test_rows_below_the_crop_are_not_decoded():
     out = np.full((200, 64, 3), 7, np.uint8)
     jpeg.Jpeg(encoded(photo(200, 64), "JPEG"), accurate=False).decode(out, rows=50)
-    assert (out[52:] == 7).all()
+    assert (out[50:] == 7).all()
     assert (out[49] != 7).any()
 
 

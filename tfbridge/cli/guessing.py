@@ -9,7 +9,7 @@ from typing import Any
 import tfbridge as tb
 from tfbridge import native
 from tfbridge.features import TENSOR_CODES, Feature, FeatureList, cell_of
-from tfbridge.vision.decoding import check_pixels, open_image
+from tfbridge.vision.decoding import check_pixels, is_wide_grey, open_image
 
 _DTYPES = {code: dtype for dtype, code in TENSOR_CODES.items()}
 
@@ -26,7 +26,7 @@ def _content(value: bytes) -> tuple[Any, ...]:
     try:
         image = open_image(value)
         check_pixels(image.height, image.width)
-        return "image", image.channels, image.height, image.width
+        return "image", image.channels, is_wide_grey(image), image.height, image.width
     except Exception:  # each decoder has its own
         pass
     header = native.tensor_header(value) if value[:1] == b"\x08" and value[2:3] == b"\x12" else None
@@ -47,7 +47,9 @@ def _declared(stored: Any, contents: set[tuple[Any, ...]], sequence: bool) -> Fe
     alike = len(contents) == 1 or not (stored.shape or sequence)
     if kinds == {"image"} and required and alike:
         channels = {content[1] for content in contents}
-        return tb.Image(1 if channels == {1} else 4 if channels == {4} else 3, shape=stored.shape)
+        count = 1 if channels == {1} else 4 if channels == {4} else 3
+        dtype = "uint16" if any(content[2] for content in contents) else None
+        return tb.Image(count, shape=stored.shape, dtype=dtype)
     forms = {(content[1:2], len(content), content[3:]) for content in contents}
     if kinds == {"tensor"} and required and not stored.shape and len(forms) == 1:
         _, code, *shape = next(iter(contents))

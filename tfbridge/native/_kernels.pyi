@@ -119,3 +119,26 @@ class Transformer:
     def run(self, clips: Spans, out: _Buffer, /) -> None: ...
     def run_row(self, row: int, clip: _Buffer, out: _Buffer, /) -> None:
         """Fill only this row's part of `out`."""
+
+class JpegDecoder:
+    """Data that cannot be decoded raises ValueError, with libjpeg's message."""
+
+    def __init__(self, library: bytes, /) -> None:
+        """`library` is, or links to, libjpeg-turbo; RuntimeError if not."""
+    def header(self, data: _Buffer, /) -> tuple[int, int, int, int, bool, int]:
+        """Height, width, components, bits, whether it has Adobe's segment, and its own size."""
+    def decode(
+        self,
+        data: _Buffer,
+        out: _Buffer,
+        shape: tuple[int, ...],
+        top: int,
+        left: int,
+        reduction: int,
+        accurate: bool,
+        /,
+    ) -> None:
+        """Fill `out`, of `shape`, from that corner of the reduced image; IndexError if outside."""
+
+def unfilter_png(filtered: _Buffer, out: _Buffer, row_bytes: int, pixel_bytes: int, /) -> bool:
+    """False if a row's filter is unknown."""

@@ -98,5 +98,6 @@ void bind_storage(nb::module_& module);
 void bind_parsing(nb::module_& module);
 void bind_random(nb::module_& module);
 void bind_image(nb::module_& module);
+void bind_decoding(nb::module_& module);
 
 }  // namespace tfbridge

@@ -28,4 +28,5 @@ NB_MODULE(_kernels, module) {
   bind_parsing(module);
   bind_random(module);
   bind_image(module);
+  bind_decoding(module);
 }

@@ -1,4 +1,4 @@
-"""PNG, GIF, BMP and WebP, through Pillow, with channels laid out as TensorFlow lays them out."""
+"""BMP, WebP, PPM and AVIF, through Pillow, but never with pixels that a file lacks."""
 
 from __future__ import annotations
 
@@ -7,34 +7,18 @@ import struct
 from typing import Any
 
 import numpy as np
-from isal import isal_zlib
-from numpy.typing import NDArray
-from PIL import BmpImagePlugin, GifImagePlugin, Image, ImageFile, PngImagePlugin, WebPImagePlugin
+import PIL.features
+from PIL import BmpImagePlugin, Image, ImageFile, PpmImagePlugin, WebPImagePlugin
 
-Pixels = NDArray[np.uint8]
+from tfbridge.errors import UnsupportedError
+from tfbridge.vision.raster import Pixels, Raster, fill
 
-_GREY_WEIGHTS = np.array([9797, 19234, 3737], np.uint32)  # libpng's, out of 32,768
-_PNG_CHANNELS = {0: 1, 2: 3, 3: 3, 4: 2, 6: 4}  # by colour type
-
-
-def with_channels(pixels: Pixels, channels: int) -> Pixels:
-    """Convert among grey, grey with alpha, RGB and RGBA. Alpha is dropped, not blended."""
-    stored = pixels.shape[2]
-    if stored == channels:
-        return pixels
-    colour = pixels[..., : 3 if stored >= 3 else 1]
-    if channels < 3 <= stored:
-        colour = (colour @ _GREY_WEIGHTS >> 15).astype(np.uint8)[..., None]
-    result = np.empty((*pixels.shape[:2], channels), np.uint8)
-    result[..., : 3 if channels >= 3 else 1] = colour
-    if channels % 2 == 0:
-        result[..., -1] = pixels[..., -1] if stored % 2 == 0 else 255
-    return result
+_CHANNELS = {"1": 1, "L": 1, "LA": 2, "RGBA": 4, "PA": 4}  # by mode; the others become RGB
+_WEBP_ALPHA, _WEBP_ANIMATED = 0x10, 0x02
+_MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}
 
 
-class Bitmap:
-    """An image whose header has been read. Of an animation, it is the first frame."""
-
+class Bitmap(Raster):
     # The plugins are named outright, so Pillow never tries another format on untrusted bytes.
     plugin: type[ImageFile.ImageFile]
 
@@ -43,93 +27,59 @@ class Bitmap:
         self.height, self.width, self.channels = self._header()
 
     def decode(self, out: Pixels, rows: int) -> None:
-        out[...] = with_channels(self._pixels(), out.shape[2])
+        try:
+            fill(out, self._pixels())
+        except Image.DecompressionBombError:
+            problem = "it is above the limit that this program set in PIL.Image.MAX_IMAGE_PIXELS"
+            raise UnsupportedError(problem) from None
 
     def _header(self) -> tuple[int, int, int]:
         image = self._open()
-        return image.height, image.width, {"L": 1, "1": 1, "RGBA": 4}.get(image.mode, 3)
+        self.wide = image.mode.startswith("I")
+        return image.height, image.width, 1 if self.wide else _CHANNELS.get(image.mode, 3)
 
     def _open(self) -> ImageFile.ImageFile:
         return self.plugin(io.BytesIO(self._data))
 
     def _pixels(self) -> Pixels:
-        return _array(self._open(), {1: "L", 3: "RGB", 4: "RGBA"}[self.channels])
-
-
-def _array(image: Image.Image, mode: str) -> Pixels:
-    return np.atleast_3d(np.asarray(image if image.mode == mode else image.convert(mode)))
-
-
-class Png(Bitmap):
-    plugin = PngImagePlugin.PngImageFile
-
-    def _header(self) -> tuple[int, int, int]:
-        # Pillow checks neither the pixel data's checksums nor that the file is whole.
-        view, at, kind, self._keyed = memoryview(self._data), 8, b"", False
-        while kind != b"IEND":
-            end = at + 8 + int.from_bytes(view[at : at + 4])
-            if end + 4 > len(view):
-                raise ValueError("it is cut short")
-            kind = bytes(view[at + 4 : at + 8])
-            critical = kind[:1].isupper()
-            if critical and isal_zlib.crc32(view[at + 4 : end]) != int.from_bytes(
-                view[end : end + 4]
-            ):
-                raise ValueError(f"its chunk {kind!r} fails its checksum")
-            self._keyed |= kind == b"tRNS"
-            at = end + 4
-        width, height, depth, colour_type = struct.unpack_from(">IIBB", view, 16)
-        self.wide_grey = depth == 16 and colour_type in (0, 4)
-        self._wide_colour = depth == 16 and colour_type in (2, 6)
-        return height, width, _PNG_CHANNELS[colour_type] + (colour_type == 3 and self._keyed)
-
-    def decode(self, out: Pixels, rows: int) -> None:
-        if out.itemsize == 2:
-            if self.wide_grey:
-                out[...] = np.atleast_3d(np.asarray(self._open()))
-            else:
-                out[...] = with_channels(self._pixels(), out.shape[2]).astype(np.uint16) * 257
-            return
-        if not (self._wide_colour and out.shape[2] == 1):
-            super().decode(out, rows)
-            return
-        # Grey is mixed from all 16 bits. Reading the file as little-endian gives the low bytes.
-        low: Any = self._open()
-        low.tile = [type(tile)(*tile[:3], f"{low.mode};16L") for tile in low.tile]
-        wide = self._pixels()[..., :3].astype(np.uint32) << 8 | np.asarray(low)[..., :3]
-        out[..., 0] = (wide @ _GREY_WEIGHTS + (1 << 14)) >> 23
-
-    def _pixels(self) -> Pixels:
         image = self._open()
-        if image.mode.startswith("I"):  # 16-bit grey; Pillow keeps the high byte of the others
-            wide = np.asarray(image)
-            alpha = (wide != image.info.get("transparency", -1)) * 255
-            return np.dstack([wide >> 8, alpha]).astype(np.uint8)
-        mode = "L" if self.channels < 3 else "RGB"
-        return _array(image, mode + "A" if self._keyed or self.channels % 2 == 0 else mode)
+        _load_whole(image)
+        if self.wide:
+            return np.asarray(image).astype(np.uint16)[..., None]
+        mode = _MODES[self.channels]
+        return np.atleast_3d(np.asarray(image if image.mode == mode else image.convert(mode)))
 
 
-class Gif(Bitmap):
-    plugin = GifImagePlugin.GifImageFile
+def _load_whole(image: Any) -> None:
+    """Pillow leaves missing rows black once any library has set LOAD_TRUNCATED_IMAGES."""
 
-    def _header(self) -> tuple[int, int, int]:
-        if not self._data.rstrip(b"\0\r\n").endswith(b";"):
+    def read(count: int) -> bytes:
+        data: bytes = image.fp.read(count)
+        if not data:
             raise ValueError("it is cut short")
-        return *super()._header()[:2], 3
+        return data
 
-    def _pixels(self) -> Pixels:
-        pixels = _array(self._open(), "RGBA")
-        return pixels[..., :3] * (pixels[..., 3:] > 0)  # TensorFlow draws on black
+    image.load_read = read  # the hook through which a plugin feeds its decoder
+    try:
+        image.load()
+    finally:
+        del image.load_read  # a cycle would keep the pixels until the next collection
 
 
 class Bmp(Bitmap):
     plugin = BmpImagePlugin.BmpImageFile
 
     def _header(self) -> tuple[int, int, int]:
-        height, width, channels = super()._header()
         self._start, header_size = struct.unpack_from("<II", self._data, 10)
+        form = struct.unpack_from("<HI", self._data, 28) if header_size >= 40 else ()
+        try:
+            height, width, channels = super()._header()
+        except OSError as error:
+            if form and form[0] <= 64 and form[1] <= 6 and str(error).startswith("Unsupported"):
+                raise UnsupportedError(f"it is a kind of BMP that Pillow lacks ({error})") from None
+            raise
         # Pillow ignores the fourth byte of such pixels, and TensorFlow gives it as alpha.
-        self._bgra = header_size >= 40 and struct.unpack_from("<HI", self._data, 28) == (32, 0)
+        self._bgra = form == (32, 0)
         return height, width, 4 if self._bgra else channels
 
     def _pixels(self) -> Pixels:
@@ -150,9 +100,39 @@ class WebP(Bitmap):
         form, data = self._data[12:16], self._data
         if form == b"VP8X":
             width, height = (int.from_bytes(data[at : at + 3], "little") + 1 for at in (24, 27))
-            return height, width, 4 if data[20] & 0x10 else 3
+            # TensorFlow gives an animation alpha too.
+            return height, width, 4 if data[20] & (_WEBP_ALPHA | _WEBP_ANIMATED) else 3
         if form == b"VP8L":
             (bits,) = struct.unpack_from("<I", data, 21)
             return (bits >> 14 & 0x3FFF) + 1, (bits & 0x3FFF) + 1, 3 + (bits >> 28 & 1)
         width, height = struct.unpack_from("<HH", data, 26)
         return height & 0x3FFF, width & 0x3FFF, 3
+
+
+class Ppm(Bitmap):
+    plugin = PpmImagePlugin.PpmImageFile
+
+    def _open(self) -> ImageFile.ImageFile:
+        image: Any = super()._open()
+        (tile,) = image.tile
+        codec, extents, offset, arguments = tile
+        if isinstance(arguments, tuple) and arguments[-1] > 255:  # the greatest value
+            if image.mode != "I":
+                raise UnsupportedError("it is a colour PPM of over 8 bits")
+            # Pillow would stretch the values to 16 bits, and they are measurements.
+            kept = ("raw", "I;16B") if codec == "ppm" else (codec, (arguments[0], 65_535))
+            image.tile = [type(tile)(kept[0], extents, offset, kept[1])]
+        return image  # type: ignore[no-any-return]
+
+
+class Avif(Bitmap):
+    def _open(self) -> ImageFile.ImageFile:
+        if "avif" not in PIL.features.modules or not PIL.features.check_module("avif"):
+            raise UnsupportedError("it is AVIF, which needs a wheel of Pillow 11.3 or later")
+        from PIL import AvifImagePlugin
+
+        image = AvifImagePlugin.AvifImageFile(io.BytesIO(self._data))
+        # Pillow gives 8 bits without saying what there were; the codec's settings do.
+        if self._data[self._data.index(b"av1C") + 6] & 0x40:
+            raise UnsupportedError("it is an AVIF of over 8 bits")
+        return image

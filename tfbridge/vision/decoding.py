@@ -2,46 +2,92 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import re
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from tfbridge import native
-from tfbridge.errors import CorruptDataError, RowError, SchemaError
-from tfbridge.vision.bitmap import Bitmap, Bmp, Gif, Pixels, Png, WebP
+from tfbridge.errors import CorruptDataError, RowError, SchemaError, UnsupportedError
+from tfbridge.vision.bitmap import Avif, Bmp, Ppm, WebP
+from tfbridge.vision.gif import Gif
 from tfbridge.vision.jpeg import Jpeg
+from tfbridge.vision.png import Png
 from tfbridge.vision.program import Allocate, Clips, Integers
+from tfbridge.vision.raster import MAX_PIXELS as MAX_PIXELS
+from tfbridge.vision.raster import Pixels, Raster
+from tfbridge.vision.raster import check_pixels as check_pixels
+from tfbridge.vision.tiff import Tiff
 
-MAX_PIXELS = 80_000_000
 SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".apng", ".gif", ".bmp", ".webp"),
     *(".tif", ".tiff", ".ppm", ".pgm", ".pbm", ".pnm", ".avif"),
 )
 
-_BITMAPS = ((0, b"\x89PNG\r\n\x1a\n", Png), (0, b"GIF8", Gif), (0, b"BM", Bmp), (8, b"WEBP", WebP))
+_READERS: list[tuple[re.Pattern[bytes], Callable[[bytes], Raster]]] = [
+    (re.compile(rb"\x89PNG\r\n\x1a\n"), Png),
+    (re.compile(rb"GIF8"), Gif),
+    (re.compile(rb"BM"), Bmp),
+    (re.compile(rb"(?s).{8}WEBP"), WebP),
+    (re.compile(rb"II[*+]\0|MM\0[*+]"), Tiff),
+    (re.compile(rb"P[1-6]\s+[\d#]"), Ppm),
+    (re.compile(rb"(?s).{4}ftyp(.{4}){0,8}avi[fs]"), Avif),
+]
+_OTHER_FORMATS = {
+    "JPEG 2000": rb"\0\0\0\x0cjP  |\xff\x4f\xff\x51",
+    "JPEG XL": rb"\0\0\0\x0cJXL |\xff\x0a",
+    "JPEG XR": rb"II\xbc\x01",
+    "HEIF": rb".{4}ftyp(hei[cmsx]|hev[cx]|m[is]f1)",
+    "a camera's raw file": rb"IIRO|IIU\0|FUJIFILMCCD|.{4}ftypcrx ",
+    "OpenEXR": rb"v/1\x01",
+    "Radiance HDR": rb"#\?(RADIANCE|RGBE)",
+    "PFM": rb"P[Ff]\s+\d",
+    "PAM": rb"P7\n",
+    "DICOM": rb".{128}DICM",
+    "FITS": rb"SIMPLE  =",
+    "Photoshop's PSD": rb"8BPS",
+    "an icon": rb"\0\0[\x01\x02]\0[^\0]\0|icns",
+    "QOI": rb"qoif",
+    "DDS": rb"DDS \x7c",
+    "PCX": rb"\x0a[\0\x02-\x05]\x01[\x01\x02\x04\x08]",
+    "SGI": rb"\x01\xda[\0\x01][\x01\x02]",
+    "Sun raster": rb"\x59\xa6\x6a\x95",
+    "TGA": rb".[\0\x01][\x01-\x03\x09-\x0b].{13}[\x01\x08\x0f\x10\x18\x20]",
+    "SVG": rb"(<\?xml.{,500})?\s*<svg",
+    "PDF or PostScript": rb"%PDF-|%!PS",
+}
 
 
-def open_image(data: bytes, accurate_dct: bool = False) -> Jpeg | Bitmap:
+def open_image(data: bytes, accurate_dct: bool = False) -> Raster:
     """Read an image's header."""
     if data.startswith(b"\xff\xd8\xff"):
         return Jpeg(data, accurate_dct)
-    for offset, signature, reader in _BITMAPS:
-        if data.startswith(signature, offset):
+    for signature, reader in _READERS:
+        if signature.match(data):
             return reader(data)
     if not data:
         raise ValueError("it is empty")
-    raise ValueError(f"it is not JPEG, PNG, GIF, BMP or WebP, but starts with {data[:24]!r}")
-
-
-def check_pixels(height: int, width: int) -> None:
-    if not 0 < height * width <= MAX_PIXELS:
-        raise ValueError(f"it is {height:,} by {width:,}, and the limit is {MAX_PIXELS:,} pixels")
+    for name, other in _OTHER_FORMATS.items():
+        if re.match(other, data, re.DOTALL):
+            raise UnsupportedError(f"it is {name}")
+    formats = "JPEG, PNG, GIF, BMP, WebP, TIFF, PPM or AVIF"
+    raise ValueError(f"it is not {formats}, but starts with {data[:24]!r}")
 
 
 def undecodable(row: int, error: Exception) -> Exception:
     """Decoders raise many classes for bad bytes, and do no I/O here."""
+    if isinstance(error, MemoryError | ImportError):
+        return error
+    if isinstance(error, UnsupportedError):
+        advice = 'convert it to PNG, or decode its bytes in a map, or pass on_error="skip"'
+        return RowError(UnsupportedError, row, f"the image is not supported: {error}; {advice}")
     problem = f'the image cannot be decoded: {error}; replace it, or pass on_error="skip"'
-    return error if isinstance(error, MemoryError) else RowError(CorruptDataError, row, problem)
+    return RowError(CorruptDataError, row, problem)
+
+
+def is_wide_grey(image: Raster) -> bool:
+    """Whether its values are likely to be measurements, whose low byte matters."""
+    return image.wide and image.channels < 3
 
 
 def encoded_clips(
@@ -58,7 +104,7 @@ def encoded_clips(
             check_pixels(image.height, image.width)
         except Exception as error:
             raise undecodable(row, error) from None
-        if dtype is None and getattr(image, "wide_grey", False):
+        if dtype is None and is_wide_grey(image):
             problem = (
                 'the image is grey of over 8 bits: give tb.Image or ImageDataset dtype="uint16" '
                 'to keep its values, or dtype="uint8" to keep their high byte as TensorFlow does'
