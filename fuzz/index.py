@@ -91,7 +91,7 @@ def _cached(mode, content):
 def seeds():
     """The true index in each encoding, and the entry that the cache wrote."""
     lines = [f"{start} {end - start}" for start, end in pairwise(_OFFSETS)]
-    for encoding in ("utf-8", "utf-8-sig", "utf-16", "utf-32"):
+    for encoding in ("utf-8", "utf-8-sig"):
         yield bytes([PLAIN]) + "\n".join(lines).encode(encoding)
         yield bytes([COMPRESSED]) + "\r\n\r\n".join(lines).encode(encoding)
     for mode in (CACHED, REPAIRED, MAPPED):

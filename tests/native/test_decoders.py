@@ -86,7 +86,7 @@ def test_other_threads_run_during_decoding():
 
 def test_a_library_without_libjpeg_is_refused():
     with pytest.raises(RuntimeError, match="no function jpeg_std_error"):
-        native.JpegDecoder(os.fsencode(native._kernels.__file__))
+        native.JpegDecoder(os.fsencode(sys.modules["tfbridge.native._kernels"].__file__))
     with pytest.raises(RuntimeError, match="absent"):
         native.JpegDecoder(b"/absent.so")
 

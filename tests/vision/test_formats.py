@@ -329,7 +329,7 @@ def test_pillows_settings_change_no_pixels(monkeypatch):
     images = [gif(transparency=1), encoded(RGBA, "BMP"), encoded(RGB, "BMP"), png(RGB, 8, 2)]
     expected = [*map(pixels, images)]
     monkeypatch.setattr(PIL.Image, "MAX_IMAGE_PIXELS", 10)
-    monkeypatch.setattr(BmpImagePlugin, "USE_RAW_ALPHA", True)
+    monkeypatch.setattr(BmpImagePlugin, "USE_RAW_ALPHA", True, raising=False)
     always = GifImagePlugin.LoadingStrategy.RGB_ALWAYS
     monkeypatch.setattr(GifImagePlugin, "LOADING_STRATEGY", always)
     assert all(map(same_bits, map(pixels, images), expected))

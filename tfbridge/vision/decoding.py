@@ -79,7 +79,7 @@ def undecodable(row: int, error: Exception) -> Exception:
     if isinstance(error, MemoryError | ImportError):
         return error
     if isinstance(error, UnsupportedError):
-        advice = 'convert it to PNG, or decode its bytes in a map, or pass on_error="skip"'
+        advice = 'store it as PNG or as an array in HDF5 or TFRecord, or pass on_error="skip"'
         return RowError(UnsupportedError, row, f"the image is not supported: {error}; {advice}")
     problem = f'the image cannot be decoded: {error}; replace it, or pass on_error="skip"'
     return RowError(CorruptDataError, row, problem)
