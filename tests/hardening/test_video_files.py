@@ -2,6 +2,7 @@
 
 import ctypes
 import dataclasses
+import errno
 import gc
 import struct
 from contextlib import closing
@@ -14,8 +15,8 @@ from hardening.confinement import confined
 from helpers import moving, same_bits, straight_decode, write_video
 
 import tfbridge as tb
-from tfbridge.sources.video.container import BadVideoError
-from tfbridge.sources.video.decoder import Decoder
+from tfbridge.sources.video.decoder import Decoder, Route
+from tfbridge.sources.video.faults import BadVideoError
 from tfbridge.sources.video.table import frame_table
 from tfbridge.storage.files import DataFile
 
@@ -159,7 +160,7 @@ def test_pixels_do_not_depend_on_probing(tmp_path, size, options):
             chosen = dataclasses.replace(table, needs_probe=probe)
             with closing(Decoder(file, chosen, frozenset(wanted), None)) as decoder:
                 assert same_bits([*map(decoder.read, wanted)], expected[wanted]), (file.name, probe)
-                assert decoder._shortcuts  # or it would have opened the file again, and probed
+                assert decoder._route is Route.SEEK  # or it would have opened the file again
 
 
 @pytest.mark.skipif(not hasattr(ctypes.CDLL(None), "mallinfo2"), reason="needs glibc's figures")
@@ -181,3 +182,30 @@ def test_clips_that_end_before_their_file_leak_nothing(tmp_path):
         assert np.diff([in_use_after(200) for _ in range(5)]).min() < 200 * 32
 
     confined(work)
+
+
+def test_damage_that_ffmpeg_calls_an_io_error_can_be_skipped(tmp_path):
+    source = write_video(tmp_path / "good.mkv", FRAMES[:2])
+    content = remuxed(source, tmp_path / "live.mkv", live="1").read_bytes()
+    header = content[: content.index(b"\x1f\x43\xb6\x75")]
+    damaged = [header[:length].ljust(len(content), b"\0") for length in range(10, len(header), 20)]
+    damaged += [header[:length] for length in range(10, len(header), 20)]
+    for number, one in enumerate(damaged):
+        (tmp_path / f"bad{number}.mkv").write_bytes(one)
+    data = tb.VideoDataset([*tmp_path.glob("bad*"), source], frames=2, on_error="skip")
+    assert [int(item["index"]) for item in data] == [len(damaged)]
+
+
+def test_a_real_io_error_is_not_taken_for_damage(tmp_path, monkeypatch):
+    path = write_video(tmp_path / "a.mkv", FRAMES[:2])
+
+    def failing_disk(*_, **__):
+        raise OSError(errno.EIO, "Input/output error")
+
+    def failing_open(*_, **__):
+        monkeypatch.setattr(DataFile, "open", failing_disk)
+        av.error.err_check(-errno.EIO)
+
+    monkeypatch.setattr(av, "open", failing_open)
+    with pytest.raises(OSError, match="Input/output"):
+        list(tb.VideoDataset(path, on_error="skip"))

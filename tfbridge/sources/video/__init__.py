@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from tfbridge.errors import extra, one_of, whole_number
-from tfbridge.sources.labelled import LabelledDataset, Labels, LabelsLike, with_suffixes
-from tfbridge.sources.video.clips import Sampling
+from tfbridge.sources.labelled import LabelledDataset, LabelsLike, labelled_files, with_suffixes
+from tfbridge.sources.video.clips import MAX_CLIP_FRAMES, MAX_STEP, Sampling
+from tfbridge.sources.video.formats import SUFFIXES
 from tfbridge.storage.files import StorageOptions
-from tfbridge.storage.patterns import Files, resolve
+from tfbridge.storage.patterns import Files
 from tfbridge.vision.geometry import checked_size
 
-is_video_file = with_suffixes(".avi", ".m4v", ".mkv", ".mov", ".mp4", ".webm")
+_MAX_SIDE = 16_384
+
+is_video_file = with_suffixes(*SUFFIXES)
 
 
 class VideoDataset(LabelledDataset):
-    """Clips from avi, mp4, mov, mkv and webm files.
+    """Clips from video files: mp4, mov, mkv, webm, avi, mpg, ts, flv, wmv, raw H.264 and more.
 
     Examples have `video` (uint8 [T, H, W, 3], upright), `frame_indices` (counted as a straight
     decode counts them), `timestamps` (seconds) and `index` (the file's place in `files`).
@@ -28,6 +32,7 @@ class VideoDataset(LabelledDataset):
             `"uniform"`ly from its first frame to its last; or `"all"` the consecutive ones.
         size: (height, width) to scale to, during colour conversion.
         labels: adds `label`. One for each file, or `"folder"` to number the class folders.
+        classes: every class's name, in the order of their numbers.
         short: for a video shorter than a clip, `"loop"`, `"repeat_last"` or `"raise"`.
         seed: for random starts, which also differ in each epoch.
         on_error: `"skip"` logs a damaged video and reads on.
@@ -45,6 +50,7 @@ class VideoDataset(LabelledDataset):
         clips: str = "random",
         size: tuple[int, int] | None = None,
         labels: LabelsLike = None,
+        classes: Sequence[str] | None = None,
         short: str = "loop",
         seed: int = 0,
         on_error: str = "raise",
@@ -61,15 +67,24 @@ class VideoDataset(LabelledDataset):
         if clips == "uniform" and step != 1:
             raise ValueError('clips="uniform" spaces the frames itself, so it takes no frame_step')
         sampling = Sampling(frames, step, clips, short, whole_number("seed", seed, None))
-        paths = resolve(files, storage_options, wanted=is_video_file)
-        self._labels = Labels(labels, paths, files)
-        source = VideoSource(
-            paths,
-            storage_options,
-            sampling,
-            None if size is None else checked_size(size),
-            self._labels,
+        size = None if size is None else checked_size(size)
+        _check_limits(sampling, size)
+        paths, self._labels = labelled_files(
+            files, storage_options, wanted=is_video_file, labels=labels, classes=classes
         )
+        source = VideoSource(paths, storage_options, sampling, size, self._labels)
         super().__init__(source, on_error=on_error, max_errors=max_errors, with_key=with_key)
         if source.remote and clips == "all":  # or every reader would fetch every video
             self._plan = replace(self._plan, by="files")
+
+
+def _check_limits(sampling: Sampling, size: tuple[int, int] | None) -> None:
+    for name, value, limit in (
+        ("frames", sampling.frames, MAX_CLIP_FRAMES),
+        ("frame_step", sampling.step, MAX_STEP),
+        ("each side of size", max(size or (0,)), _MAX_SIDE),
+    ):
+        if value > limit:
+            raise ValueError(f"{name} must be at most {limit:,}, not {value:,}")
+    if size and (excess := sampling.excess(size)):
+        raise ValueError(excess)

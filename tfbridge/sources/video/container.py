@@ -2,37 +2,38 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import closing
+from typing import Any
+
 import av
 import av.container
 import av.video.stream
 from av.codec.context import Flags
 
+from tfbridge.sources.video.faults import CONVERT, BadVideoError, UnsupportedVideoError
+from tfbridge.sources.video.formats import demuxer_for
+from tfbridge.sources.video.headers import codec_tag
 from tfbridge.storage.files import DataFile
 from tfbridge.storage.signatures import HEAD_BYTES, seems_to_be
 from tfbridge.vision.decoding import MAX_PIXELS
 
-_MATROSKA, _SEGMENT = b"\x1a\x45\xdf\xa3", b"\x18\x53\x80\x67"
-_QUICKTIME_ATOMS = (b"ftyp", b"moov", b"mdat", b"free", b"skip", b"wide", b"pnot")
+_SEGMENT = b"\x18\x53\x80\x67"
 
 
-class BadVideoError(Exception):
-    """A video is damaged or of a kind that is not read."""
-
-
-def _demuxer(head: bytes, size: int) -> str:
-    """Chosen here and never guessed by FFmpeg, which would also follow playlists."""
-    if head.startswith(b"RIFF") and head[8:11] == b"AVI":
-        declared = int.from_bytes(head[4:8], "little")
-        name, whole = "avi", declared + 8 <= size or declared == 2**32 - 1
-    elif head.startswith(_MATROSKA):
-        name, whole = "matroska", _segment_end(head) <= size
-    elif head[4:8] in _QUICKTIME_ATOMS:
-        name, whole = "mov", True
-    else:
+def demuxer_of(file: DataFile) -> str:
+    head, size = file.head(HEAD_BYTES), file.stamp().size
+    name = demuxer_for(file.name, head)
+    if name is None:
         kind = seems_to_be(head) if head else "empty"
         hint = f": it seems to be {kind}" if kind else ""
-        raise BadVideoError(f"it is not an avi, mp4, mov, mkv or webm file{hint}")
-    if not whole:
+        raise BadVideoError(f"it does not start as any known kind of video does{hint}")
+    if name == "smjpeg":  # FFmpeg takes the mark at its end for damage
+        raise UnsupportedVideoError(f"its container is SMJPEG; {CONVERT}")
+    declared = int.from_bytes(head[4:8], "little")
+    if name == "avi" and size < declared + 8 and declared != 2**32 - 1:
+        raise BadVideoError("it is cut short")
+    if name == "matroska" and size < _segment_end(head):
         raise BadVideoError("it is cut short")
     return name
 
@@ -55,7 +56,7 @@ def open_video(
 
     To `probe`, FFmpeg decodes some frames. Without that, the stream's properties are unreliable.
     """
-    name = _demuxer(file.head(HEAD_BYTES), file.stamp().size)
+    name = demuxer_of(file)
     limit = {"max_pixels": str(MAX_PIXELS)}
     container = av.open(
         file.open() if file.remote else f"file:{file.location}",
@@ -72,8 +73,14 @@ def open_video(
     )
     try:
         stream = container.streams.best("video")
-        if not isinstance(stream, av.video.stream.VideoStream) or stream.codec_context is None:
-            raise BadVideoError("it has no video stream that this FFmpeg can decode")
+        if not isinstance(stream, av.video.stream.VideoStream):
+            if container.streams.audio or container.streams.data:
+                raise UnsupportedVideoError("none of its streams is video; leave it out")
+            raise BadVideoError("it has no video stream")
+        if stream.codec_context is None:
+            tag = codec_tag(file, name)
+            codec_name = f"its codec, {tag!r}" if tag else "its codec"
+            raise UnsupportedVideoError(f"PyAV has no decoder for {codec_name}; {CONVERT}")
         codec = stream.codec_context
         if probe and not 0 < codec.height * codec.width <= MAX_PIXELS:
             raise BadVideoError(
@@ -86,3 +93,28 @@ def open_video(
         container.close()
         raise
     return container, stream
+
+
+def packets_of(container: Any, stream: Any) -> Iterator[Any]:
+    # A transport stream is also marked where two were joined, which the frame table tells apart.
+    marks_mean_damage = container.format.name != "mpegts"
+    # PyAV's generator leaks its read buffer if it is dropped without being closed.
+    with closing(container.demux(stream)) as packets:
+        for packet in packets:
+            if packet.is_corrupt and marks_mean_damage:
+                raise BadVideoError("it is damaged or cut short")
+            if packet.size:
+                yield packet
+
+
+def straight_frames(container: Any, stream: Any) -> Iterator[Any]:
+    """Every frame from the file's start, with its packet's number as its `pts`."""
+    codec, started = stream.codec_context, False
+    for number, packet in enumerate(packets_of(container, stream)):
+        packet.pts, started = number, started or packet.is_keyframe
+        try:
+            yield from codec.decode(packet)
+        except av.InvalidDataError:
+            if started:  # a recording of a broadcast begins with frames that lean on lost ones
+                raise
+    yield from codec.decode(None)

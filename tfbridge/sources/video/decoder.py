@@ -2,31 +2,30 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Generator, Iterator
-from itertools import chain, dropwhile, islice
+from enum import IntEnum
+from itertools import chain, islice
 from typing import Any
 
 import av
-import numpy as np
-from av.sidedata.sidedata import SideDataContainer
-from av.video.reformatter import VideoReformatter
 
 from tfbridge.order.refs import Integers
 from tfbridge.runtime.memory import Array
-from tfbridge.sources.video.container import BadVideoError, open_video
-from tfbridge.sources.video.table import FrameTable, packets_of
+from tfbridge.sources.video.container import open_video, packets_of, straight_frames
+from tfbridge.sources.video.faults import BadVideoError
+from tfbridge.sources.video.pixels import checksum, orientation_of, turned, upright
+from tfbridge.sources.video.table import FrameTable
 from tfbridge.storage.files import DataFile
 
 _WORTH_A_SEEK = 16  # frames passed over
 
 
-class _PerThread(threading.local):
-    def __init__(self) -> None:
-        self.reformatter = VideoReformatter()  # setting one up costs more than converting a frame
+class Route(IntEnum):
+    """Ways to a frame. Each is slower than the one before, and trusts the file less."""
 
-
-_thread = _PerThread()
+    SEEK = 0  # to its key frame
+    COUNT = 1  # packets up to its key frame, without decoding them
+    STRAIGHT = 2
 
 
 class Decoder:
@@ -40,29 +39,48 @@ class Decoder:
         size: tuple[int, int] | None,
     ) -> None:
         self._file, self._table, self._needed, self._size = file, table, needed, size
-        self._shortcuts = table.frame_in is not None
+        self._route = Route.STRAIGHT if table.frame_in is None else Route.SEEK
         self._reached = -1
-        self._mirrored: bool | None = None
+        self._orientation = None if table.seen is None else int(table.seen[0, 1])  # of the video
         self._frames: Generator[tuple[int, Any], None, None] | None = None
 
     def read(self, index: int) -> Array:
-        frame = self._find(index)
-        if frame is None and self._shortcuts:
-            # The file's key frames or order are not as it claims: decode it straight.
+        while (frame := self._checked(index)) is None:
+            if self._route is Route.STRAIGHT:
+                raise BadVideoError(f"frame {index} is listed but does not decode")
             self.close()
-            self._shortcuts = False
-            frame = self._find(index)
-        if frame is None:
-            raise BadVideoError(f"frame {index} is listed but does not decode")
-        return self._pixels(frame)
+            self._route = Route(self._route + 1)
+        if self._orientation is None:
+            self._orientation = orientation_of(frame)
+        seen = self._table.seen
+        return upright(
+            frame,
+            self._orientation if seen is None else int(seen[index, 1]),
+            self._size or turned(self._table.size, self._orientation),
+            # Without scaling this only affects chroma, where it matches the ffmpeg command.
+            "BILINEAR" if self._size else "BICUBIC",
+        )
 
     def close(self) -> None:
         if self._frames:
             self._frames.close()
         self._frames = None
 
+    def _checked(self, index: int) -> Any:
+        """None if this route misses the frame, or state that the frame needs, such as a palette."""
+        seen = self._table.seen
+        if seen is None or self._route is Route.STRAIGHT:
+            return self._find(index)
+        try:
+            frame = self._find(index)
+        except (BadVideoError, av.FFmpegError) as error:
+            if isinstance(error, OSError) and self._route is not Route.SEEK:
+                raise
+            return None
+        return frame if frame is not None and checksum(frame) == seen[index, 0] else None
+
     def _find(self, index: int) -> Any:
-        key = self._table.key_before(index) if self._shortcuts else None
+        key = None if self._route is Route.STRAIGHT else self._table.key_before(index)
         if self._frames is None or (key is not None and key[1] > self._reached + _WORTH_A_SEEK):
             self.close()
             self._frames = self._decode(key, index)
@@ -74,23 +92,33 @@ class Decoder:
 
     def _decode(self, key: Integers | None, first: int) -> Generator[tuple[int, Any], None, None]:
         """(index, frame), ending early if the frames do not come as the table says."""
-        probe = self._table.needs_probe or not self._shortcuts
+        probe = self._table.needs_probe or self._route is not Route.SEEK
         container, stream = open_video(self._file, probe=probe)
         with container:
-            if not self._shortcuts:
-                frames = self._straight(packets_of(container, stream), stream.codec_context)
+            frames: Iterator[tuple[int, Any]]
+            if self._route is Route.STRAIGHT:
+                frames = self._counted(straight_frames(container, stream))
             else:
-                packets = _from_key(container, stream, key)
+                packets = packets_of(container, stream)
+                if key is not None and self._route is Route.SEEK:
+                    packets = _after_seeking(container, stream, key)
+                elif key is not None:
+                    packets = islice(packets, int(key[0]), None)
                 frames = self._sparingly(packets, stream.codec_context, key, first)
             for index, frame in frames:
                 if frame.is_corrupt:
                     raise BadVideoError(f"frame {index} is damaged")
                 yield index, frame
 
-    def _straight(self, packets: Iterator[Any], codec: Any) -> Iterator[tuple[int, Any]]:
-        return enumerate(
-            frame for packet in chain(packets, [None]) for frame in codec.decode(packet)
-        )
+    def _counted(self, frames: Iterator[Any]) -> Iterator[tuple[int, Any]]:
+        frame_in = self._table.frame_in
+        listed = frame_in if frame_in is not None and self._table.seen is None else ()
+        for index, frame in enumerate(frames):
+            # Some decoders drop a bad frame in silence, which would renumber all that follow.
+            known = frame.pts is not None and frame.pts < len(listed)
+            if known and frame.key_frame and index < listed[frame.pts]:
+                raise BadVideoError(f"some frames before frame {listed[frame.pts]} do not decode")
+            yield index, frame
 
     def _sparingly(
         self, packets: Iterator[Any], codec: Any, key: Integers | None, first: int
@@ -127,48 +155,19 @@ class Decoder:
             previous = index
             yield index, frame
 
-    def _pixels(self, frame: Any) -> Array:
-        if self._mirrored is None:
-            self._mirrored = _is_mirrored(frame)
-        turns = round(frame.rotation / 90) % 4
-        height, width = self._size[:: -1 if turns % 2 else 1] if self._size else self._table.size
-        rgb = _thread.reformatter.reformat(
-            frame,
-            width,
-            height,
-            "rgb24",
-            # Without scaling this only affects chroma, where it matches the ffmpeg command.
-            interpolation="BILINEAR" if self._size else "BICUBIC",
-            src_color_range=frame.color_range,
-            threads=1,
-        )
-        pixels: Array = rgb.to_ndarray()[::-1] if self._mirrored else rgb.to_ndarray()
-        return np.rot90(pixels, turns) if turns else pixels
 
-
-def _is_mirrored(frame: Any) -> bool:
-    """If so, the frame's `rotation` is what is left after swapping top and bottom."""
-    # `frame.side_data` would tie the frame into a cycle, and so keep its pixels.
-    matrix = SideDataContainer(frame).get("DISPLAYMATRIX")  # type: ignore[call-arg]
-    if matrix is None:
-        return False
-    a, b, _, c, d = np.frombuffer(bytes(matrix), np.int32)[:5].tolist()
-    return bool(a * d < b * c)
-
-
-def _from_key(container: Any, stream: Any, key: Integers | None) -> Iterator[Any]:
+def _after_seeking(container: Any, stream: Any, key: Integers) -> Iterator[Any]:
     """Packets from a key frame on; none if seeking does not reach it."""
-    if key is None:
-        return packets_of(container, stream)
-    _, _, place, time = key.tolist()
+    _, _, place, time, size = key.tolist()
     # A container may seek by decoding time, and so land after a key frame's showing time.
-    for target in (time, time - 1 - int(1 / stream.time_base)):
+    for target in (time, time - 1 - int(1 / stream.time_base)) if place else ():
         try:
             container.seek(target, stream=stream)
-        except (av.FFmpegError, OverflowError):
-            break
-        packets = dropwhile(lambda packet: (packet.pos or 0) < place, packets_of(container, stream))
-        packet = next(packets, None)
-        if packet is not None and packet.pos == place:
-            return chain([packet], packets)
+            for packet in (packets := packets_of(container, stream)):
+                if (packet.pos, packet.size) == (place, size):  # several may share a place
+                    return chain([packet], packets)
+                if (packet.pos or 0) > place:
+                    break
+        except (av.FFmpegError, BadVideoError, OverflowError):
+            break  # the next route meets the same trouble, unless it came from the file's index
     return iter(())

@@ -10,7 +10,7 @@ from contextlib import AbstractContextManager, closing, contextmanager
 import av
 import numpy as np
 
-from tfbridge.errors import CorruptDataError, RowError, SchemaError
+from tfbridge.errors import CorruptDataError, RowError, SchemaError, UnsupportedError
 from tfbridge.features import Image, Int, Raw
 from tfbridge.order.random import record_words
 from tfbridge.order.refs import Integers, Refs
@@ -19,8 +19,8 @@ from tfbridge.runtime.memory import Array, Memory
 from tfbridge.sources.labelled import Labels
 from tfbridge.sources.stored import StoredSource
 from tfbridge.sources.video.clips import Sampling
-from tfbridge.sources.video.container import BadVideoError
 from tfbridge.sources.video.decoder import Decoder
+from tfbridge.sources.video.faults import EXPORT, BadVideoError, UnsupportedVideoError
 from tfbridge.sources.video.relay import Relay
 from tfbridge.sources.video.table import FrameTable, frame_table
 from tfbridge.storage.files import DataFile, StorageOptions, Versions
@@ -103,6 +103,8 @@ class VideoSource(StoredSource):
                     raise RowError(
                         SchemaError, rows[0], f'{problem}; short="loop" fills it', "video"
                     )
+                if excess := sampling.excess(self._size or table.size):
+                    raise RowError(SchemaError, rows[0], excess, "video")
                 for row in rows:
                     indices[row] = sampling.indices(len(table), int(refs.record[row]), draws[row])
                 seconds[rows] = table.seconds(indices[rows])
@@ -168,6 +170,11 @@ class VideoSource(StoredSource):
 def _blaming(row: int) -> Iterator[None]:
     try:
         yield
+    except (UnsupportedVideoError, av.PatchWelcomeError, av.error.NotImplementedError) as error:
+        lack = f"its codec uses a feature that FFmpeg lacks; {EXPORT}"
+        reason: object = lack if isinstance(error, av.FFmpegError) else error
+        problem = f'the video is not supported: {reason}, or pass on_error="skip"'
+        raise RowError(UnsupportedError, row, problem, "video") from None
     except (BadVideoError, av.FFmpegError) as error:
         # FFmpeg also uses EPERM and EINVAL for bad data.
         if getattr(error, "errno", None) in _SYSTEM_ERRORS:
