@@ -509,3 +509,13 @@ def test_metadata_is_utf8_with_or_without_a_mark(tmp_path, name):
     (tmp_path / name).write_text(text, "utf-16")
     with pytest.raises(tb.UnsupportedError, match=f"{name}: this is not UTF-8"):
         tb.TFDSDataset(tmp_path)
+
+
+@pytest.mark.parametrize("text", ["", "dog\n", "name\ncat\ndog\n"])
+def test_class_names_must_number_the_classes(tmp_path, text):
+    write_records(tmp_path, {"id": {"classLabel": {"numClasses": "2"}}}, {"id": 1})
+    (tmp_path / "id.labels.txt").write_text(text)
+    with pytest.raises(tb.CorruptDataError, match=r"id\.labels\.txt.*names for 2 classes.*delete"):
+        tb.TFDSDataset(tmp_path)
+    (tmp_path / "id.labels.txt").unlink()
+    assert flat(tb.TFDSDataset(tmp_path)) == [1]

@@ -18,9 +18,11 @@ from tfbridge.cli.guessing import guessed_schema
 from tfbridge.errors import extra, redacted
 from tfbridge.features import cell_of, split_schema
 from tfbridge.runtime.columns import leaves
+from tfbridge.sources.example.inference import widen
 from tfbridge.sources.example.survey import NOT_AN_EXAMPLE, Survey
 from tfbridge.sources.tfds.folder import Folder
 from tfbridge.sources.tfds.schema import described_fields
+from tfbridge.sources.tfrecord import TFRecordSource
 from tfbridge.storage.files import DataFile
 from tfbridge.storage.framing import HEADER_BYTES, detect_compression
 from tfbridge.vision.decoding import is_wide_grey, open_image
@@ -101,6 +103,9 @@ def _tfrecord(found: formats.Found, records: int) -> Inspection:
         inspection.facts["note"] = problem or NOT_AN_EXAMPLE
         inspection.fields = _observed(inspection.dataset, records)
         return inspection
+    present = {name: seen.records - seen.without_kind for name, seen in survey.keys.items()}
+    if len(sizes) == records:
+        widen(survey, TFRecordSource(found.files, None, None, False).sample().stretches())
     schema = guessed_schema(found.files, survey.schema(), records)
     inspection.options = feature_options(schema)
     observed = {row["name"]: row for row in _observed(inspection.dataset, _VALUES_SHOWN)}
@@ -111,7 +116,7 @@ def _tfrecord(found: formats.Found, records: int) -> Inspection:
                 "name": name,
                 "type": ("steps of " if seen.sequence else "") + type(cell).__name__,
                 "length": _span(seen.counts),
-                "absent": survey.records - seen.records + seen.without_kind,
+                "absent": len(sizes) - present.get(name, 0),
                 "values": observed[name]["values"],
             }
         )
@@ -157,20 +162,23 @@ def _hdf5(found: formats.Found) -> Inspection:
 
 
 def _media(found: formats.Found) -> Inspection:
-    inspection = Inspection(
-        found, "VideoDataset" if found.format == formats.VIDEO else "ImageDataset"
-    )
-    inspection.options = formats.class_options(found)
+    kind = "VideoDataset" if found.format == formats.VIDEO else "ImageDataset"
+    inspection = Inspection(found, kind, media_options(found))
+    if classes := getattr(inspection.dataset, "classes", None):
+        inspection.facts["classes"] = f"{len(classes)}: {reprlib.repr(classes)}"
+    return inspection
+
+
+def media_options(found: formats.Found) -> dict[str, Any]:
+    options = formats.class_options(found)
     if found.format == formats.IMAGES:
         spread = found.files[:: len(found.files) // _MEDIA_SAMPLED + 1]
         wide = [*map(_is_wide_grey, {*found.files[:_MEDIA_SAMPLED], *spread})]
         if all(wide):
-            inspection.options["channels"] = 1
+            options["channels"] = 1
         if any(wide):
-            inspection.options["dtype"] = "uint16"
-    if classes := getattr(inspection.dataset, "classes", None):
-        inspection.facts["classes"] = f"{len(classes)}: {reprlib.repr(classes)}"
-    return inspection
+            options["dtype"] = "uint16"
+    return options
 
 
 def _is_wide_grey(name: str) -> bool:

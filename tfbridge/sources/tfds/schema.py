@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
+from tfbridge.errors import CorruptDataError
 from tfbridge.features import Shape
 from tfbridge.sources.example.survey import near_keys
 from tfbridge.sources.tfds.folder import Folder
@@ -48,6 +49,7 @@ class Field:
     encoding: str = "none"
     optional: bool = False
     labelled: bool = False
+    classes: int = 0  # where the metadata says how many
     guessed: bool = False  # whether an image's dtype is only assumed
 
     @property
@@ -72,8 +74,19 @@ def described_fields(folder: Folder) -> list[Field] | None:
 def class_names(folder: Folder, fields: list[Field]) -> dict[str, list[str]]:
     names = {}
     for field in fields:
-        if field.labelled and (text := folder.text(side_file(field.keys, ".labels.txt"))):
-            names[field.path] = [line.strip() for line in text.split("\n") if line.strip()]
+        file = side_file(field.keys, ".labels.txt")
+        if not field.labelled or (text := folder.text(file)) is None:
+            continue
+        found = [line.strip() for line in text.split("\n") if line.strip()]
+        if field.classes > 0 and len(found) != field.classes:
+            raise CorruptDataError.at(
+                folder.shown(file),
+                f"it has {len(found):,} names for {field.classes:,} classes; restore it, or "
+                "delete it to read without names",
+                field=field.path,
+            )
+        if found:
+            names[field.path] = found
     return names
 
 
@@ -152,7 +165,8 @@ def _leaf(name: str, settings: Any, at: Field) -> Field:
         # TFDS does not record whether a Text is optional, and only one that is can be absent.
         return replace(at, kind="text", optional=True)
     if name == "ClassLabel":
-        return replace(at, kind="label", dtype="int64", labelled=True)
+        classes = int(settings.get("numClasses") or settings.get("num_classes") or 0)
+        return replace(at, kind="label", dtype="int64", labelled=True, classes=classes)
     if name == "BBoxFeature":
         return replace(at, dtype=dtype or "float32", shape=shape or (4,))
     if name == "Video":
