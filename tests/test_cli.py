@@ -1,6 +1,7 @@
 import gzip
 import json
 import os
+import subprocess
 import sys
 from pathlib import Path
 
@@ -79,6 +80,32 @@ def test_help_does_not_import_torch():
     shown = run_python(script, "--help")
     assert "verify" in shown
     assert shown.endswith("False\n")
+
+
+def test_the_package_runs_as_the_command(tmp_path):
+    (tmp_path / "data.tfrecord").write_bytes(WHOLE)
+    command = [sys.executable, "-m", "tfbridge", "index", tmp_path, "--json"]
+    assert json.loads(subprocess.run(command, capture_output=True).stdout)["records"] == 8
+
+
+def test_inspect_declares_what_changes_after_the_records_that_it_shows(tmp_path, report):
+    with tb.TFRecordWriter(tmp_path / "data.tfrecord") as writer:
+        for number in range(30):
+            writer.write({"tip": [1.5] * (number != 20)} | ({"late": 7} if number == 25 else {}))
+    found = report("inspect", tmp_path, "--records", 10)
+    assert [(row["length"], row["absent"]) for row in found["fields"]] == [("1", 10), ("0 to 1", 0)]
+    assert [len(item["tip"]) for item in pasted(found["declaration"])] == [1] * 20 + [0] + [1] * 9
+
+
+def test_commands_keep_all_of_a_depth_map(tmp_path, report, tf):
+    depth = np.arange(300, 312, dtype=np.uint16).reshape(3, 4)
+    (tmp_path / "maps").mkdir()
+    PIL.Image.fromarray(depth).save(tmp_path / "maps" / "a.png")
+    converted = report("convert", tmp_path / "maps", "--to", stored := tmp_path / "maps.tfrecord")
+    (item,) = pasted(converted["declaration"])
+    assert item["image"][..., 0].tolist() == depth.tolist()
+    assert report("parity", stored)["agree"]
+    assert report("bench", stored, "--seconds", 0.01)
 
 
 def test_inspect_tells_images_tensors_and_text_apart(tmp_path, report):

@@ -169,7 +169,7 @@ def test_the_same_declarations_read_what_was_written(path):
     pixels, points = torch.arange(6).reshape(2, 3), torch.eye(2)
     with tb.TFRecordWriter(path, features=features) as writer:
         writer.write({"label": 3, "name": "é", "pixels": pixels, "points": points})
-    (example,) = tb.TFRecordDataset(writer.files, features)
+    (example,) = tb.TFRecordDataset(writer.files, features, absent=["weight"])
     assert (example["label"], example["weight"], example["name"]) == (3, 2, "é")
     assert example["pixels"].tolist() == pixels.tolist()
     assert example["points"].tolist() == points.tolist()
@@ -410,7 +410,7 @@ def test_an_integer_that_no_float_holds_is_refused_among_floats(encode):
 
 def test_a_default_rounds_only_to_the_type_that_it_is_given_as(encode, path):
     encode({"y": 1})
-    (example,) = tb.TFRecordDataset(path, {"x": tb.Float(default=1e30)})
+    (example,) = tb.TFRecordDataset(path, {"x": tb.Float(default=1e30)}, absent=["x"])
     assert example["x"] == 1e30
     with pytest.raises(ValueError, match=r"default of 'x'.* into 1700000000\.0"):
         tb.TFRecordDataset(path, {"x": tb.Float(dtype="float64", default=1700000001)})

@@ -169,7 +169,11 @@ def test_an_hdf5_chunk_that_inflates_to_another_size(tmp_path, dtype, rows, stor
 def test_a_giant_hdf5_chunk_or_row(tmp_path, options):
     with h5py.File(path := tmp_path / "giant.h5", "w") as root:
         root.create_dataset("x", dtype="u1", **options)
-    refused(lambda: tb.HDF5Dataset(path), "giant.h5.*above the limit of 1,073,741,824")
+    refused(
+        lambda: tb.HDF5Dataset(path),
+        "giant.h5.*above the limit of 1,073,741,824",
+        tb.UnsupportedError,
+    )
 
 
 @pytest.mark.parametrize("user_block", [0, 512])
@@ -212,7 +216,11 @@ def enlarged(jpegs):
 def test_a_giant_image_or_image_file(tmp_path):
     jpeg = encoded(moving(1)[0], "JPEG")
     (tmp_path / "wide.jpg").write_bytes(enlarged(jpeg))
-    refused(lambda: tb.ImageDataset(tmp_path), "wide.jpg.*limit is 80,000,000 pixels")
+    refused(
+        lambda: tb.ImageDataset(tmp_path),
+        "wide.jpg.*limit is 80,000,000 pixels",
+        tb.UnsupportedError,
+    )
     path = sparse(tmp_path / "long.jpg", jpeg, GIB + 1)
     refused(lambda: tb.ImageDataset(path), "long.jpg.*above the limit of 1,073,741,824 bytes")
 

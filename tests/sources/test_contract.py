@@ -52,8 +52,8 @@ def values(batches):
 def test_forked_workers_after_use_in_the_parent(data):
     in_progress = iter(data.repeat().batch(2))
     next(in_progress)
-    expected = values(data.batch(2))
-    assert values(loader(data.batch(2), 4, multiprocessing_context="fork")) == expected
+    alone, in_workers = data.batch(2), data.batch(2)  # both start at epoch 0
+    assert values(alone) == values(loader(in_workers, 4, multiprocessing_context="fork"))
 
 
 def test_spawned_workers_after_use_in_the_parent(tmp_path_factory):

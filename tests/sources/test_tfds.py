@@ -428,7 +428,7 @@ def test_an_absent_text_is_what_the_builder_gives(tfds, tmp_path):
     assert {int(one["id"]): one["note"] for one in tb.TFDSDataset(folder)} == {0: "a", 1: filled}
 
 
-@pytest.mark.parametrize("record", [{"other": 1}, {"id": 1.5}, {"id": [1, 2]}])
+@pytest.mark.parametrize("record", [{"other": 1}, {"id": 1.5}, {"id": [1, 2]}, {"id": 300}])
 def test_a_mismatch_suggests_no_argument_that_is_lacking(tmp_path, record):
     write_records(tmp_path, {"id": {"tensor": {"dtype": "uint8"}}}, record)
     with pytest.raises(tb.SchemaError, match=r"record 0.*field 'id'") as caught:

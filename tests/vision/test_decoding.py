@@ -172,7 +172,7 @@ def test_a_huge_image_is_refused_from_its_header(tmp_path):
         (webp := encoded(RGB, "WEBP"))[:26] + struct.pack("<HH", 16_000, 16_000) + webp[30:],
     ]
     for data in huge:
-        with pytest.raises(tb.CorruptDataError, match="limit is 80,000,000 pixels"):
+        with pytest.raises(tb.UnsupportedError, match="limit is 80,000,000 pixels"):
             decode(tmp_path, data)
 
 

@@ -10,9 +10,10 @@ from typing import Any
 import tfbridge as tb
 from tfbridge.cli import formats
 from tfbridge.cli.indexing import record_count
-from tfbridge.cli.inspecting import declaration, inspect
+from tfbridge.cli.inspecting import declaration, inspect, media_options
 from tfbridge.cli.output import progress
 from tfbridge.encoding import encode_example, require_storable
+from tfbridge.errors import redacted
 from tfbridge.order.deal import even_part
 from tfbridge.sources.example.survey import INFERENCE_RECORDS
 from tfbridge.storage.file_set import FileSet
@@ -44,7 +45,10 @@ def convert(
             shard.finish()
         # This also ends the bar, and meets any error after the last record.
         if next(examples, None) is not None or copied != total:
-            raise tb.Error("the files changed after their records were counted; convert them again")
+            raise tb.Error.at(
+                ", ".join(map(redacted, patterns)),
+                "the files changed after their records were counted; convert them again",
+            )
     return {
         "records": total,
         "shards": len(names),
@@ -74,7 +78,8 @@ def _conversion(patterns: list[str], keys: list[str] | None) -> Conversion:
     if found.format != formats.IMAGES:
         raise tb.Error(f"convert reads HDF5, images and TFRecords, not {found.format}")
     # Each image is decoded, so that a bad one is found now, and stored as its file's own bytes.
-    images = tb.ImageDataset(found.argument, **formats.class_options(found))
+    options = media_options(found)
+    images = tb.ImageDataset(found.argument, **options)
     files, labelled = images.files, "label" in images.features
 
     def as_record(example: dict[str, Any]) -> bytes:
@@ -85,6 +90,7 @@ def _conversion(patterns: list[str], keys: list[str] | None) -> Conversion:
         label = {"label": example["label"]} if labelled else {}
         return encode_example(record | label, None, features)
 
-    features: dict[str, Any] = {"image": tb.Image(3), "name": tb.Text()}
+    image = tb.Image(options.get("channels", 3), dtype=options.get("dtype"))
+    features: dict[str, Any] = {"image": image, "name": tb.Text()}
     features |= {"label": tb.Int()} if labelled else {}
     return images, as_record, {"features": features}

@@ -38,6 +38,8 @@ def _format_of(name: str) -> str | None:
     if framing.declared_length(head) is not None:
         return TFRECORD
     kind = seems_to_be(head) or ""
+    if "image" in kind and is_video_file(name):  # Motion JPEG starts as one
+        return VIDEO
     for word, format in _BY_DESCRIPTION.items():
         if word in kind:
             return format

@@ -9,7 +9,8 @@ from typing import Any
 import tfbridge as tb
 from tfbridge import native
 from tfbridge.features import TENSOR_CODES, Feature, FeatureList, cell_of
-from tfbridge.vision.decoding import check_pixels, is_wide_grey, open_image
+from tfbridge.vision.decoding import is_wide_grey, open_image
+from tfbridge.vision.raster import check_pixels
 
 _DTYPES = {code: dtype for dtype, code in TENSOR_CODES.items()}
 

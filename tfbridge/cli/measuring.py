@@ -53,7 +53,10 @@ def bench(patterns: list[str], batch_size: int, seconds: float) -> dict[str, Any
     if inspection.found.format == formats.VIDEO:
         inspection.options["size"] = _BENCH_SIZE
     data = inspection.dataset
-    images = [name for name, one in data.features.items() if isinstance(cell_of(one), tb.Image)]
+    cells = {name: cell_of(one) for name, one in data.features.items()}
+    images = [
+        name for name, one in cells.items() if isinstance(one, tb.Image) and one.dtype != "uint16"
+    ]
     if images:
         data = data.transform({name: [tb.vision.Resize(_BENCH_SIZE)] for name in images})
     data = data.shuffle().repeat().batch(batch_size)

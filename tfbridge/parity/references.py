@@ -187,8 +187,10 @@ def _finished(tf: Any, feature: Any, value: Any, axes: int) -> Any:
             tf.cast(value, dtype_name(feature.dtype)) if isinstance(feature, Int | Float) else value
         )
     if isinstance(feature, Image):
-        dtype, axes = tf.uint8, axes + len(feature.shape)
-        decode = partial(tf.io.decode_image, channels=feature.channels, expand_animations=False)
+        dtype, axes = tf.as_dtype(feature.dtype or "uint8"), axes + len(feature.shape)
+        decode = partial(
+            tf.io.decode_image, channels=feature.channels, dtype=dtype, expand_animations=False
+        )
         if feature.dct == "accurate":
             decode = partial(
                 tf.io.decode_jpeg, channels=feature.channels or 0, dct_method="INTEGER_ACCURATE"

@@ -20,6 +20,12 @@ _SIGNATURES = (
     (4, b"ftyp", "an MP4 or QuickTime video"),
     (8, b"AVI ", "an AVI video"),
     (0, b"\x1a\x45\xdf\xa3", "a Matroska or WebM video"),
+    (0, b"\x00\x00\x01\xba", "an MPEG video"),
+    (0, b"\x00\x00\x01\xb3", "an MPEG video"),
+    (0, b"FLV\x01", "a Flash video"),
+    (0, b"\x30\x26\xb2\x75\x8e\x66\xcf\x11", "a Windows Media video"),
+    (0, b"\x06\x0e\x2b\x34\x02\x05\x01\x01", "an MXF video"),
+    (0, b"YUV4MPEG2", "a Y4M video"),
 )
 _CODECS = (
     (0, b"\x28\xb5\x2f\xfd", "zstd"),

@@ -15,8 +15,7 @@ from tfbridge.vision.jpeg import Jpeg
 from tfbridge.vision.png import Png
 from tfbridge.vision.program import Allocate, Clips, Integers
 from tfbridge.vision.raster import MAX_PIXELS as MAX_PIXELS
-from tfbridge.vision.raster import Pixels, Raster
-from tfbridge.vision.raster import check_pixels as check_pixels
+from tfbridge.vision.raster import Pixels, Raster, TooLargeError, check_pixels
 from tfbridge.vision.tiff import Tiff
 
 SUFFIXES = (
@@ -78,9 +77,14 @@ def undecodable(row: int, error: Exception) -> Exception:
     """Decoders raise many classes for bad bytes, and do no I/O here."""
     if isinstance(error, MemoryError | ImportError):
         return error
-    if isinstance(error, UnsupportedError):
-        advice = 'store it as PNG or as an array in HDF5 or TFRecord, or pass on_error="skip"'
-        return RowError(UnsupportedError, row, f"the image is not supported: {error}; {advice}")
+    if isinstance(error, UnsupportedError | TooLargeError):
+        advice = (
+            "scale it down or cut it into tiles"
+            if isinstance(error, TooLargeError)
+            else "store it as PNG or as an array in HDF5 or TFRecord"
+        )
+        problem = f'the image is not supported: {error}; {advice}, or pass on_error="skip"'
+        return RowError(UnsupportedError, row, problem)
     problem = f'the image cannot be decoded: {error}; replace it, or pass on_error="skip"'
     return RowError(CorruptDataError, row, problem)
 

@@ -30,9 +30,14 @@ class Raster(ABC):
         """Fill at least the first `rows` rows of `out`, in its own dtype and channels."""
 
 
+class TooLargeError(ValueError):
+    pass
+
+
 def check_pixels(height: int, width: int) -> None:
     if not 0 < height * width <= MAX_PIXELS:
-        raise ValueError(f"it is {height:,} by {width:,}, and the limit is {MAX_PIXELS:,} pixels")
+        kind = TooLargeError if height * width > 0 else ValueError
+        raise kind(f"it is {height:,} by {width:,}, and the limit is {MAX_PIXELS:,} pixels")
 
 
 def with_channels(pixels: Pixels, channels: int) -> Pixels:

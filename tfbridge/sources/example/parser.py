@@ -38,8 +38,8 @@ from tfbridge.storage.framing import MAX_RECORD_BYTES
 class _Field:
     """One declaration, as the native parser needs it."""
 
-    def __init__(self, name: str, declared: Feature) -> None:
-        self.name = name
+    def __init__(self, name: str, declared: Feature, declarable: bool) -> None:
+        self.name, self._declarable = name, declarable
         self.sequence = isinstance(declared, FeatureList)
         self.cell = cell = cell_of(declared)
         # A Raw or SerializedTensor is one bytes value, whatever its shape.
@@ -63,6 +63,10 @@ class _Field:
         allocate = memory.scratch if self.converted else memory.empty
         return allocate((rows, *self.shape), self.stored)
 
+    def misfit(self, row: int, problem: str, declaration: str) -> RowError:
+        advice = f"; declare {declaration}" if self._declarable else ""
+        return RowError(SchemaError, row, problem + advice, self.name)
+
 
 class ExampleParser:
     """`inferred` schemas also refuse new keys, which would otherwise be lost unnoticed. Errors
@@ -72,7 +76,7 @@ class ExampleParser:
         self, features: Mapping[str, Feature], *, inferred: bool = False, declarable: bool = True
     ) -> None:
         self._features, self._inferred, self._declarable = features, inferred, declarable
-        self._fields = [_Field(name, declared) for name, declared in features.items()]
+        self._fields = [_Field(name, one, declarable) for name, one in features.items()]
         self._direct = [field.name for field in self._fields if field.direct]
         self._alike: dict[tuple[tuple[int, ...], np.dtype[Any]], list[str]] = {}
         for field in self._fields:
@@ -163,7 +167,7 @@ def _items(field: _Field, parsed: native.Parsed, index: int, count: int, memory:
         values: list[Any] = strings.texts() if isinstance(cell, Text) else strings.copies()
     except native.Fault as fault:
         row = fault.args[0] // math.prod(field.shape)
-        raise RowError(SchemaError, row, "the value is not UTF-8; declare it as tb.Bytes") from None
+        raise field.misfit(row, "the value is not UTF-8", "it as tb.Bytes") from None
     return arrays.nested(values, field.shape)
 
 
@@ -177,6 +181,6 @@ def _converted(field: _Field, stored: Array, memory: Memory) -> Array:
     lost = out != stored if field.cell.kind == INT_LIST else np.isinf(out) & np.isfinite(stored)
     if lost.any():
         place = tuple(np.argwhere(lost)[0])
-        problem = f"{stored[place]} does not fit {dtype_name(field.dtype)}; declare a wider dtype"
-        raise RowError(SchemaError, int(place[0]), problem, field.name)
+        problem = f"{stored[place]} does not fit {dtype_name(field.dtype)}"
+        raise field.misfit(int(place[0]), problem, "a wider dtype")
     return out
