@@ -13,7 +13,7 @@ from typing import Any, Self
 import torch.distributed as dist
 from torch.utils.data import get_worker_info
 
-from tfbridge.encoding import Declaration, encode_example, require_storable
+from tfbridge.encoding.example import Declaration, encode_example, require_storable
 from tfbridge.errors import Error
 from tfbridge.runtime.peers import peers_of
 from tfbridge.runtime.placement import process_rank

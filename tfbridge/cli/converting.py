@@ -12,7 +12,7 @@ from tfbridge.cli import formats
 from tfbridge.cli.indexing import record_count
 from tfbridge.cli.inspecting import declaration, inspect, media_options
 from tfbridge.cli.output import progress
-from tfbridge.encoding import encode_example, require_storable
+from tfbridge.encoding.example import encode_example, require_storable
 from tfbridge.errors import redacted
 from tfbridge.order.deal import even_part
 from tfbridge.sources.example.survey import INFERENCE_RECORDS

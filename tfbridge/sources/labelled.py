@@ -10,7 +10,7 @@ from typing import Any, Self, TypeAlias
 import numpy as np
 
 from tfbridge.dataset import Dataset
-from tfbridge.encoding import fits_float32
+from tfbridge.encoding.values import fits_float32
 from tfbridge.errors import redacted
 from tfbridge.features import Feature, Float, Int
 from tfbridge.order.refs import Refs

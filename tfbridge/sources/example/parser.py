@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from tfbridge import native
-from tfbridge.encoding import encode_default
+from tfbridge.encoding.example import encode_default
 from tfbridge.errors import RowError, SchemaError
 from tfbridge.features import (
     BYTES_LIST,
