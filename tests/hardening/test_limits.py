@@ -222,7 +222,11 @@ def test_a_giant_image_or_image_file(tmp_path):
         tb.UnsupportedError,
     )
     path = sparse(tmp_path / "long.jpg", jpeg, GIB + 1)
-    refused(lambda: tb.ImageDataset(path), "long.jpg.*above the limit of 1,073,741,824 bytes")
+    refused(
+        lambda: tb.ImageDataset(path),
+        "long.jpg.*above the limit of 1,073,741,824 bytes",
+        tb.UnsupportedError,
+    )
 
 
 @pytest.mark.parametrize("intact", [0, 0.5])
