@@ -86,6 +86,12 @@ class SchemaError(Error):
     """A record is intact, but does not hold what was declared."""
 
 
+class ArgumentError(SchemaError):
+    """An argument, or the lack of one, does not fit the data. Skipping would lose sound records."""
+
+    skippable = False
+
+
 class UnsupportedError(Error):
     """A file, or a part of one, is intact, but uses a codec or feature that cannot be read."""
 

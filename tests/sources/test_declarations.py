@@ -58,8 +58,15 @@ def test_a_feature_list_that_no_record_has_is_refused(tmp_path):
 def test_in_large_data_it_is_refused_before_a_pass_ends(tmp_path, large, workers):
     files = [write_payloads(tmp_path / name, [USUAL] * 200) for name in "abcd"]
     data = tb.TFRecordDataset(files, {"tokens": tb.Int((None,))})
-    assert len(drain(data.take(10))) == 10
-    for chain in (data.batch(10), data.repeat().batch(10)):
+    assert next(iter(data))["tokens"].tolist() == []
+    for make in (
+        lambda data: data,
+        lambda data: data.repeat(),
+        lambda data: data.take(20),
+        lambda data: data.skip(780),
+        lambda data: data.filter(bool).take(20),
+    ):
+        chain = make(tb.TFRecordDataset(files, data.features)).batch(10)
         with pytest.raises(tb.SchemaError, match="no record has this feature"):
             drain(islice(tb.Loader(chain, num_workers=workers), 80))
 
@@ -78,7 +85,26 @@ def test_a_feature_that_one_record_has_is_read(tmp_path, large, kind, place):
     assert len(drain(data)) == 2 * len(drain(data.shard(rank=0, world_size=2))) == 80
 
 
-def test_absent_names_only_declared_features(tmp_path):
+def test_every_rank_refuses_what_is_surely_absent(tmp_path):
+    data = tb.TFRecordDataset(write_payloads(tmp_path / "a", [USUAL] * 4), {"x": tb.Int(default=0)})
+    with pytest.raises(tb.SchemaError, match="no record has this feature"):
+        next(iter(data.shard(rank=1, world_size=2)))
+
+
+def test_the_search_for_a_rare_feature_is_made_once(tmp_path, large, caplog):
+    rows = [[USUAL] * 40, [USUAL], [example(rare=ints(7))], [USUAL]]
+    files = [write_payloads(tmp_path / str(n), payloads) for n, payloads in enumerate(rows)]
+    for _ in range(2):
+        data = tb.TFRecordDataset(files, {"rare": tb.Int(default=0)})
+        assert flat(data.take(2), "rare") == [0, 0]
+    assert caplog.text.count("being searched; absent=['rare']") == 1
+
+
+def test_absent_names_only_declared_features_with_a_value_to_give(tmp_path):
+    with pytest.raises(ValueError, match=r"'other', but .* declare it with default="):
+        tb.TFRecordDataset(
+            write_payloads(tmp_path / "a", [USUAL]), {"other": tb.Int()}, absent="other"
+        )
     with pytest.raises(ValueError, match="'other', which is not a declared"):
         tb.TFRecordDataset(
             write_payloads(tmp_path / "a", [USUAL]), {"label": tb.Int()}, absent="other"

@@ -96,3 +96,10 @@ def test_a_key_of_two_types_is_refused(tmp_path):
     path = write_payloads(tmp_path / "data", [example(x=ints(1)), example(x=floats(1))])
     with pytest.raises(tb.SchemaError, match=r"record 1: .*'x' holds values of several types"):
         tb.TFRecordDataset(path)
+
+
+def test_keys_that_appear_one_by_one_do_not_use_up_the_survey(tmp_path):
+    usual = b"".join(example(**{f"f{n}": floats(1)}) for n in range(50))
+    tags = [usual + example(**{f"tag{n}": ints(1)}) for n in range(75)]
+    path = write_payloads(tmp_path / "data", [tag for tag in tags for _ in range(400)])
+    assert len(tb.TFRecordDataset(path).features) == 125

@@ -138,6 +138,7 @@ def test_rows_below_the_crop_are_not_decoded():
 @pytest.mark.parametrize("ops", [[], [CenterCrop((2, 2))]], ids=["whole", "cropped"])
 def test_an_image_cut_anywhere_names_file_record_and_field(tmp_path, format, ops):
     data = encoded(photo(40, 24), format)
+    data = data[:-1] if format == "GIF" else data  # whole without its last byte, as in TensorFlow
     for length in [*range(0, len(data), 23), len(data) - 2, len(data) - 1]:
         images = image_records(tmp_path, [data, data[:length]]).transform({"image": ops})
         with pytest.raises(tb.CorruptDataError, match=r"images.tfrecord, record 1, .*'image'"):

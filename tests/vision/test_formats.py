@@ -271,6 +271,7 @@ def test_unusual_gif_and_webp_equal_tensorflows(tf):
     frames = {"save_all": True, "append_images": [PIL.Image.fromarray(255 - RGB)]}
     for data in (
         gif() + b"<!-- trailing -->",
+        gif()[:-1],
         gif(interlace=False, transparency=2, comment=b"!,;" * 200),
         gif(screen=(60, 60)),
         gif(screen=(0, 0)),
@@ -463,6 +464,15 @@ def test_transform_refuses_uint16_and_its_advice_works(tmp_path):
     floats = wide.map(lambda item: {"image": item["image"].float()})
     for data in (floats, tb.TFRecordDataset(wide.files, {"image": tb.Image(dtype="uint8")})):
         assert next(iter(data.transform(ops).batch(2)))["image"].shape == (2, 4, 4, 1)
+
+
+def test_skipping_does_not_hide_a_missing_or_unfit_dtype(tmp_path):
+    images = [encoded(DEPTH, "PNG")]
+    wide = image_records(tmp_path, images, tb.Image(dtype="uint16"), on_error="skip")
+    plain = tb.TFRecordDataset(wide.files, {"image": tb.Image()}, on_error="skip")
+    for data in (plain, wide.transform({"image": [Resize((4, 4))]})):
+        with pytest.raises(tb.SchemaError, match='dtype="uint8"'):
+            list(data)
 
 
 def test_the_guessed_declaration_keeps_wide_grey(tmp_path):

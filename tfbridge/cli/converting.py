@@ -70,7 +70,11 @@ def _conversion(patterns: list[str], keys: list[str] | None) -> Conversion:
         options = inspect(patterns, INFERENCE_RECORDS, tfds=False).options
         return tb.TFRecordDataset(found.files, parse=False), lambda one: one["record"], options
     if found.format == formats.HDF5:
-        data = tb.HDF5Dataset(found.files, keys or None)
+        try:
+            data = tb.HDF5Dataset(found.files, keys or None)
+        except tb.Error as error:
+            error.args = (str(error).replace("with keys=", "with --key"),)
+            raise
         stored = dict(data.features)
         for name, feature in stored.items():
             require_storable(name, feature)

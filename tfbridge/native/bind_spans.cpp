@@ -100,6 +100,12 @@ void bind_spans(nb::module_& module) {
              }
              return spans;
            })
+      .def("starting_at",
+           [](Spans spans, size_t first) {
+             expect(first <= spans.items.size(), "there are fewer strings");
+             spans.items.erase(spans.items.begin(), spans.items.begin() + first);
+             return spans;
+           })
       .def("copies", copies)
       .def("texts", texts)
       .def("join_into", join_into, "out"_a);

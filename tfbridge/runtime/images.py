@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from tfbridge import native
-from tfbridge.errors import RowError, SchemaError
+from tfbridge.errors import ArgumentError, RowError, SchemaError
 from tfbridge.runtime.columns import Column, Deferred, Grouped, Rows, Scattered, Unequal, resolved
 from tfbridge.runtime.memory import Array, Memory
 from tfbridge.vision.decoding import encoded_clips, uint16_pixels
@@ -32,7 +32,7 @@ class Encoded(Deferred):
                 'transform does not take uint16 images: use dtype="uint8" to keep their high '
                 "byte, or make them float32 in a map before it"
             )
-            raise RowError(SchemaError, 0, problem)
+            raise RowError(ArgumentError, 0, problem)
         return encoded_clips(self.images, self.channels, self.accurate_dct, self.dtype)
 
     def resolve(self, memory: Memory) -> Column:

@@ -68,6 +68,7 @@ class Running(Iterator[Item]):
     ) -> None:
         self._monitor = Monitor(plan, first=reader.index == 0, report_to=report_to)
         self.takes = self._monitor.takes
+        self._unchecked = [*plan.sources] if reader.index == 0 else []
         if get_worker_info():
             prepare_worker()
             memory = memory or SharedMemory()
@@ -78,8 +79,11 @@ class Running(Iterator[Item]):
     def __next__(self) -> Item:
         try:
             item = next(self._items)
-        except BaseException:
+        except BaseException as error:
+            unchecked = self._unchecked
             self.close()
+            for source in unchecked if isinstance(error, StopIteration) else ():
+                source.after_pass()
             raise
         self._monitor.end_progress()
         return item
@@ -96,4 +100,4 @@ class Running(Iterator[Item]):
 
     def close(self) -> None:
         self._shut_down()
-        self._items, self._fill = iter(()), lambda: 0.0
+        self._items, self._fill, self._unchecked = iter(()), lambda: 0.0, []

@@ -45,6 +45,9 @@ class Source(ABC):
     def close(self) -> None:  # noqa: B027
         """Release what `open` set up."""
 
+    def after_pass(self) -> None:  # noqa: B027
+        """Raise what only the end of a pass can show. The first reader calls it on the original."""
+
     @abstractmethod
     def count(self, file: int) -> int:
         """The number of records in `files[file]`.

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from tfbridge.errors import RowError, SchemaError
+from tfbridge.errors import ArgumentError, RowError
 from tfbridge.order.random import record_words
 from tfbridge.order.refs import Refs
 from tfbridge.ragged import Ragged, is_variable, mark_variable
@@ -93,15 +93,11 @@ def _check_layout(clips: Clips) -> None:
     for row in np.flatnonzero(clips.sizes[:, CHANNELS] > 4).tolist():
         if looks_channels_first(shape := clips.sizes[row, -clips.rank :].tolist()):
             raise RowError(
-                _LayoutError,
+                ArgumentError,
                 row,
                 f"{shape} seems to have its channels first. Give transform "
                 'layout="channels_first", or layout="channels_last" if the last axis is channels',
             )
-
-
-class _LayoutError(SchemaError):
-    skippable = False
 
 
 class _Repeatable:

@@ -86,12 +86,11 @@ class TFRecordSource(StoredSource):
         self._ranges = RangeReader(self._data)
         self._offsets = native.OffsetTable(len(self.files))
         self._versions, self._shelf = Versions(), native.Shelf()
-        is_watching = self.unseen and self.unseen.names and self.reader.index == 0
-        self._watch = (
-            self.unseen.watcher(self.reader.count, self.sample())
-            if self.unseen and is_watching
-            else None
-        )
+        self._loaded_bytes = 0
+
+    def after_pass(self) -> None:
+        if self.unseen:
+            self.unseen.settle(self.sample())
 
     def close(self) -> None:
         self._ranges.close()
@@ -181,8 +180,11 @@ class TFRecordSource(StoredSource):
         except MemoryError:
             raise RowError(framing.OutOfMemoryError, 0, _NO_MEMORY) from None
         columns = self._parser.parse(payloads, memory)
-        if self._watch:
-            self._watch(columns, int(payloads.sizes().sum()) + framing.OVERHEAD_BYTES * len(refs))
+        if self.unseen and self.unseen.names:
+            self._loaded_bytes += int(payloads.sizes().sum()) + framing.OVERHEAD_BYTES * len(refs)
+            # One reader searches for all, and counts its progress as theirs.
+            by_all = self._loaded_bytes * self.reader.count if self.reader.index == 0 else 0
+            self.unseen.watch(columns, by_all, self.sample())
         return columns
 
     def sizes(self, file: int) -> Integers:

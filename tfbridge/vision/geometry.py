@@ -11,8 +11,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from tfbridge.errors import one_of, whole_number
-from tfbridge.vision.decoding import MAX_PIXELS
 from tfbridge.vision.program import AREA, METHODS, Code, Draws, FieldOp, Integers, Op, Program, real
+from tfbridge.vision.raster import MAX_PIXELS
 
 _DIRECTIONS = ("horizontal", "vertical")
 _COARSEST_GRID = 32

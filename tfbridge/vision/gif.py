@@ -45,7 +45,8 @@ class Gif(Raster):
     def _first_frame(self) -> int:
         """Where it starts. Every block is walked, to see that the file is whole."""
         data, at, first = self._data, self._past_palette(10, 13), 0
-        while (kind := data[at]) != _END:
+        # As in TensorFlow, the file may end after a whole block, without the last byte.
+        while not (first and at == len(data)) and (kind := data[at]) != _END:
             if kind == _FRAME:
                 first, at = first or at, self._past_palette(at + 9, at + 10) + 1
             elif kind == _EXTENSION:

@@ -2,25 +2,27 @@
 
 from __future__ import annotations
 
-import itertools
+import copy
+import logging
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import numpy as np
 
-from tfbridge.errors import CorruptDataError, SchemaError, UnsupportedError
+from tfbridge.errors import ArgumentError, CorruptDataError, SchemaError, UnsupportedError
 from tfbridge.features import Feature, FeatureList, Image, ListFeature, cell_of
 from tfbridge.runtime.columns import Columns, Grouped, Rows
 from tfbridge.sources.example.inference import Payloads, surveyed, widen
 from tfbridge.sources.example.sampling import Sample
 from tfbridge.sources.example.survey import Misspellings, Survey
+from tfbridge.storage import cache
 
 _FIRST_RECORDS = 32
 _NAMES_SHOWN = 8
+_SEARCHING = "no record so far has %s, so the files are being searched; absent=%s spares that"
 
 
-class AbsentError(SchemaError):
-    skippable = False
+_log = logging.getLogger("tfbridge")
 
 
 class Unseen:
@@ -35,7 +37,13 @@ class Unseen:
         sample: Sample,
     ) -> None:
         self._file, self._features = file, features
-        wanted = {name for name, one in features.items() if _is_optional(one)} - {*allowed}
+        optional = {name for name, one in features.items() if _is_optional(one)}
+        if required := sorted({*allowed} - optional):
+            raise ValueError(
+                f"absent= names {required[0]!r}, but {features[required[0]]!r} has no value to "
+                "give in its place: declare it with default=, or with a variable length"
+            )
+        wanted = optional - {*allowed}
         try:
             survey = surveyed(first(), lambda _: True, _FIRST_RECORDS if wanted else 0)
         except (CorruptDataError, UnsupportedError):
@@ -48,40 +56,54 @@ class Unseen:
         for name in sorted(self.names):
             if near := undeclared.near(name):
                 where = "no record" if self._is_certain else "no record that was looked at"
-                raise AbsentError.at(
+                raise ArgumentError.at(
                     file,
                     f"{where} has this feature; did you mean {near!r}? If the data may lack it, "
                     f"pass absent={[*allowed, name]!r}",
                     field=name,
                 )
-        self._allowed = allowed
+        self._allowed, self._is_searching = allowed, False
 
-    def watcher(self, readers: int, sample: Sample) -> Callable[[Columns, int], None]:
-        """For one reader of a pass, to call with each batch and its stored bytes.
+    def watch(self, columns: Columns, loaded_bytes: int, sample: Sample) -> None:
+        """Take in a batch. A pass may never end, so half of the data's bytes also settle it."""
+        # The set only shrinks, and in place, since several threads do this.
+        self.names -= {n for n in [*self.names] if _holds_any(columns[n], self._features[n])}
+        if self._is_certain or (2 * loaded_bytes >= self._stored_bytes and not self._is_searching):
+            self.settle(sample)
 
-        If the features are still unseen halfway through its share, it looks through all the data.
-        """
-        loaded, verdicts = [0], itertools.count()
+    def settle(self, sample: Sample) -> None:
+        """Refuse the features that are still unseen, unless a search of all the data finds them."""
+        if self.names and not self._is_certain:
+            self._is_searching = True
+            try:
+                self._search(sample)
+            finally:
+                self._is_searching = False
+        if self.names:
+            raise self._refusal()
 
-        def watch(columns: Columns, size: int) -> None:
-            self.names = {
-                name for name in self.names if not _holds_any(columns[name], self._features[name])
-            }
-            loaded[0] += size
-            is_due = self._is_certain or 2 * readers * loaded[0] >= self._stored_bytes
-            if self.names and is_due and not (self._is_certain or next(verdicts)):
-                widen(self._survey, sample.everything(), self.names, most_read=2**63)
-                self.names, self._is_certain = self.names - self._survey.keys.keys(), True
-            if self.names and self._is_certain:
-                raise self._refusal()
-
-        return watch
+    def _search(self, sample: Sample) -> None:
+        """What each file holds is cached, since a worker forgets it after its pass."""
+        names, is_announced = sorted(self.names), False
+        for file, stretches in sample.whole_files():
+            entry = cache.Entry(f"tfrecord holds {names}", file.location, tuple(file.stamp()))
+            if (holds := entry.load()) is None:
+                if not is_announced:
+                    _log.warning(_SEARCHING, names, [*self._allowed, *names])
+                survey, is_announced = copy.deepcopy(self._survey), True
+                widen(survey, stretches, names, most_read=2**63)
+                holds = entry.save(np.array([name in survey.keys for name in names], np.int64))
+            names = [name for name, held in zip(names, holds, strict=True) if not held]
+            if not (names and self.names):
+                break
+        self.names &= {*names}
+        self._is_certain = True
 
     def _refusal(self) -> SchemaError:
         names, stored = sorted(self.names), sorted(self._survey.keys)
         absent = [*self._allowed, *names]
         more = f" and {len(stored) - _NAMES_SHOWN} more" if len(stored) > _NAMES_SHOWN else ""
-        return AbsentError.at(
+        return ArgumentError.at(
             self._file,
             f"no record has this feature; the stored ones are {stored[:_NAMES_SHOWN]}{more}. "
             f"Correct its name or, if the data may lack it, pass absent={absent!r}",

@@ -17,6 +17,7 @@ from tfbridge.sources.example.survey import INFERENCE_RECORDS, NOT_AN_EXAMPLE, S
 Payloads: TypeAlias = Generator[tuple[str, int, bytes], None, None]  # with their file and record
 
 _MOST_KEYS_READ = 1_000_000  # in Python, of records that hold something new
+_KEYS_FOR_ONE_DECLARED = 8  # that can be read in Python while a parser takes it in
 _NO_SCHEMA = "no schema can be inferred"
 
 
@@ -59,12 +60,17 @@ def widen(
         while wanted is None or not all(name in survey.keys for name in wanted):
             if (payloads := next(stretches, None)) is None:
                 return True
-            parser = parser or ExampleParser(survey.schema(), inferred=True)
-            if (first := parser.first_misfit(payloads)) is not None:
-                parser = None
-                for row in range(first, len(payloads)):
-                    survey.add(payloads[row])
-                read += (len(payloads) - first) * max(survey.keys_in_last, 1)
-                if read > most_read:
+            rest = payloads
+            while len(rest):
+                parser = parser or ExampleParser(survey.schema(), inferred=True)
+                if (first := parser.first_misfit(rest)) is None:
                     break
+                # Read on here for as long as it will take to make the parser again.
+                row, due, parser = first, read + _KEYS_FOR_ONE_DECLARED * len(survey.keys), None
+                while row < len(rest) and read <= due:
+                    survey.add(rest[row])
+                    row, read = row + 1, read + max(survey.keys_in_last, 1)
+                if read > most_read:
+                    return False
+                rest = rest.starting_at(row)
     return False

@@ -56,10 +56,9 @@ class Sample:
                     is_whole &= ended and not start
         self.is_whole = is_whole
 
-    def everything(self) -> Generator[native.Spans, None, None]:
-        for file, compression in self._spaced(self._count):
-            with file.open() as stream:
-                yield from _stretch(file, stream, file.stamp().size, compression, 0, 2**63)
+    def whole_files(self) -> Iterator[tuple[DataFile, Generator[native.Spans, None, None]]]:
+        """Every file, with stretches that read nothing until they are asked for."""
+        return ((file, _whole(file, kind)) for file, kind in self._spaced(self._count))
 
     def _spaced(self, most: int) -> Iterator[tuple[DataFile, str | None]]:
         for number in _spaced(self._count, most):
@@ -72,6 +71,11 @@ def _spaced(count: int, most: int) -> list[int]:
     return (
         [*range(count)] if count <= most else [(count - 1) * n // (most - 1) for n in range(most)]
     )
+
+
+def _whole(file: DataFile, compression: str | None) -> Generator[native.Spans, None, None]:
+    with file.open() as stream:
+        yield from _stretch(file, stream, file.stamp().size, compression, 0, 2**63)
 
 
 def _stretch(
