@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from tfbridge import native
-from tfbridge.errors import CorruptDataError, RowError, SchemaError, UnsupportedError
+from tfbridge.errors import ArgumentError, CorruptDataError, RowError, UnsupportedError
 from tfbridge.vision.bitmap import Avif, Bmp, Ppm, WebP
 from tfbridge.vision.gif import Gif
 from tfbridge.vision.jpeg import Jpeg
@@ -113,7 +113,7 @@ def encoded_clips(
                 'the image is grey of over 8 bits: give tb.Image or ImageDataset dtype="uint16" '
                 'to keep its values, or dtype="uint8" to keep their high byte as TensorFlow does'
             )
-            raise RowError(SchemaError, row, problem)
+            raise RowError(ArgumentError, row, problem)
         images.append(image)
         sizes[row] = 1, image.height, image.width, channels or image.channels
 
