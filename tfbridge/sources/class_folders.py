@@ -7,16 +7,16 @@ import os
 import re
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 
 from tfbridge.errors import redacted
-from tfbridge.sources.media_files import MediaKind
+from tfbridge.sources.media_files import CLUTTER, SYSTEM_FOLDERS, MediaKind
 from tfbridge.sources.splits import other_splits, require_same_numbers
+from tfbridge.storage.files import StorageOptions
 from tfbridge.storage.patterns import children, local_path
 from tfbridge.storage.remote import is_remote
 from tfbridge.storage.shard_sets import Listing
 
-_SYSTEM_FOLDERS = ("__MACOSX", "__pycache__", "@eaDir", "lost+found", "$RECYCLE.BIN")
-_CLUTTER = re.compile(r"thumbs\.db|desktop\.ini|readme(\..*)?", re.IGNORECASE)
 _DEEPEST = 8  # links may form a loop
 
 
@@ -33,19 +33,23 @@ def folder_names(listings: Sequence[Listing]) -> list[str]:
     return found
 
 
-def all_classes(listings: Sequence[Listing], names: Collection[str], kind: MediaKind) -> list[str]:
-    """`names` and the empty classes beside them, sorted, unless another split disagrees."""
+def all_classes(
+    listings: Sequence[Listing], names: Collection[str], kind: MediaKind, options: StorageOptions
+) -> list[str]:
+    """`names` and the empty classes of a pattern, sorted, unless another split disagrees."""
     roots = dict.fromkeys(root for listing in listings for root in _searched(listing))
-    if not roots and (whole := _listed_whole(listings, names, kind)):
-        roots = {(whole, "*"): None}
+    # A list of files has the classes that it names, and so would the other splits' lists.
+    folders = _Folders(kind, options, count_empty=bool(roots))
     classes = set(names)
     for root, glob in roots:
-        classes |= _classes_in(root, glob, names, kind, related_only=False)
+        classes |= folders.classes_in(root, glob, names, related_only=False)
+    if not roots and (whole := folders.listed_whole(listings, names)):
+        roots = {(whole, "*"): None}
     ordered = sorted(classes)
     for root, glob in roots:
         others = {
-            other: _classes_in(other + "/", glob, classes, kind, related_only=True)
-            for other in other_splits(root, kind.options)
+            other: folders.classes_in(other.path + "/", glob, classes, related_only=True)
+            for other in other_splits(root, options)
         }
         require_same_numbers(root.rstrip("/"), ordered, others)
     return ordered
@@ -91,52 +95,56 @@ def _searched(listing: Listing) -> Iterator[tuple[str, str]]:
             yield from ((root, glob) for root in _above_classes(listing.paths))
 
 
-def _listed_whole(
-    listings: Sequence[Listing], names: Collection[str], kind: MediaKind
-) -> str | None:
-    """The local folder of classes that a list covers. One that leaves some out chose its own."""
-    root, *more = _above_classes([path for listing in listings for path in listing.paths])
-    if more or is_remote(root) or len(names) < 2:
+@dataclass(frozen=True)
+class _Folders:
+    """Tells which folders are classes."""
+
+    kind: MediaKind
+    options: StorageOptions
+    count_empty: bool
+
+    def listed_whole(self, listings: Sequence[Listing], names: Collection[str]) -> str | None:
+        """The local folder of classes that a list covers. One that omits some chose its own."""
+        root, *more = _above_classes([path for listing in listings for path in listing.paths])
+        if more or is_remote(root) or len(names) < 2:
+            return None
+        with suppress(PermissionError):
+            rest = (name for name in self._subfolders(root, "*") if name not in names)
+            if not any(self._is_class(root + name) for name in rest):
+                return root
         return None
-    with suppress(PermissionError):
-        rest = (name for name in _subfolders(root, "*", kind) if name not in names)
-        if not any(map(kind.includes, (n for name in rest for n in _names_in(root + name, kind)))):
-            return root
-    return None
 
+    def classes_in(
+        self, root: str, glob: str, known: Collection[str], *, related_only: bool
+    ) -> set[str]:
+        with suppress(FileNotFoundError, PermissionError):
+            found = self._subfolders(root, glob)
+            if not related_only or any(name in known for name in found):
+                return {name for name in found if name in known or self._is_class(root + name)}
+        return set()
 
-def _classes_in(
-    root: str, glob: str, known: Collection[str], kind: MediaKind, *, related_only: bool
-) -> set[str]:
-    with suppress(FileNotFoundError, PermissionError):
-        found = _subfolders(root, glob, kind)
-        if not related_only or any(name in known for name in found):
-            return {name for name in found if name in known or _is_class(root + name, kind)}
-    return set()
+    def _subfolders(self, root: str, glob: str) -> list[str]:
+        found = children(root, self.options).items()
+        return fnmatch.filter(
+            [n for n, folder in found if folder and n not in SYSTEM_FOLDERS], glob
+        )
 
+    def _is_class(self, folder: str) -> bool:
+        """One with only other things than media, such as annotations, is no class."""
+        empty = True
+        try:
+            for name in self._names_in(folder):
+                if self.kind.includes(name):
+                    return True
+                empty = empty and bool(CLUTTER.fullmatch(name))
+        except PermissionError:
+            return False
+        return empty and self.count_empty
 
-def _subfolders(root: str, glob: str, kind: MediaKind) -> list[str]:
-    found = children(root, kind.options).items()
-    return fnmatch.filter([n for n, folder in found if folder and n not in _SYSTEM_FOLDERS], glob)
-
-
-def _is_class(folder: str, kind: MediaKind) -> bool:
-    """It is empty or has media. One with only other things, such as annotations, is no class."""
-    empty = True
-    try:
-        for name in _names_in(folder, kind):
-            if kind.includes(name):
-                return True
-            empty = empty and bool(_CLUTTER.fullmatch(name))
-    except PermissionError:
-        return False
-    return empty
-
-
-def _names_in(folder: str, kind: MediaKind, depth: int = _DEEPEST) -> Iterator[str]:
-    with suppress(FileNotFoundError):  # as some stores call an empty folder
-        for name, is_folder in children(folder, kind.options).items():
-            if not is_folder:
-                yield name
-            elif depth:
-                yield from _names_in(f"{folder}/{name}", kind, depth - 1)
+    def _names_in(self, folder: str, depth: int = _DEEPEST) -> Iterator[str]:
+        with suppress(FileNotFoundError):  # as some stores call an empty folder
+            for name, is_folder in children(folder, self.options).items():
+                if not is_folder:
+                    yield name
+                elif depth and name not in SYSTEM_FOLDERS:
+                    yield from self._names_in(f"{folder}/{name}", depth - 1)

@@ -13,21 +13,15 @@ from tfbridge.order.refs import Integers, Refs
 from tfbridge.runtime.columns import Columns
 from tfbridge.runtime.images import Encoded
 from tfbridge.runtime.memory import Memory
-from tfbridge.sources.labelled import (
-    LabelledDataset,
-    Labels,
-    LabelsLike,
-    labelled_files,
-    with_suffixes,
-)
+from tfbridge.sources.labelled import LabelledDataset, Labels, LabelsLike, labelled_files
+from tfbridge.sources.media_files import IMAGE_FILES
 from tfbridge.sources.stored import StoredSource
 from tfbridge.storage.files import StorageOptions
 from tfbridge.storage.patterns import Files
-from tfbridge.vision.decoding import SUFFIXES
 
 MAX_FILE_BYTES = 1 << 30
 
-is_image_file = with_suffixes(*SUFFIXES)
+is_image_file = IMAGE_FILES
 
 
 class ImageSource(StoredSource):
@@ -98,7 +92,7 @@ class ImageDataset(LabelledDataset):
     ) -> None:
         image = Image(channels, dct=dct, dtype=dtype)
         paths, self._labels = labelled_files(
-            files, storage_options, wanted=is_image_file, labels=labels, classes=classes
+            files, storage_options, wanted=IMAGE_FILES, labels=labels, classes=classes
         )
         source = ImageSource(paths, storage_options, image, self._labels)
         super().__init__(source, on_error=on_error, max_errors=max_errors, with_key=with_key)

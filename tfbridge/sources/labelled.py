@@ -18,22 +18,22 @@ from tfbridge.runtime.columns import Columns
 from tfbridge.runtime.memory import Array
 from tfbridge.sources.class_folders import all_classes, folder_names
 from tfbridge.sources.file_list import FileList
-from tfbridge.sources.media_files import MediaKind
+from tfbridge.sources.media_files import IMAGE_FILES, VIDEO_FILES, MediaKind
 from tfbridge.storage.files import StorageOptions
 from tfbridge.storage.patterns import Files
 
 LabelsLike: TypeAlias = Sequence[Any] | Array | str | None
 
 
-def with_suffixes(*suffixes: str) -> Callable[[str], bool]:
-    return lambda name: name.lower().endswith(suffixes)
+def with_suffixes(*suffixes: str) -> MediaKind:
+    return {kind.read: kind for kind in (IMAGE_FILES, VIDEO_FILES)}[frozenset(suffixes)]
 
 
 def labelled_files(
     files: Files,
     options: StorageOptions,
     *,
-    wanted: Callable[[str], bool],
+    wanted: MediaKind,
     labels: LabelsLike,
     classes: Sequence[str] | None,
 ) -> tuple[tuple[str, ...], Labels]:
@@ -43,12 +43,11 @@ def labelled_files(
     names = None if classes is None else _checked_classes(classes)
     if labels is None and names is not None:
         raise ValueError('classes= numbers the labels, and there are none: give labels="folder"')
-    kind = MediaKind(wanted, options)
-    listings = kind.listings(files)
+    listings = wanted.listings(files, options)
     paths = tuple(path for listing in listings for path in listing.paths)
     if isinstance(labels, str):
         labels = folder_names(listings)
-        names = names or all_classes(listings, set(labels), kind)
+        names = names or all_classes(listings, set(labels), wanted, options)
     return paths, Labels(labels, paths, names)
 
 
@@ -140,4 +139,7 @@ class LabelledDataset(Dataset):
                 None if classes is None else _checked_classes(classes)
             )
         build: Callable[..., Self] = cls
-        return build(listed.files, **options)
+        data = build(listed.files, **options)
+        if isinstance(options["labels"], str) and options.get("classes") is None:
+            listed.require_same_folders(data.classes or ())
+        return data

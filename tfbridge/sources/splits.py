@@ -6,6 +6,7 @@ import os
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
+from typing import NamedTuple
 
 from tfbridge.errors import Error, redacted
 from tfbridge.storage.files import StorageOptions
@@ -27,31 +28,54 @@ class SplitClassesError(Error, ValueError):
     classes: Sequence[str] = ()
 
 
-def other_splits(path: str, options: StorageOptions = None) -> Iterator[str]:
-    """Paths, which may not exist, that differ only in the split: `seg_val` for `seg_train`."""
+class OtherSplit(NamedTuple):
+    path: str  # which may not exist
+    alike: bool  # the names differ in the split alone, as `seg_val` and `seg_train` do
+
+
+def other_splits(path: str, options: StorageOptions = None) -> Iterator[OtherSplit]:
+    """The paths beside this one whose names say that they are another split of the same data."""
     parts = (path if is_remote(path) else os.path.abspath(path)).rstrip("/").split("/")
     top = 3 if is_remote(path) else 1  # a host or bucket has no siblings
     for level in reversed(range(max(len(parts) - _LEVELS, top), len(parts))):
         if not (own := _SPLIT.search(parts[level])):
             continue
-        parent, shape = "/".join(parts[:level]) + "/", _SPLIT.sub("/", parts[level]).lower()
+        parent, shape = "/".join(parts[:level]) + "/", _shape(parts[level])
         with suppress(FileNotFoundError, PermissionError):  # reading may be all that is allowed
             for name in children(parent, options):
-                other = _SPLIT.search(name)
-                if other and name != parts[level] and _SPLIT.sub("/", name).lower() == shape:
+                if name == parts[level] or not (other := _SPLIT.search(name)):
+                    continue
+                alike = _shape(name) == shape
+                if alike or (other[0].lower() != own[0].lower() and _adds_to(_shape(name), shape)):
                     below = (part.replace(own[0], other[0]) for part in parts[level + 1 :])
-                    yield parent + "/".join([name, *below])
+                    yield OtherSplit(parent + "/".join([name, *below]), alike)
+
+
+def _shape(name: str) -> str:
+    return _SPLIT.sub("/", name).lower()
+
+
+def _adds_to(*shapes: str) -> bool:
+    """Whether one name ends with its split and the other goes on: `train` and `val_blurred`."""
+    short, long = sorted(shapes, key=len)
+    start, _, suffix = short.rpartition("/")
+    return suffix[:1] in ("", ".") and long.startswith(start + "/") and long.endswith(suffix)
 
 
 def require_same_numbers(
-    path: str, classes: Sequence[str], others: Mapping[str, Collection[str]]
+    path: str, classes: Sequence[str], others: Mapping[OtherSplit, Collection[str]]
 ) -> None:
     """Pass a split whose numbers are those that all the splits together would give.
 
     One that shares no class, such as `test/unlabelled` or a few-shot split, is another task.
+    One whose name is not quite alike must have every class of this one.
     """
     own = set(classes)
-    related = {other: names for other, names in others.items() if not own.isdisjoint(names)}
+    related = {
+        other.path: names
+        for other, names in others.items()
+        if (not own.isdisjoint(names) if other.alike else own.issubset(names))
+    }
     together = sorted(own.union(*related.values()))
     for name, expected in zip(classes, together, strict=False):
         if name != expected:

@@ -1,4 +1,4 @@
-"""The suffixes of pictures, video and sound, whether or not they can be decoded."""
+"""The suffixes of pictures, video and sound: those that are read, and those that are not."""
 
 from __future__ import annotations
 
@@ -7,16 +7,26 @@ def _suffixes(names: str) -> frozenset[str]:
     return frozenset(f".{name}" for name in names.split())
 
 
+# What a folder gives.
+READ_IMAGES = _suffixes("apng avif bmp gif jfif jpe jpeg jpg pbm pgm png pnm ppm tif tiff webp")
+READ_VIDEOS = _suffixes(
+    "264 265 3g2 3gp amv asf avc avi cpk divx dnxhd dnxhr drc dv f4v flv gxf h261 h263 h264 h265 "
+    "hevc ismv ivf m1v m2t m2ts m2v m4v mjpeg mjpg mkv mov mp4 mpe mpeg mpg mts mxf nut obu ogv qt "
+    "rm rmvb roq swf ts vc2 vob webm wmv wtv y4m"
+)
+# These are read as video only when named, since they are as often a preview or a still.
+ANIMATIONS = _suffixes("apng gif")
+PROXIES = _suffixes("lrf lrv")  # a camera's small copy of a video
+_ORIGINALS = _suffixes("arw cr2 cr3 dng nef orf pef psd raf rw2 srw thm xcf")
 # What cameras and editors keep beside the finished picture or video, under the same name.
-COMPANIONS = _suffixes("arw cr2 cr3 dng nef orf pef psd raf rw2 srw xcf lrf lrv thm")
-IMAGES = (COMPANIONS - _suffixes("lrf lrv")) | _suffixes(
-    "apng avif bmp dcm dds dib dicom exr fits gif hdr heic heif hif ico j2k jfif jif jp2 jpe jpeg "
-    "jpf jpg jpx jxl mpo pam pbm pcx pfm pgm pjpeg png pnm ppm qoi svg svs tga tif tiff webp"
+COMPANIONS = _ORIGINALS | PROXIES | ANIMATIONS
+
+_UNREAD_IMAGES = _suffixes(
+    "dcm dds dib dicom exr fits hdr heic heif hif ico j2k jif jp2 jpf jpx jxl mpo pam pcx pfm "
+    "pjpeg qoi svg svs tga"
 )
-VIDEOS = _suffixes(
-    "264 265 3g2 3gp asf avi divx dv f4v flv gif h264 h265 hevc ivf lrf lrv m1v m2t m2ts m2v m4v "
-    "mjpeg mjpg mkv mov mp4 mpe mpeg mpg mts mxf nut ogv qt rm rmvb ts vob webm wmv y4m"
-)
+IMAGES = READ_IMAGES | _UNREAD_IMAGES | _ORIGINALS
+VIDEOS = READ_VIDEOS | ANIMATIONS | PROXIES | _suffixes("bik braw r3d")
 SOUNDS = _suffixes("aac ac3 aif aiff amr au flac m4a mka mp3 oga ogg opus wav wma")
 ALL = IMAGES | VIDEOS | SOUNDS
 

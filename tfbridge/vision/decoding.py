@@ -18,11 +18,6 @@ from tfbridge.vision.raster import MAX_PIXELS as MAX_PIXELS
 from tfbridge.vision.raster import Pixels, Raster, TooLargeError, check_pixels
 from tfbridge.vision.tiff import Tiff
 
-SUFFIXES = (
-    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".apng", ".gif", ".bmp", ".webp"),
-    *(".tif", ".tiff", ".ppm", ".pgm", ".pbm", ".pnm", ".avif"),
-)
-
 _READERS: list[tuple[re.Pattern[bytes], Callable[[bytes], Raster]]] = [
     (re.compile(rb"\x89PNG\r\n\x1a\n"), Png),
     (re.compile(rb"GIF8"), Gif),

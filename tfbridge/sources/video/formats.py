@@ -7,13 +7,9 @@ from __future__ import annotations
 
 import re
 
-SUFFIXES = (
-    *(".264", ".265", ".3g2", ".3gp", ".amv", ".asf", ".avc", ".avi", ".cpk", ".divx", ".dnxhd"),
-    *(".dnxhr", ".drc", ".dv", ".f4v", ".flv", ".gxf", ".h261", ".h263", ".h264", ".h265", ".hevc"),
-    *(".ismv", ".ivf", ".m1v", ".m2t", ".m2ts", ".m2v", ".m4v", ".mjpeg", ".mjpg", ".mkv", ".mov"),
-    *(".mp4", ".mpeg", ".mpg", ".mts", ".mxf", ".nut", ".obu", ".ogv", ".qt", ".rm", ".rmvb"),
-    *(".roq", ".swf", ".ts", ".vc2", ".vob", ".webm", ".wmv", ".wtv", ".y4m"),
-)
+from tfbridge.storage import media
+
+SUFFIXES = media.READ_VIDEOS
 
 _START = rb"\0{2,4}\x01"
 _SIGNATURES = {  # by FFmpeg's name for the demuxer, the more certain first
