@@ -222,7 +222,12 @@ with h5py.File(sys.argv[1], "w", libver="latest") as root:
     rows = root.create_dataset(
         "x", data=[2, 3, 4], chunks=(2,), maxshape=(None,), compression=sys.argv[2] or None
     )
+    late = root.create_dataset("y", data=[2, 3, 4], maxshape=(None,))
+    root["fixed"] = [0, 1]
     for command in sys.stdin:
+        if command == "follow\\n":
+            late.resize((len(rows),))
+            late[:] = rows[:]
         if command == "share\\n":
             root.swmr_mode = True
         if command == "append\\n":
@@ -254,17 +259,54 @@ def test_a_live_file_gives_every_reader_the_rows_that_it_had(tmp_path, compressi
         with pytest.raises(BlockingIOError, match=r"SWMR mode.*live\.h5"):
             values(files, on_error="skip")
         tell("share")
-        data, seen = tb.HDF5Dataset(files).options(threads=1, read_ahead=1), []
+        data, seen = tb.HDF5Dataset(files, "x").options(threads=1, read_ahead=1), []
         for example in data:
             seen.append(int(example["x"]))
             tell("append")
         assert seen == [0, 1, 2, 3, 4]
         assert sorted(flat(read_as(data.batch(3), 0, 1, workers=2), "x")) == seen
-        assert values(files) == list(range(10))
+        assert values(files, "x") == list(range(10))
         (tmp_path / "cut.h5").write_bytes(files[1].read_bytes()[:-4])
     assert flat(data, "x") == seen
     with pytest.raises(tb.CorruptDataError, match=r"cut\.h5"):
-        values(tmp_path / "cut.h5")
+        values(tmp_path / "cut.h5", "x")
+
+
+@pytest.mark.parametrize("on_error", ["raise", "skip"])
+def test_a_live_file_has_the_rows_of_its_shortest_dataset(tmp_path, on_error):
+    with writer(path := tmp_path / "live.h5", "") as tell:
+        tell("share")
+        early = tb.HDF5Dataset(path, ["x", "y"], on_error=on_error)
+        tell("append")
+        assert flat(early, "x") == values(path, ["x", "y"], on_error=on_error) == [2, 3, 4]
+        tell("follow")
+        assert flat(early, "y") == [2, 3, 4]
+        assert values(path, ["x", "y"]) == [2, 3, 4, 5]
+        with pytest.raises(tb.SchemaError, match="differ in length"):
+            values(path, ["x", "fixed"])
+        tell("append")
+    with pytest.raises(tb.SchemaError, match="differ in length"):
+        values(path, ["x", "y"])
+
+
+def test_a_live_file_behind_another_is_not_called_damaged(tmp_path):
+    layout = h5py.VirtualLayout((3,), "i8")
+    layout[:] = h5py.VirtualSource("live.h5", "x", (3,))
+    with h5py.File(path := tmp_path / "a.h5", "w") as root:
+        root.create_virtual_dataset("virtual", layout)
+        root["linked"] = h5py.ExternalLink("live.h5", "x")
+        root["soft"] = h5py.SoftLink("/linked")
+    with writer(tmp_path / "live.h5", "") as tell:
+        tell("share")
+        for keys in ("virtual", "linked", "soft", None):
+            with pytest.raises(tb.UnsupportedError, match=r"a\.h5, field.*live\.h5.*SWMR.*itself"):
+                tb.HDF5Dataset(path, keys)
+        assert ["SWMR" in fault["message"] for fault in verify([str(path)], None)["faults"]] == [
+            True
+        ] * 3
+        assert values(tmp_path / "live.h5", "x") == [2, 3, 4]
+    for key in ("virtual", "linked"):
+        assert values(path, {"x": key}) == [2, 3, 4]
 
 
 def test_names_that_are_not_utf8_keep_their_bytes(tmp_path):

@@ -11,10 +11,11 @@ from typing import Any, NamedTuple, NoReturn
 
 import h5py
 
-from tfbridge.errors import CorruptDataError
+from tfbridge.errors import CorruptDataError, UnsupportedError
 from tfbridge.sources.hdf5.filters import require_filters
 from tfbridge.sources.hdf5.handles import is_io_error
-from tfbridge.sources.hdf5.links import find
+from tfbridge.sources.hdf5.links import find, located
+from tfbridge.sources.hdf5.live import BEHIND_ANOTHER, is_live
 from tfbridge.storage.files import DataFile, Stamp
 
 _DEEPEST = 32
@@ -95,6 +96,9 @@ class _Search:
         if place is None:
             return None
         if (place, path) not in self._done:
+            if is_live(DataFile.named(os.path.abspath(place))):
+                problem = f"the virtual dataset needs {path!r} in {place!r}, {BEHIND_ANOTHER}"
+                raise UnsupportedError.at(self._name, problem, field=self._path)
             with _open_source(place) as root:
                 source = find(root, path)
                 if not isinstance(source, h5py.Dataset):
@@ -126,18 +130,8 @@ def _spelt(pattern: str, block: int) -> str:
 
 
 def _located(dataset: h5py.Dataset, name: str) -> str | None:
-    """The file that HDF5 takes for a virtual dataset's source, by its order of searching."""
-    relative = os.path.basename(name) if os.path.isabs(name) else name
-    own = dataset.file.filename
-    folders = [
-        *filter(None, os.environ.get("HDF5_VDS_PREFIX", "").split(":")),
-        *filter(None, [os.fsdecode(dataset.id.get_access_plist().get_virtual_prefix())]),
-        os.path.dirname(own),
-        "",
-        os.path.dirname(os.path.realpath(own)),
-    ]
-    places = [name] * os.path.isabs(name) + [os.path.join(one, relative) for one in folders]
-    return next(filter(os.path.isfile, places), None)
+    own = os.fsdecode(dataset.id.get_access_plist().get_virtual_prefix())
+    return located(dataset.file, name, [*os.environ.get("HDF5_VDS_PREFIX", "").split(":"), own])
 
 
 def _bounds(space: Any) -> tuple[tuple[int, ...], tuple[int, ...]] | None:

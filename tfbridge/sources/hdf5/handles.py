@@ -15,6 +15,7 @@ from tfbridge import forks
 from tfbridge.errors import CorruptDataError
 from tfbridge.sources.hdf5.filters import CheckedDataset
 from tfbridge.sources.hdf5.links import find
+from tfbridge.sources.hdf5.live import is_live
 from tfbridge.storage.files import DataFile
 from tfbridge.storage.signatures import HEAD_BYTES, seems_to_be
 
@@ -24,7 +25,6 @@ with contextlib.suppress(ImportError):
 MOST_OPEN = 16
 # h5py raises all of these for damage.
 H5PY_ERRORS = (OSError, RuntimeError, KeyError, ValueError, TypeError)
-_SIGNATURE, _SWMR_WRITER = b"\x89HDF\r\n\x1a\n", 0b100
 
 # A child forked while another thread is inside the library would find it locked for ever.
 _lock = threading.RLock()
@@ -36,20 +36,6 @@ forks.wait_first()
 
 def is_io_error(error: BaseException) -> bool:
     return isinstance(error, OSError) and (error.errno is not None or type(error) is not OSError)
-
-
-def is_live(file: DataFile) -> bool:
-    """Whether a local file is marked as held by a writer that allows readers (SWMR)."""
-    if file.remote:
-        return False
-    with file.open() as stream:
-        start = 0
-        while len(head := stream.read(12)) == 12:
-            if head.startswith(_SIGNATURE):
-                version, flags = head[8], head[11]
-                return version >= 3 and bool(flags & _SWMR_WRITER)
-            start = stream.seek(max(2 * start, 512))  # past a user block
-    return False
 
 
 def _opened(file: DataFile) -> h5py.File:

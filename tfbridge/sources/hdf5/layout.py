@@ -71,9 +71,8 @@ def layout_of(file: DataFile, tables: Sequence[Table], *, growing: bool = False)
         return _unpacked(numbers, stamp, len(tables))
     with nullcontext() if growing else file.unchanged(stamp), inspecting(file) as root:
         datasets = [_checked(file, root, table) for table in tables]
-        if len({len(dataset) for dataset in datasets}) > 1:
+        if not _agree_in_length(datasets, growing):
             problem = "the datasets differ in length; choose some that agree with keys="
-            problem += ", or try again when its writer has added to them all" * growing
             raise SchemaError.at(file.name, f"{problem}. {contents(root)}")
         storages = []
         for dataset, table in zip(datasets, tables, strict=True):
@@ -86,11 +85,18 @@ def layout_of(file: DataFile, tables: Sequence[Table], *, growing: bool = False)
                 raise CorruptDataError.at(file.name, "data lies outside the file", field=table.path)
             storage = replace(storage, companions=companions)
             storages.append(_in_slabs(storage, table) if file.remote else storage)
-        layout = Layout(stamp, len(datasets[0]), storages)
+        layout = Layout(stamp, min(map(len, datasets)), storages)
     # What h5py reads locally may lie in other files, which this one's stamp does not cover.
     if file.remote or all(storage.access < Access.H5PY_CHUNKS for storage in layout.storages):
         cached.save(_packed(layout))
     return layout
+
+
+def _agree_in_length(datasets: Sequence[h5py.Dataset], growing: bool) -> bool:
+    """A writer adds to one dataset at a time, so one that has room to catch up may lag."""
+    longest = max(map(len, datasets))
+    reaches = (one.maxshape[0] if growing else len(one) for one in datasets)
+    return all(reach is None or reach >= longest for reach in reaches)
 
 
 def _end_of(dataset: h5py.Dataset) -> int:

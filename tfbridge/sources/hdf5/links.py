@@ -12,14 +12,24 @@ from typing import Any, NamedTuple
 
 import h5py
 
+from tfbridge.errors import CorruptDataError, Error, UnsupportedError
+from tfbridge.sources.hdf5.live import BEHIND_ANOTHER, is_live
 from tfbridge.sources.hdf5.values import opened
+from tfbridge.storage.files import DataFile
 
 _MOST_LINKS = 16  # HDF5 follows no more
 
 
+class Break(NamedTuple):
+    """Why a name cannot be followed."""
+
+    problem: str
+    kind: type[Error] = CorruptDataError
+
+
 class Listing(NamedTuple):
     datasets: dict[str, h5py.Dataset]  # each once, under its own name rather than a link's
-    broken: dict[str, str]  # the names that cannot be followed, and why
+    broken: dict[str, Break]
 
 
 def as_text(name: str | bytes) -> str:
@@ -39,7 +49,21 @@ def find(group: h5py.Group, path: str) -> Any:
     return opened(found) if isinstance(found, h5py.Dataset) else found
 
 
-def why_broken(root: h5py.File, path: str, followed: int = 0) -> str | None:
+def located(holder: h5py.File, name: str, prefixes: list[str]) -> str | None:
+    """The file that HDF5 takes for one that `holder` names, by its order of searching."""
+    relative = os.path.basename(name) if os.path.isabs(name) else name
+    own = holder.filename
+    folders = [
+        *filter(None, prefixes),
+        os.path.dirname(own),
+        "",
+        os.path.dirname(os.path.realpath(own)),
+    ]
+    places = [name] * os.path.isabs(name) + [os.path.join(one, relative) for one in folders]
+    return next(filter(os.path.isfile, places), None)
+
+
+def why_broken(root: h5py.File, path: str, followed: int = 0) -> Break | None:
     """For a path that `find` cannot follow. None if it merely names nothing, or a circle."""
     group, here = root, "/"
     for name in filter(None, path.split("/")):
@@ -53,17 +77,14 @@ def why_broken(root: h5py.File, path: str, followed: int = 0) -> str | None:
 
 def _why_link_is_broken(
     root: h5py.File, group: h5py.Group, here: str, name: str, followed: int
-) -> str | None:
+) -> Break | None:
     links, stored = group.id.links, as_stored(name)
     kind = links.get_info(stored).type
     if kind == h5py.h5l.TYPE_EXTERNAL:
         file, target = links.get_val(stored)
-        return (
-            f"it links to {as_text(target)!r} in {os.fsdecode(file)!r}, which is missing or "
-            "cannot be opened; put that file beside this one"
-        )
+        return _why_file_is_not_reached(group.file, os.fsdecode(file), as_text(target))
     if kind != h5py.h5l.TYPE_SOFT:
-        return "its header is damaged; restore the file"
+        return Break("its header is damaged; restore the file")
     target = posixpath.normpath(posixpath.join(here, as_text(links.get_val(stored))))
     parent, base = posixpath.split(target)
     holder = find(root, parent)
@@ -72,7 +93,16 @@ def _why_link_is_broken(
     if isinstance(holder, h5py.Group) and holder.id.links.exists(as_stored(base)):
         return why_broken(root, target, followed + 1)
     gone = f"it links to {target!r}, which the file does not hold; restore that"
-    return why_broken(root, target, followed + 1) or gone
+    return why_broken(root, target, followed + 1) or Break(gone)
+
+
+def _why_file_is_not_reached(holder: h5py.File, file: str, target: str) -> Break:
+    link = f"it links to {target!r} in {file!r}"
+    prefixes = os.environ.get("HDF5_EXT_PREFIX", "").split(":")
+    place = None if holder.driver == "fileobj" else located(holder, file, prefixes)
+    if place and is_live(DataFile.named(os.path.abspath(place))):
+        return Break(f"{link}, {BEHIND_ANOTHER}", UnsupportedError)
+    return Break(f"{link}, which is missing or cannot be opened; put that file beside this one")
 
 
 def listing(root: h5py.File) -> Listing:
@@ -82,8 +112,8 @@ def listing(root: h5py.File) -> Listing:
     while waiting:
         path, item = waiting.popleft()
         if item is None:
-            if problem := why_broken(root, path):
-                broken[path] = problem
+            if why := why_broken(root, path):
+                broken[path] = why
             continue
         if item.id in seen:
             continue

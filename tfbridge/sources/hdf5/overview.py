@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import h5py
 
-from tfbridge.errors import CorruptDataError, Error
+from tfbridge.errors import Error
 from tfbridge.sources.hdf5 import schema
 from tfbridge.sources.hdf5.companions import companions_of
 from tfbridge.sources.hdf5.handles import inspecting
@@ -31,8 +31,8 @@ def overview(file: DataFile) -> list[Entry]:
         datasets, broken = listing(root)
         entries = [_entry(file, root, path, dataset) for path, dataset in datasets.items()]
     return entries + [
-        Entry(path, fault=CorruptDataError.at(file.name, problem, field=path))
-        for path, problem in broken.items()
+        Entry(path, fault=kind.at(file.name, problem, field=path))
+        for path, (problem, kind) in broken.items()
     ]
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import h5py
 import numpy as np
 
-from tfbridge.errors import CorruptDataError, RowError, SchemaError, UnsupportedError
+from tfbridge.errors import RowError, SchemaError, UnsupportedError
 from tfbridge.features import TENSOR_CODES, Bytes, Feature, Raw, Text, dtype_name
 from tfbridge.forks import cached_property
 from tfbridge.runtime.columns import Column, Rows
@@ -125,9 +125,9 @@ def select(name: str, root: h5py.File, keys: Mapping[str, str] | None) -> dict[s
     """The fields that `keys` name. A compound dataset gives one for each column."""
     if keys is None:  # scalars have no rows, so are not data
         datasets, broken = listing(root)
-        for path, problem in broken.items():
+        for path, (problem, kind) in broken.items():
             advice = f"or leave it out with keys=. {contents(root)}"
-            raise CorruptDataError.at(name, f"{problem}, {advice}", field=path)
+            raise kind.at(name, f"{problem}, {advice}", field=path)
         keys = {path: path for path, dataset in datasets.items() if dataset.shape}
     if not keys:
         raise SchemaError.at(name, f"no dataset has rows. {contents(root)}")
@@ -152,8 +152,8 @@ def has_tensor_form(dataset: h5py.Dataset) -> bool:
 def dataset_at(name: str, root: h5py.File, path: str) -> h5py.Dataset | None:
     """None if the path names no dataset with rows. One that cannot be read raises."""
     dataset = find(root, path)
-    if dataset is None and (problem := why_broken(root, path)):
-        raise CorruptDataError.at(name, problem, field=path)
+    if dataset is None and (why := why_broken(root, path)):
+        raise why.kind.at(name, why.problem, field=path)
     if not isinstance(dataset, h5py.Dataset) or not dataset.shape:
         return None
     if kind := foreign_type(dataset):

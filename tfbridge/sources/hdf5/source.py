@@ -17,8 +17,9 @@ from tfbridge.order.refs import Integers, Refs
 from tfbridge.runtime.columns import Blaming, Columns, joined
 from tfbridge.runtime.memory import Array, Memory
 from tfbridge.sources.hdf5 import schema, slabs
-from tfbridge.sources.hdf5.handles import H5PY_ERRORS, Handles, inspecting, is_io_error, is_live
+from tfbridge.sources.hdf5.handles import H5PY_ERRORS, Handles, inspecting, is_io_error
 from tfbridge.sources.hdf5.layout import Access, Layout, layout_of
+from tfbridge.sources.hdf5.live import is_live
 from tfbridge.sources.stored import StoredSource
 from tfbridge.storage.files import RangeReader, StorageOptions
 
