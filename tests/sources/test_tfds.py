@@ -519,3 +519,33 @@ def test_class_names_must_number_the_classes(tmp_path, text):
         tb.TFDSDataset(tmp_path)
     (tmp_path / "id.labels.txt").unlink()
     assert flat(tb.TFDSDataset(tmp_path)) == [1]
+
+
+def test_a_blank_class_name_that_tfds_wrote_keeps_its_place(tfds, tmp_path):
+    names = ["", "a", "b"]
+    folder = prepare(tfds, tmp_path, {"id": tfds.features.ClassLabel(names=names)}, [{"id": 1}])
+    assert tb.TFDSDataset(folder).class_names == {"id": names}
+    (folder / "id.labels.txt").write_text("a\n\nb\nc\n\n")
+    assert tb.TFDSDataset(folder).class_names == {"id": ["a", "b", "c"]}
+
+
+@pytest.mark.parametrize("on_error", ["raise", "skip"])
+def test_a_text_that_is_stored_under_a_near_key_is_refused(tmp_path, on_error):
+    text, record = {"text": {}}, {"id": 7, "captions": "hi"}
+    write_records(tmp_path, {"id": NUMBER, "caption": text}, record)
+    with pytest.raises(tb.SchemaError, match=r"field 'caption'.*Did you mean 'captions'\?"):
+        list(tb.TFDSDataset(tmp_path, on_error=on_error))
+    assert flat(tb.TFDSDataset(tmp_path, fields="id")) == [7]
+    both = {"featuresDict": {"features": {"caption": text, "captions": text}}}
+    (tmp_path / "features.json").write_text(json.dumps(both))
+    assert list(tb.TFDSDataset(tmp_path)) == [{"caption": "", "captions": "hi"}]
+    assert list(tb.TFDSDataset(tmp_path, fields="caption")) == [{"caption": ""}]
+
+
+def test_a_subclass_at_the_top_is_refused_whatever_is_chosen(tmp_path):
+    write_records(tmp_path, {}, {"id": 7})
+    top = {"pythonClassName": "mine.Pair", "featuresDict": {"features": {"id": NUMBER}}}
+    (tmp_path / "features.json").write_text(json.dumps(top))
+    for fields in (None, ["id"]):
+        with pytest.raises(tb.UnsupportedError, match=r"'mine\.Pair'.*Read the shards with"):
+            tb.TFDSDataset(tmp_path, fields=fields)

@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from tfbridge.dataset import Dataset
 from tfbridge.errors import UnsupportedError
 from tfbridge.sources.tfds import schema
+from tfbridge.sources.tfds.absent_texts import AbsentTexts
 from tfbridge.sources.tfds.folder import Folder
 from tfbridge.sources.tfds.layout import Layout
 from tfbridge.sources.tfds.legacy import recovered_fields
@@ -50,13 +51,13 @@ class TFDSDataset(Dataset):
         folder = Folder(directory, storage_options)
         source = TFDSSource(pieces_of(folder, split), storage_options, on_error == "skip")
         found = schema.described_fields(folder)
-        kept = schema.chosen(
-            recovered_fields(folder, source.survey) if found is None else found, fields
-        )
+        if found is None:
+            found = recovered_fields(folder, source.survey)
+        kept = schema.chosen(found, fields)
         if with_key and any(field.keys[:1] == ("key",) for field in kept):
             raise ValueError("with_key=True would hide the stored field that is also named 'key'")
         layouts = [_layout(folder, field, decode_images) for field in kept]
-        source.lay_out(layouts, {field.path: field for field in kept})
+        source.lay_out(layouts, {field.path: field for field in kept}, AbsentTexts(kept, found))
         self.class_names = schema.class_names(folder, kept)
         super().__init__(source, on_error=on_error, max_errors=max_errors, with_key=with_key)
 

@@ -94,6 +94,15 @@ class Folder:
 
     def shard(self, split: str, number: int) -> str:
         """A shard's path. A local one must exist; a remote one is asked for when it is read."""
+        path, total = self.place_of(split, number), self.splits[split].shards
+        if not is_remote(self._root) and not os.path.isfile(path):
+            raise FileNotFoundError(
+                f"shard {number} of the {total} in split {split!r} is missing: {path!r}. Finish "
+                "copying the folder, or slice the split to the shards that you have"
+            )
+        return path
+
+    def place_of(self, split: str, number: int) -> str:
         total = self.splits[split].shards
         digits = max(5, len(str(total)))
         index, count = f"{number:0{digits}}", f"{total:0{digits}}"
@@ -109,12 +118,6 @@ class Folder:
             name = re.sub(r"\{(\w+)\}", lambda found: values[found[1]], self.splits[split].template)
             if ".." in name.split("/") or "::" in name:
                 raise ValueError(f"the shard {name!r} is outside the folder")
-        if not is_remote(self._root) and not os.path.isfile(self.path(name)):
-            raise FileNotFoundError(
-                f"shard {number} of the {total} in split {split!r} is missing: "
-                f"{self.path(name)!r}. Finish copying the folder, or slice the split to the "
-                "shards that you have"
-            )
         return self.path(name)
 
     def lengths(self, split: str) -> list[int]:

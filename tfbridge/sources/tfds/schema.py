@@ -77,7 +77,9 @@ def class_names(folder: Folder, fields: list[Field]) -> dict[str, list[str]]:
         file = side_file(field.keys, ".labels.txt")
         if not field.labelled or (text := folder.text(file)) is None:
             continue
-        found = [line.strip() for line in text.split("\n") if line.strip()]
+        found = [line.strip() for line in text.removesuffix("\n").split("\n")]
+        if len(found) != field.classes or not text:  # otherwise a blank line is a class's name
+            found = list(filter(None, found))
         if field.classes > 0 and len(found) != field.classes:
             raise CorruptDataError.at(
                 folder.shown(file),
@@ -92,7 +94,7 @@ def class_names(folder: Folder, fields: list[Field]) -> dict[str, list[str]]:
 
 def chosen(fields: list[Field], wanted: str | Iterable[str] | None) -> list[Field]:
     """The fields at or below the wanted paths."""
-    if wanted is None:
+    if wanted is None or any(not field.keys for field in fields):  # no path leads into that
         return fields
     kept: set[Field] = set()
     for path in [wanted] if isinstance(wanted, str) else wanted:

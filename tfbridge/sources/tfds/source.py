@@ -16,6 +16,7 @@ from tfbridge.runtime.memory import Memory
 from tfbridge.sources.example.inference import surveyed
 from tfbridge.sources.example.parser import ExampleParser
 from tfbridge.sources.example.survey import Survey
+from tfbridge.sources.tfds.absent_texts import AbsentTexts
 from tfbridge.sources.tfds.folder import INFO
 from tfbridge.sources.tfds.layout import Layout
 from tfbridge.sources.tfds.splits import Piece
@@ -38,8 +39,10 @@ class TFDSSource(TFRecordSource):
         self._pieces, self.countable = pieces, True
         self._layouts: list[Layout] = []
 
-    def lay_out(self, layouts: list[Layout], features: Mapping[str, Any]) -> None:
-        self._layouts, self.features = layouts, features
+    def lay_out(
+        self, layouts: list[Layout], features: Mapping[str, Any], texts: AbsentTexts
+    ) -> None:
+        self._layouts, self.features, self._texts = layouts, features, texts
 
     def survey(self) -> Survey:
         return surveyed(self.first_payloads(), lambda _: self._skip_errors)
@@ -81,6 +84,7 @@ class TFDSSource(TFRecordSource):
                 if index.damage and refs.record[refs.file == file].max() >= intact:
                     raise copy.copy(index.damage)
         parsed = super().load(refs, memory)
+        self._texts.check(parsed, self.first_payloads)
         columns: Columns = {}
         for layout in self._layouts:
             with Blaming(layout.name):
