@@ -6,6 +6,7 @@ from pathlib import Path
 import fsspec
 import pytest
 
+from tfbridge.errors import Error
 from tfbridge.storage.patterns import is_index_file, local_path, resolve, shard_names
 
 CLUTTER = [
@@ -203,7 +204,18 @@ def test_a_pattern_that_would_match_a_missing_shard_is_refused(tmp_path, pattern
     assert resolve(f"{tmp_path}/t-0001*") == present[-2:]
 
 
-@pytest.mark.parametrize("spelling", ["{:05}-of-{:05}", "t_{:04}-of-{:04}.h5", "t.{:03}-of-{:03}"])
+@pytest.mark.parametrize(
+    "spelling",
+    [
+        "{:05}-of-{:05}",
+        "t_{:04}-of-{:04}.h5",
+        "t.{:03}-of-{:03}",
+        "t-{:02}-of-{:02}.rec",
+        "t-{}-of-{}.rec",
+        "t_{:05}_of_{:05}.rec",
+        "t-{:05}-of-{:05}-train.rec",
+    ],
+)
 @pytest.mark.parametrize("first", [0, 1])
 def test_shards_may_be_spelled_and_counted_otherwise(tmp_path, spelling, first):
     paths = shards_in(tmp_path, range(first, first + 3), 3, spelling)
@@ -219,6 +231,46 @@ def test_a_set_may_be_spread_over_folders_but_two_sets_do_not_complete_each_othe
     shards_in(tmp_path / "b", [0, 2], 3)
     with pytest.raises(FileNotFoundError, match="a/t-00001-of-00003"):
         resolve(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "suffixes",
+    [(".rec", ".rec.gz", ".rec"), (".512.rec", ".512.rec", ".300.rec"), ("-a1", "-f", "")],
+)
+def test_the_shards_of_a_set_may_differ_in_suffix(tmp_path, suffixes):
+    create(*(names := [f"t-0000{n}-of-00003{suffix}" for n, suffix in enumerate(suffixes)]))
+    assert resolve("*") == tuple(names)
+    os.remove(names[1])
+    with pytest.raises(FileNotFoundError, match=r"lacks 1 of .*t-00001-of-00003"):
+        resolve("*")
+
+
+@pytest.mark.parametrize("lost", ["train", "test"])
+def test_sets_that_differ_after_the_number_are_each_whole_or_not(tmp_path, lost):
+    create(*(names := [f"t-{n}-of-3-{split}" for n in range(3) for split in ("test", "train")]))
+    assert resolve("*") == tuple(names)
+    os.remove(f"t-1-of-3-{lost}")
+    with pytest.raises(FileNotFoundError, match=f"lacks 1 of .*t-1-of-3-{lost}"):
+        resolve("*")
+
+
+def test_numbers_without_padding_may_start_at_either_end(tmp_path):
+    paths = shards_in(tmp_path, range(1, 13), 12, "t-{}-of-{}")
+    assert sorted(resolve(tmp_path)) == sorted(paths)
+    assert resolve(f"{tmp_path}/t-?-of-12") == paths[:9]
+    os.remove(paths[-1])
+    with pytest.raises(FileNotFoundError, match=r"lacks 1 .*t-0-of-12 \(or number 12,"):
+        resolve(tmp_path)
+
+
+@pytest.mark.parametrize("spelling", ["t-{:05}-of-{:05}.rec", "t_{}_of_{}"])
+def test_a_set_beside_its_compressed_copy_is_refused(tmp_path, spelling):
+    sets = [shards_in(tmp_path, range(2), 2, spelling + end) for end in ("", ".gz")]
+    with pytest.raises(Error, match="two sets of shards") as caught:
+        resolve(tmp_path)
+    advised = re.findall("'(.*?)'", str(caught.value))[1:]
+    assert list(map(resolve, advised)) == sets
+    assert resolve(advised) == sets[0] + sets[1]
 
 
 def test_numbered_pictures_are_no_shards(tmp_path):

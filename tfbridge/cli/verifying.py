@@ -16,7 +16,6 @@ from tfbridge.order.deal import Reader
 from tfbridge.runtime.passes import Running
 from tfbridge.runtime.placement import usable_cores
 from tfbridge.sources.tfds.folder import Folder
-from tfbridge.sources.tfds.splits import pieces_of
 from tfbridge.storage import framing
 from tfbridge.storage.file_set import FileSet
 from tfbridge.storage.files import DataFile
@@ -24,13 +23,16 @@ from tfbridge.storage.patterns import local_path, require_outside
 from tfbridge.storage.record_file import RecordFile, framed
 from tfbridge.storage.recovery import recovered
 from tfbridge.storage.remote import is_remote
+from tfbridge.storage.shard_sets import MissingShardsError
 from tfbridge.storage.staging import require_whole
 
 Outcome = tuple[int, list[tb.Error]]  # intact records, faults
 
+_MISSING = "this shard of the set is missing; fetch it"
+
 
 def verify(patterns: list[str], salvage: str | os.PathLike[str] | None) -> dict[str, Any]:
-    found = formats.find(patterns)
+    found, faults = _present(patterns)
     if salvage and found.format != formats.TFRECORD:
         raise tb.Error(f"--salvage copies TFRecords, and these files are {found.format}")
     # Each file once, under the first of its spellings.
@@ -49,7 +51,7 @@ def verify(patterns: list[str], salvage: str | os.PathLike[str] | None) -> dict[
         threads = max(usable_cores() // len(files), 1)
         return _check_by_reading(found.format, files[number], threads, stop)
 
-    intact, faults = 0, []
+    intact = 0
     with copies or nullcontext(), ThreadPoolExecutor(usable_cores()) as pool:
         try:
             outcomes = pool.map(check, range(len(files)))
@@ -80,19 +82,34 @@ def verify(patterns: list[str], salvage: str | os.PathLike[str] | None) -> dict[
     }
 
 
-def _against_metadata(directory: str, damaged: set[str | None]) -> list[tb.Error]:
+def _present(patterns: list[str]) -> tuple[formats.Found, list[tb.Error]]:
+    """The files to check, and a fault for each shard that their sets lack."""
+    try:
+        return formats.find(patterns), []
+    except MissingShardsError as error:
+        return formats.find([*error.present]), [tb.Error.at(one, _MISSING) for one in error.missing]
+
+
+def _against_metadata(directory: str, faulty: set[str | None]) -> list[tb.Error]:
     """Shards of a TFDS folder that are missing, or are intact but of another length."""
     try:
-        files = pieces_of(Folder(directory, None), "all")
+        folder = Folder(directory, None)
+        shards = [
+            (folder.place_of(name, number), split.lengths[number] if split.lengths else None)
+            for name, split in folder.splits.items()
+            for number in range(split.shards)
+        ]
     except (tb.Error, FileNotFoundError) as error:
         return [error if isinstance(error, tb.Error) else tb.Error.at(directory, str(error))]
-    faults = []
-    for name, _, _, listed in (piece for piece in files if piece.path not in damaged):
-        found = len(tb.TFRecordDataset(name, parse=False))
-        if found != listed:
-            faults.append(
-                tb.Error.at(name, f"it has {found} records, and its metadata lists {listed}")
-            )
+    faults, reported = [], {os.path.abspath(path) for path in faulty if path}
+    for name, listed in shards:
+        if os.path.abspath(name) in reported:
+            continue
+        if not os.path.isfile(name):
+            faults.append(tb.Error.at(name, _MISSING))
+        elif listed is not None and (found := len(tb.TFRecordDataset(name, parse=False))) != listed:
+            problem = f"it has {found} records, and its metadata lists {listed}"
+            faults.append(tb.Error.at(name, problem))
     return faults
 
 

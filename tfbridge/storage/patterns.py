@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import fnmatch
 import os
 import re
 from collections import defaultdict
@@ -13,7 +12,7 @@ from typing import NamedTuple, TypeAlias
 from urllib.parse import unquote
 
 from tfbridge.errors import Error, printable, redacted
-from tfbridge.storage import remote
+from tfbridge.storage import globs, remote, url_listing
 from tfbridge.storage.files import StorageOptions
 from tfbridge.storage.scrubbing import scrubbed
 from tfbridge.storage.shard_sets import Listing, require_whole_sets
@@ -24,7 +23,6 @@ Files: TypeAlias = str | os.PathLike[str] | Iterable["Files"]
 _URL = re.compile(r"(?:[a-z0-9]+::)*([a-z][a-z0-9+.-]+)://(.*)", re.IGNORECASE | re.DOTALL)
 # Shard numbers have five digits, so a longer number is part of a name, such as a date.
 _SHARDS = re.compile(r"(.*)@([0-9]{1,5})(\.[^@/]*)?", re.DOTALL)
-_WILDCARD = re.compile(r"[*?]|\[.+\]")
 
 _URLS_AT_A_TIME = 16
 
@@ -42,8 +40,6 @@ _NON_DATA_NAMES = re.compile(
     r"readme|licen[cs]e|copying|notice|thumbs\.db|(md5|sha1|sha256)sums"
     r"|_success|_(started|committed)_[0-9]+"
 )
-# Hadoop and Beam keep unfinished shards in these.
-_UNFINISHED_FOLDERS = ("_temporary", "beam-temp-")
 
 
 class Choice(NamedTuple):
@@ -90,17 +86,8 @@ def listings(files: Files, options: StorageOptions, choice: Choice) -> list[List
 def children(folder: str, options: StorageOptions) -> dict[str, bool]:
     """The names in a folder that are not hidden, each with whether it is a folder itself."""
     if not remote.is_remote(folder):
-        return {entry.name: entry.is_dir() for entry in _entries(folder)}
-    if remote.is_web(folder):
-        found = dict(_links(folder.rstrip("/") + "/", options))
-    else:
-        system, path = remote.locate(folder, options)
-        found = {
-            name.rpartition("/")[2]: entry["type"] == "directory"
-            for entry in remote.with_retries(folder, lambda: system.ls(path, detail=True))
-            if (name := entry["name"].strip("/")) != path.strip("/")
-        }
-    return {name: found[name] for name in found if not name.startswith((".", *_UNFINISHED_FOLDERS))}
+        return {entry.name: entry.is_dir() for entry in globs.entries_of(folder)}
+    return url_listing.children(folder, options)
 
 
 def require_outside(patterns: Iterable[str], outputs: Iterable[str]) -> None:
@@ -110,16 +97,16 @@ def require_outside(patterns: Iterable[str], outputs: Iterable[str]) -> None:
     for pattern in patterns:
         if remote.is_remote(pattern) or os.path.isfile(path := local_path(pattern)):
             continue
-        root, parts = _glob_parts(path)
+        root, parts = globs.parts_of(path)
         for depth in range(len(parts)):
             rest = parts[depth - (depth > 0 and parts[depth - 1] == "**") :]
-            for folder in _glob(root, parts[:depth]):
+            for folder in globs.matches(root, parts[:depth]):
                 below[os.path.realpath(folder)].append((pattern, rest))
     for output in outputs if below else ():
         real = PurePath(os.path.realpath(output))
         for parent in real.parents:
             for pattern, rest in below.get(str(parent), ()):
-                if _fits(list(real.relative_to(parent).parts), rest):
+                if globs.fits(list(real.relative_to(parent).parts), rest):
                     problem = f"it would become part of the input, {pattern!r}; write it elsewhere"
                     raise Error.at(output, problem)
 
@@ -186,7 +173,7 @@ def _expand(pattern: str, choice: Choice) -> Listing:
     path = local_path(pattern)
     if os.path.isfile(path):
         return Listing(pattern, (path,))
-    root, parts = _glob_parts(path)
+    root, parts = globs.parts_of(path)
     try:
         found = _matches(pattern, path, choice)
     except FileNotFoundError as error:
@@ -195,7 +182,7 @@ def _expand(pattern: str, choice: Choice) -> Listing:
         folders = {file[: file.rfind(os.sep) + 1] for file in found.paths}
         _require_none_missing(folders, parts[-1])
         return found
-    _require_none_missing(_glob(root, parts[:-1]), parts[-1] if parts else "")
+    _require_none_missing(globs.matches(root, parts[:-1]), parts[-1] if parts else "")
     raise missing
 
 
@@ -204,44 +191,26 @@ def _require_none_missing(folders: Iterable[str], last_part: str) -> None:
     real = [os.path.realpath(folder) for folder in folders]
     if names := {file: os.path.basename(file) for file in unfinished_in(real)}:
         shards = set(shard_names(last_part))
-        require_whole(real, [f for f, n in names.items() if n in shards or _fits([n], [last_part])])
-
-
-def _glob_parts(path: str) -> tuple[str, list[str]]:
-    parts = [part for part in path.split(os.sep) if part]
-    if path.endswith(os.sep) or os.path.isdir(path):
-        parts += ["**", "*"]
-    elif parts[-1:] == ["**"]:
-        parts.append("*")
-    return os.sep if os.path.isabs(path) else "", parts
-
-
-def _fits(names: list[str], parts: list[str]) -> bool:
-    """Whether a glob's parts would match a path that need not exist yet."""
-    if not names or not parts:
-        return not names and not parts
-    if names[0] == parts[0]:
-        return _fits(names[1:], parts[1:])
-    if names[0].startswith(".") and not parts[0].startswith("."):
-        return False
-    if parts[0] == "**":
-        return _fits(names, parts[1:]) or _fits(names[1:], parts)
-    return fnmatch.fnmatchcase(names[0], parts[0]) and _fits(names[1:], parts[1:])
+        require_whole(
+            real, [f for f, n in names.items() if n in shards or globs.fits([n], [last_part])]
+        )
 
 
 def _matches(pattern: str, path: str, choice: Choice) -> Listing:
     if os.path.isdir(path):
-        return Listing(pattern, _choose(pattern, _files_under(path), choice), "*", directory=True)
+        return Listing(
+            pattern, _choose(pattern, globs.files_under(path), choice), "*", directory=True
+        )
     if os.path.exists(path):  # opening or reading it might never end
         raise ValueError(f"{pattern!r} is a pipe or a device; save its content to a file first")
     shards = shard_names(path)
     if shards != (path,) and not _is_glob_only(path, shards):
         return Listing(pattern, _existing_shards(pattern, shards))
-    if not _WILDCARD.search(path):
+    if not globs.WILDCARD.search(path):
         raise FileNotFoundError(f"no such file or directory: {pattern!r}{_where(path)}")
 
-    root, parts = _glob_parts(path)
-    matches = set(_glob(root, parts))
+    root, parts = globs.parts_of(path)
+    matches = set(globs.matches(root, parts))
     found = [match for match in matches if not os.path.isdir(match)]
     if matches and not found:
         raise FileNotFoundError(
@@ -252,67 +221,11 @@ def _matches(pattern: str, path: str, choice: Choice) -> Listing:
 
 
 def _expand_url(url: str, options: StorageOptions, choice: Choice) -> Listing:
-    system, path = remote.locate(url, options)
-    web, shards = remote.is_web(url), shard_names(url)
-    # On the web, ? starts a query, and only a slash tells a folder from a file.
-    is_glob = "*" in url.partition("?")[0] if web else bool(_WILDCARD.search(path))
-    if not (web and (is_glob or url.endswith("/"))):
-        try:
-            if remote.info(url, options)["type"] != "directory":
-                return Listing(url, (url,))
-            is_glob = False
-        except (FileNotFoundError, PermissionError):  # some stores hide what is missing
-            if not is_glob and shards == (url,):
-                raise
-            if not is_glob:
-                for shard in (shards[0], shards[-1]):  # any other is missed when it is read
-                    remote.info(shard, options)
-                return Listing(url, shards)
-    folder = _WILDCARD.split(path)[0].rpartition("/")[0] if is_glob else path.rstrip("/")
-    names = path.rpartition("/")[2] if is_glob else "*"
-    if _names_its_kind(names):
-        choice = _EVERYTHING
-    if web:
-        parts = path[len(folder) + 1 :].split("/") if is_glob else ["**"]
-        found = {*_linked(folder + "/", parts, options)}
-    else:
-        method = system.glob if is_glob else system.find
-        listing = remote.with_retries(url, lambda: method(path, detail=True))
-        # Consoles mark a folder with an empty object whose name ends in a slash.
-        found = {n for n, info in listing.items() if info["type"] != "directory" and n[-1] != "/"}
-    hidden = (".", *_UNFINISHED_FOLDERS)
-    listed = [
-        n for n in found if not any(p.startswith(hidden) for p in n[len(folder) :].split("/"))
-    ]
-    # Listings drop the scheme, and for some stores the host.
-    prefix = url.rstrip("/").removesuffix(path.strip("/"))
-    paths = _choose(redacted(url), [prefix + name.lstrip("/") for name in listed], choice)
-    return Listing(url, paths, names or "*", directory=not is_glob)
-
-
-def _linked(folder: str, parts: list[str], options: StorageOptions) -> Iterator[str]:
-    """A glob over index pages. fsspec's own silently leaves out a page that fails to load."""
-    deep = parts[0] == "**"
-    rest = parts[1:] or ["*"] if deep else parts
-    for name, is_folder in _links(folder, options):
-        if is_folder and deep:
-            yield from _linked(f"{folder}{name}/", parts, options)
-        if fnmatch.fnmatchcase(unquote(name), unquote(rest[0] or "*")):
-            if not is_folder and len(rest) == 1:
-                yield folder + name
-            elif is_folder and len(rest) > 1:
-                yield from _linked(f"{folder}{name}/", rest[1:], options)
-
-
-def _links(folder: str, options: StorageOptions) -> Iterator[tuple[str, bool]]:
-    """The names on an index page, each with whether it is a folder."""
-    system, _ = remote.locate(folder, options)
-    for link in remote.with_retries(folder, lambda: system.ls(folder, detail=False)):
-        name = link.removeprefix(folder).removeprefix("./")
-        stem = name.removesuffix("/")
-        # Other links lead elsewhere, or sort the page.
-        if stem not in ("", ".", "..") and not re.search("[/?#]", stem):
-            yield stem, name != stem
+    found = url_listing.listing(url, shard_names(url), options)
+    if found.names is None:
+        return found
+    choice = _EVERYTHING if _names_its_kind(found.names) else choice
+    return found._replace(paths=_choose(redacted(url), found.paths, choice))
 
 
 def _is_glob_only(path: str, shards: tuple[str, ...]) -> bool:
@@ -323,7 +236,7 @@ def _is_glob_only(path: str, shards: tuple[str, ...]) -> bool:
 def _names_its_kind(last_part: str) -> bool:
     """Whether a glob spells out a whole name or a suffix, and so asks for just what it matches."""
     suffix = os.path.splitext(last_part)[1]
-    return not _WILDCARD.search(suffix or last_part)
+    return not globs.WILDCARD.search(suffix or last_part)
 
 
 def _existing_shards(pattern: str, shards: tuple[str, ...]) -> tuple[str, ...]:
@@ -352,54 +265,6 @@ def _choose(pattern: str, found: Iterable[str], choice: Choice) -> list[str]:
         )
     where = "" if remote.is_remote(pattern) else _where(local_path(pattern))
     raise FileNotFoundError(f"no files match {pattern!r}{where}")
-
-
-def _glob(folder: str, parts: list[str]) -> Iterator[str]:
-    """Match one part at a time, so that a real name with brackets wins wherever it stands."""
-    if not parts:
-        yield folder
-    elif parts[0] == "**":
-        for below in _folders_under(folder, set()):
-            yield from _glob(below, parts[1:])
-    elif os.path.lexists(literal := os.path.join(folder, parts[0])):
-        yield from _glob(literal, parts[1:])
-    elif _WILDCARD.search(parts[0]):
-        for entry in _entries(folder, hidden=parts[0].startswith(".")):
-            if fnmatch.fnmatchcase(entry.name, parts[0]):
-                yield from _glob(os.path.join(folder, entry.name), parts[1:])
-
-
-def _files_under(folder: str) -> Iterator[str]:
-    for below in _folders_under(folder, set()):
-        yield from (os.path.join(below, e.name) for e in _entries(below) if not e.is_dir())
-
-
-def _folders_under(folder: str, visited: set[str]) -> Iterator[str]:
-    """A folder and all below it, each once however many links lead to it."""
-    real = os.path.realpath(folder)
-    if real not in visited:
-        visited.add(real)
-        yield folder
-        for entry in _entries(folder):
-            if entry.is_dir():
-                yield from _folders_under(os.path.join(folder, entry.name), visited)
-
-
-def _entries(folder: str, *, hidden: bool = False) -> list[os.DirEntry[str]]:
-    if not os.path.isdir(folder or os.curdir):
-        return []
-    with os.scandir(folder or os.curdir) as listing:
-        entries = [entry for entry in listing if _is_listed(entry, hidden)]
-    return sorted(entries, key=lambda entry: os.fsencode(entry.name))
-
-
-def _is_listed(entry: os.DirEntry[str], hidden: bool) -> bool:
-    if entry.name.startswith(".") and not hidden:
-        return False
-    if entry.is_dir():
-        return not entry.name.startswith(_UNFINISHED_FOLDERS)
-    # A dangling link stays, so that missing data is an error and not a smaller dataset.
-    return entry.is_file() or entry.is_symlink()
 
 
 def _some(paths: list[str]) -> str:
