@@ -267,6 +267,33 @@ def test_a_matrix_that_is_not_read_is_named(tmp_path):
     assert only(tmp_path / "new.mp4", frames=6)["frame_indices"].tolist() == list(range(6))
 
 
+@pytest.mark.parametrize(
+    "tags",
+    [
+        "ictcp",
+        "ictcp -color_trc arib-std-b67",
+        "bt2020c",
+        "bt2020c -color_trc smpte2084 -color_primaries bt2020",
+        "chroma-derived-nc",
+        "chroma-derived-c",
+    ],
+)
+def test_the_advice_on_a_matrix_works_whatever_other_tags_there_are(tmp_path, tags):
+    source = ["-f", "lavfi", "-i", "testsrc2=s=32x32:d=0.08"]
+    ffmpeg(*source, "-colorspace", *tags.split(), path := tmp_path / "a.mp4")
+    with pytest.raises(tb.UnsupportedError, match="colour matrix") as error:
+        only(path, frames=2)
+    follow_advice(error, path, tmp_path / "new")
+    assert only(tmp_path / "new.mp4", frames=2)["frame_indices"].tolist() == [0, 1]
+
+
+def test_no_command_is_advised_for_a_matrix_that_ffmpeg_cannot_convert(tmp_path):
+    source = ["-f", "lavfi", "-i", "testsrc2=s=32x32:d=0.08"]
+    ffmpeg(*source, "-colorspace", "smpte2085", path := tmp_path / "a.mp4")
+    with pytest.raises(tb.UnsupportedError, match="SMPTE 2085; export it again"):
+        only(path, frames=2)
+
+
 @pytest.mark.parametrize(("suffix", "tag"), [("mov", "abcd"), ("avi", "abcd"), ("mkv", "V_ABCD")])
 def test_a_codec_that_is_not_read_is_named(tmp_path, suffix, tag):
     path = written(tmp_path, f"a.{suffix}", codec="libx264" if suffix == "mov" else "ffv1")

@@ -16,13 +16,11 @@ from tfbridge.sources.video.formats import demuxer_for
 from tfbridge.sources.video.headers import codec_tag
 from tfbridge.storage.files import DataFile
 from tfbridge.storage.signatures import HEAD_BYTES, seems_to_be
-from tfbridge.vision.decoding import MAX_PIXELS
-
-_SEGMENT = b"\x18\x53\x80\x67"
+from tfbridge.vision.raster import MAX_PIXELS
 
 
 def demuxer_of(file: DataFile) -> str:
-    head, size = file.head(HEAD_BYTES), file.stamp().size
+    head = file.head(HEAD_BYTES)
     name = demuxer_for(file.name, head)
     if name is None:
         kind = seems_to_be(head) if head else "empty"
@@ -30,23 +28,7 @@ def demuxer_of(file: DataFile) -> str:
         raise BadVideoError(f"it does not start as any known kind of video does{hint}")
     if name == "smjpeg":  # FFmpeg takes the mark at its end for damage
         raise UnsupportedVideoError(f"its container is SMJPEG; {CONVERT}")
-    declared = int.from_bytes(head[4:8], "little")
-    if name == "avi" and size < declared + 8 and declared != 2**32 - 1:
-        raise BadVideoError("it is cut short")
-    if name == "matroska" and size < _segment_end(head):
-        raise BadVideoError("it is cut short")
     return name
-
-
-def _segment_end(head: bytes) -> int:
-    """Where a Matroska file says that it ends; 0 if it was recorded live and does not say."""
-    at = head.find(_SEGMENT) + len(_SEGMENT)
-    if not len(_SEGMENT) <= at < len(head):
-        return 0
-    width = 9 - head[at].bit_length()
-    unknown = (1 << 7 * width) - 1
-    length = int.from_bytes(head[at : at + width]) & unknown
-    return 0 if length == unknown else at + width + length
 
 
 def open_video(

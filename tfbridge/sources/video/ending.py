@@ -48,7 +48,7 @@ def _ends_inside_a_chunk(stream: BinaryIO, size: int) -> bool:
     while at < size:
         stream.seek(at)
         head = stream.read(8)
-        if not streamed and not head.startswith(b"RIFF"):  # a long file has several of these
+        if at and not streamed and not head.startswith(b"RIFF"):  # a long file has several of these
             return False
         length = int.from_bytes(head[4:], "little")
         if length == 2**32 - 1:  # unknown, so its kind and its children follow

@@ -30,6 +30,15 @@ _MATRICES_NOT_READ = {
     17: "YCgCo-Ro",
 }
 _FULL_RANGE = 2
+_UNTAGGED = (0, 2, 3)  # of transfers and primaries
+# The matrices that zscale converts: the transfers that it allows with each (None for any), and
+# the usual transfer and primaries, for a file that names none.
+_ZSCALE_INPUTS = {
+    10: ((1, 6, 14, 15), "bt2020-10", "bt2020"),
+    12: (None, "bt709", "bt709"),
+    13: (None, "bt709", "bt709"),
+    14: ((16, 18), "smpte2084", "bt2020"),
+}
 
 
 class _PerThread(threading.local):
@@ -84,13 +93,24 @@ def _rgb(frame: Any, size: tuple[int, int], interpolation: str) -> Array:
     has_chroma = not frame.format.is_rgb and len(frame.format.components) > 2
     if has_chroma and matrix in _MATRICES_NOT_READ:
         raise UnsupportedVideoError(
-            f"its colour matrix is {_MATRICES_NOT_READ[matrix]}; convert it with "
-            "`ffmpeg -i IN -vf zscale=matrix=709:transfer=709:primaries=709 OUT.mp4`"
+            f"its colour matrix is {_MATRICES_NOT_READ[matrix]}; {_way_to_convert(frame)}"
         )
     frame.colorspace = _UNSPECIFIED  # or the scaler would refuse even to resize it
     if has_chroma and matrix == _YCGCO:
         return _from_ycgco(frame, size, interpolation)
     return _scaled(frame, size, "rgb24", interpolation)
+
+
+def _way_to_convert(frame: Any) -> str:
+    if frame.colorspace not in _ZSCALE_INPUTS:
+        return EXPORT
+    allowed, transfer, primaries = _ZSCALE_INPUTS[frame.colorspace]
+    settings = "matrix=709:transfer=709:primaries=709"
+    if frame.color_trc in _UNTAGGED or (allowed and frame.color_trc not in allowed):
+        settings += f":transferin={transfer}"
+    if frame.color_primaries in _UNTAGGED:
+        settings += f":primariesin={primaries}"
+    return f"convert it with `ffmpeg -i IN -vf zscale={settings} OUT.mp4`"
 
 
 def _from_ycgco(frame: Any, size: tuple[int, int], interpolation: str) -> Array:
