@@ -72,7 +72,7 @@ def test_a_page_runs_and_its_links_lead_somewhere(page, folder, monkeypatch, req
             exec(compile(code, page.name, "exec"), names)
             for name, value in names.items():
                 if isinstance(value, tb.Dataset) and value is not before.get(name):
-                    assert next(iter(value), None) is not None or "queue" in code, name
+                    assert next(iter(value), None) is not None, name
             continue
         for words in (shlex.split(line, comments=True) for line in code.splitlines()):
             if words[:1] == ["tfbridge"]:
