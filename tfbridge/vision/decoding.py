@@ -14,7 +14,6 @@ from tfbridge.vision.gif import Gif
 from tfbridge.vision.jpeg import Jpeg
 from tfbridge.vision.png import Png
 from tfbridge.vision.program import Allocate, Clips, Integers
-from tfbridge.vision.raster import MAX_PIXELS as MAX_PIXELS
 from tfbridge.vision.raster import Pixels, Raster, TooLargeError, check_pixels
 from tfbridge.vision.tiff import Tiff
 

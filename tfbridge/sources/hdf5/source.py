@@ -12,7 +12,7 @@ from weakref import WeakValueDictionary
 import numpy as np
 
 from tfbridge import native
-from tfbridge.errors import CorruptDataError, Error, RowError, SchemaError
+from tfbridge.errors import ArgumentError, CorruptDataError, Error, RowError
 from tfbridge.order.refs import Integers, Refs
 from tfbridge.runtime.columns import Blaming, Columns, joined
 from tfbridge.runtime.memory import Array, Memory
@@ -28,12 +28,6 @@ _LAST_FILES_THAT_MAY_GROW = 256
 _SLABS_IN_A_PIECE = 4
 _LEAST_PIECE_BYTES = 1 << 20
 _RECORDS_IN_A_BLOCK = 4096
-
-
-class ShortFileError(SchemaError):
-    """A file has rows, but too few for one window."""
-
-    skippable = False  # it is no damage, and has an argument of its own
 
 
 class HDF5Source(StoredSource):
@@ -86,7 +80,7 @@ class HDF5Source(StoredSource):
     def _layout_if_sound(self, file: int) -> Layout | None:
         try:
             return self._fresh_layout(file)
-        except ShortFileError:
+        except ArgumentError:
             raise
         except Error:
             return None  # reading reports it
@@ -98,7 +92,7 @@ class HDF5Source(StoredSource):
                 raise self._data[file].changed()
             layout = replace(layout, rows=rows)
         if 0 < layout.rows < self._span and not self._skip_short:
-            raise ShortFileError.at(
+            raise ArgumentError.at(
                 self._data[file].name,
                 f"it has {layout.rows:,} rows, too few for a window of {self._span:,}; use a "
                 'smaller window, or pass short="skip" to leave such files out',

@@ -6,16 +6,16 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from tfbridge.errors import extra, one_of, whole_number
-from tfbridge.sources.labelled import LabelledDataset, LabelsLike, labelled_files, with_suffixes
+from tfbridge.sources.labelled import LabelledDataset, LabelsLike, labelled_files
+from tfbridge.sources.media_files import VIDEO_FILES
 from tfbridge.sources.video.clips import MAX_CLIP_FRAMES, MAX_STEP, Sampling
-from tfbridge.sources.video.formats import SUFFIXES
 from tfbridge.storage.files import StorageOptions
 from tfbridge.storage.patterns import Files
 from tfbridge.vision.geometry import checked_size
 
 _MAX_SIDE = 16_384
 
-is_video_file = with_suffixes(*SUFFIXES)
+is_video_file = VIDEO_FILES
 
 
 class VideoDataset(LabelledDataset):
@@ -70,7 +70,7 @@ class VideoDataset(LabelledDataset):
         size = None if size is None else checked_size(size)
         _check_limits(sampling, size)
         paths, self._labels = labelled_files(
-            files, storage_options, wanted=is_video_file, labels=labels, classes=classes
+            files, storage_options, wanted=VIDEO_FILES, labels=labels, classes=classes
         )
         source = VideoSource(paths, storage_options, sampling, size, self._labels)
         super().__init__(source, on_error=on_error, max_errors=max_errors, with_key=with_key)

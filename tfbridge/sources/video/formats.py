@@ -7,10 +7,6 @@ from __future__ import annotations
 
 import re
 
-from tfbridge.storage import media
-
-SUFFIXES = media.READ_VIDEOS
-
 _START = rb"\0{2,4}\x01"
 _SIGNATURES = {  # by FFmpeg's name for the demuxer, the more certain first
     "avi": rb"RIFF....A[VM][IV]",
