@@ -165,8 +165,10 @@ def exercise(name: str, data: tb.Dataset, turn: int, workers: int) -> int:
     chain = data.shuffle(2 * BATCH if turn % 2 else None, seed=turn).batch(BATCH)
     chain = chain.options(threads=turn % 3 + 1)
     first, second = (tb.Loader(chain, num_workers=workers) for _ in range(2))
-    ids = checked_ids(name, islice(first, turn % 4 + 1))
+    batches = iter(first)
+    ids = checked_ids(name, islice(batches, turn % 4 + 1))
     second.load_state_dict(first.state_dict())
+    del batches  # only now, since a pass that is dropped after one batch is a peek
     ids += checked_ids(name, second)
     if sorted(ids) != list(range(RECORDS)):
         raise SystemExit(f"{name}: a resumed pass gave records {sorted(ids)}")

@@ -157,8 +157,8 @@ class Arrays(tb.Source):
         return {name: array[refs.record] for name, array in self.features.items()}
 
 
-def transformed(images, ops, seed=0):
-    data = tb.Dataset(Arrays(image=images)).transform({"image": ops}, seed=seed)
+def transformed(images, ops, seed=0, layout=None):
+    data = tb.Dataset(Arrays(image=images)).transform({"image": ops}, seed=seed, layout=layout)
     return next(iter(data.batch(len(images))))["image"].numpy()
 
 

@@ -112,7 +112,9 @@ def test_every_kind_of_feature_equals_both_references(tf, tmp_path, compression)
             context = {"raw": pairs, "tensor": [n, 1, 2], "text": ["é"] * (n % 3), "pairs": pairs}
             lists = {"frames": [photo(4, 5, seed=n)] * (1 + n % 2), "words": [[n] * (n % 3), [1]]}
             writer.write(context, sequences=lists)
-    data = tb.TFRecordDataset(writer.files, features, sequence_features=steps, cycle_length=2)
+    data = tb.TFRecordDataset(
+        writer.files, features, sequence_features=steps, absent=["absent"], cycle_length=2
+    )
     shuffled = {"buffer_size": 5, "seed": 3, "num_epochs": 2, "cycle_length": 2}
     theirs = tf_data_reference(writer.files, data.features, batch_size=4, **shuffled)
     assert (report := compare(data.shuffle(5, seed=3).repeat(2).batch(4), theirs)), report

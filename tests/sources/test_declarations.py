@@ -100,11 +100,7 @@ def test_the_search_for_a_rare_feature_is_made_once(tmp_path, large, caplog):
     assert caplog.text.count("being searched; absent=['rare']") == 1
 
 
-def test_absent_names_only_declared_features_with_a_value_to_give(tmp_path):
-    with pytest.raises(ValueError, match=r"'other', but .* declare it with default="):
-        tb.TFRecordDataset(
-            write_payloads(tmp_path / "a", [USUAL]), {"other": tb.Int()}, absent="other"
-        )
+def test_absent_names_only_declared_features(tmp_path):
     with pytest.raises(ValueError, match="'other', which is not a declared"):
         tb.TFRecordDataset(
             write_payloads(tmp_path / "a", [USUAL]), {"label": tb.Int()}, absent="other"

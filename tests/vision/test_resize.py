@@ -1,3 +1,5 @@
+from functools import partial
+
 import numpy as np
 import pytest
 from helpers import same_bits, transformed
@@ -27,10 +29,11 @@ def test_every_method_equals_tensorflow(tf, method, before, after, channels):
     pixels = rng.integers(256, size=(2, *before, channels), dtype=np.uint8)
     values = rng.normal(size=pixels.shape).astype(np.float32)
     resize, theirs = Resize(after, method), reference(tf, method)
-    assert same_bits(transformed(values, [resize]), theirs(values, after))
+    ours = partial(transformed, layout="channels_last")
+    assert same_bits(ours(values, [resize]), theirs(values, after))
     exact = np.asarray(theirs(pixels, after), np.float32)
-    assert same_bits(transformed(pixels, [resize, Normalize(0, 1)]), exact)
-    assert same_bits(transformed(pixels, [resize]), exact.round().clip(0, 255).astype(np.uint8))
+    assert same_bits(ours(pixels, [resize, Normalize(0, 1)]), exact)
+    assert same_bits(ours(pixels, [resize]), exact.round().clip(0, 255).astype(np.uint8))
 
 
 @pytest.mark.parametrize("factor", [1, 2, 3, 4, 8])

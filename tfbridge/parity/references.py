@@ -137,7 +137,7 @@ def _columns(examples: Iterable[Example]) -> dict[str, list[Any]]:
 def _prepared(
     tf: Any, files: Files, features: Mapping[str, Feature] | None, change: Any
 ) -> tuple[list[str], str, Callable[[Any], Example]]:
-    declared = TFRecordDataset(files, features)
+    declared = TFRecordDataset(files, features, absent=features or ())  # as TensorFlow allows
     kinds = {detect_compression(DataFile.named(path).head(HEADER_BYTES)) for path in declared.files}
     if len(kinds) > 1:
         raise ValueError("TensorFlow cannot read files of different compression together")

@@ -37,13 +37,7 @@ class Unseen:
         sample: Sample,
     ) -> None:
         self._file, self._features = file, features
-        optional = {name for name, one in features.items() if _is_optional(one)}
-        if required := sorted({*allowed} - optional):
-            raise ValueError(
-                f"absent= names {required[0]!r}, but {features[required[0]]!r} has no value to "
-                "give in its place: declare it with default=, or with a variable length"
-            )
-        wanted = optional - {*allowed}
+        wanted = {name for name, one in features.items() if _is_optional(one)} - {*allowed}
         try:
             survey = surveyed(first(), lambda _: True, _FIRST_RECORDS if wanted else 0)
         except (CorruptDataError, UnsupportedError):
@@ -59,7 +53,7 @@ class Unseen:
                 raise ArgumentError.at(
                     file,
                     f"{where} has this feature; did you mean {near!r}? If the data may lack it, "
-                    f"pass absent={[*allowed, name]!r}",
+                    f"give tb.TFRecordDataset absent={[*allowed, name]!r}",
                     field=name,
                 )
         self._allowed, self._is_searching = allowed, False
@@ -106,7 +100,8 @@ class Unseen:
         return ArgumentError.at(
             self._file,
             f"no record has this feature; the stored ones are {stored[:_NAMES_SHOWN]}{more}. "
-            f"Correct its name or, if the data may lack it, pass absent={absent!r}",
+            "Correct its name or, if the data may lack it, "
+            f"give tb.TFRecordDataset absent={absent!r}",
             field=names[0],
         )
 
