@@ -125,6 +125,74 @@ def test_a_mix_of_seekable_inputs_is_global(tmp_path, stop):
         assert flat(chained(steps)) == order
 
 
+def drawing(data, seed=0):
+    return data.random_map(lambda example, rng: {"id": rng.integers(2**60)}, seed=seed)
+
+
+@KINDS
+def test_the_inputs_of_a_mix_draw_differently(make):
+    one = drawing(make(0, 20))
+    inner = tb.mix([one, drawing(make(0, 20)).filter(bool)])
+    assert len(set(flat(tb.mix([one, inner, inner, drawing(inner)])))) == 140
+
+
+@KINDS
+def test_an_input_with_a_seed_of_its_own_draws_as_it_does_alone(make):
+    mixed = tb.mix([drawing(make(0, 20), seed) for seed in (1, 2)])
+    alone = chained(flat(drawing(make(0, 20), seed)) for seed in (1, 2))
+    assert sorted(flat(mixed)) == sorted(alone)
+
+
+@pytest.mark.parametrize("stop", ["all", "first"])
+def test_a_small_endless_input_reaches_every_rank_and_resumes(stop):
+    for rank in range(6):
+        inputs = [generated(0, 2).repeat(), generated(100, 160).repeat()]
+        data = tb.mix(inputs, stop=stop).shard(rank=rank, world_size=6).take(1200).batch(10)
+        loaders = [tb.Loader(data.shard(even=False)) for _ in range(2)]
+        batches = iter(loaders[0])
+        ids = flat(islice(batches, 7))
+        loaders[1].load_state_dict(loaders[0].state_dict())
+        rest = flat(batches)
+        assert flat(loaders[1]) == rest
+        assert 70 < sum(value < 100 for value in ids + rest) < 130
+
+
+@pytest.mark.parametrize("world_size", [1, 3])
+def test_an_error_after_a_mix_names_its_own_file(tmp_path, world_size):
+    def check(example):
+        assert example["id"] != 6
+        return example
+
+    inner = tb.mix([generated(100, 110), numbered(tmp_path, [4, 4, 4])])
+    data = tb.mix([generated(200, 210), inner]).map(check)
+    with pytest.raises(AssertionError) as caught:
+        drain(data.shard(rank=0, world_size=world_size, even=False))
+    assert caught.value.__notes__ == [
+        f"in a map function, from record 2 of {str(tmp_path / 'part-001.tfrecord')!r}"
+    ]
+
+
+@pytest.mark.parametrize("compression", [None, "gzip"])
+@pytest.mark.parametrize("world_size", [1, 2, 5])
+def test_cuts_among_repeats_choose_the_same_records_on_any_ranks(tmp_path, compression, world_size):
+    data, ids = numbered(tmp_path, [10] * 4, compression), [*range(40)]
+    for chain, expected in (
+        (data.repeat(2).repeat(2).take(10), ids[:10]),
+        (data.repeat().repeat(2).skip(35).take(10), (ids * 2)[35:45]),
+        (data.repeat(2).take(47).repeat(3).skip(42).take(30), ((ids * 2)[:47] * 3)[42:72]),
+    ):
+        shares = [flat(chain.shard(rank=rank, world_size=world_size)) for rank in range(world_size)]
+        assert sorted(chained(shares)) == sorted(expected)
+
+
+def test_each_epoch_of_two_endless_repeats_has_its_own_order():
+    data, orders = span(0, 40).shuffle().repeat().take(10).repeat(), set()
+    for epoch in range(4):
+        data.set_epoch(epoch)
+        orders.add(tuple(flat(islice(data, 10))))
+    assert len(orders) == 4
+
+
 def test_a_wrong_mix_is_explained():
     for arguments, words in (
         (([span(0, 1)], [1, 2]), "one weight for each"),

@@ -210,7 +210,7 @@ class Sharing:
         parts = [part for part in contents if isinstance(part, _Rows)]
         batch = collate([row for part in parts for row in part.examples])
         refs = Refs(np.concatenate([part.table for part in parts]))
-        value = finished(self._plan, batch, refs)
+        value = finished(self._plan, batch, refs, self._reader.count)
         return Delivery(value, Note(0, None, None, len(refs), size_of(value)))
 
 

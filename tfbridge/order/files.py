@@ -130,7 +130,7 @@ class Files:
 class RepeatedFiles:
     """`repeat`, then `skip` and `take`, choosing the same records for any readers."""
 
-    files: Files
+    files: Files | RepeatedFiles
     count: int | None
     window: Window
 

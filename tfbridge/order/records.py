@@ -14,6 +14,7 @@ from tfbridge.order.refs import Blocks, Computed, Cursor, Integers, Refs
 EPOCHS_IN_ENDLESS_PASS = 2**32
 EPOCH_LIMIT = 2**62
 _EMPTY_EPOCHS = 50
+_SCATTER = 0x9E3779B97F4A7C15  # its multiples lie far apart
 
 # Told whether a reader fell short of its part of a `take`, and how to see if it has more.
 Settle: TypeAlias = Callable[[bool, Callable[[], object]], None]
@@ -38,6 +39,8 @@ def repeat_epochs(count: int | None, epoch: int) -> Iterator[int]:
     """The epochs that one pass over `repeat(count)` runs."""
     first = epoch * (EPOCHS_IN_ENDLESS_PASS if count is None else count)
     rounds = itertools.count() if count is None else range(count)
+    # Two endless repeats pass the limit, and a plain remainder would lose the outer epoch.
+    first += first // EPOCH_LIMIT * _SCATTER
     return ((first + done) % EPOCH_LIMIT for done in rounds)
 
 

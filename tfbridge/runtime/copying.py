@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import dataclasses
 from collections import UserDict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import FunctionType, MappingProxyType
 from typing import Any
 
@@ -31,6 +31,8 @@ def copied(value: Any) -> Any:
     if isinstance(value, _IMMUTABLE):
         return value
     if isinstance(value, torch.Tensor):
+        if value.requires_grad and value.is_leaf:  # which torch does not let anyone overwrite
+            return value
         return mark_variable(value.clone()) if is_variable(value) else value.clone()
     if isinstance(value, memoryview):
         return np.array(value).data
@@ -59,12 +61,15 @@ class ReuseGuard:
         self._first: dict[int, Any] | None = None  # kept, so that their memory is not used again
         self._copies: bool | None = None
 
-    def kept(self, result: Any) -> Any:
-        if self._copies is None and self._first is None:
-            self._first = dict(_arrays(result))
-        elif self._copies is None and self._first is not None:
-            self._copies = any(address in self._first for address, _ in _arrays(result))
-            self._first = {}
+    def call(self, function: Callable[..., Any], value: Any, *rest: Any) -> Any:
+        given = dict(_arrays(value)) if self._copies is None else {}
+        result = function(value, *rest)
+        if self._copies is None:
+            made = {address: array for address, array in _arrays(result) if address not in given}
+            if self._first is None:
+                self._first = made
+            else:
+                self._copies, self._first = not made.keys().isdisjoint(self._first), {}
         is_safe = self._copies is False or not (self._copies or self._first)
         return result if is_safe else copied(result)
 

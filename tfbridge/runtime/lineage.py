@@ -74,9 +74,7 @@ class Lineage:
                     use._replace(epochs_in_pass=use.epochs_in_pass * times) for use in self.uses
                 )
                 return replace(self, uses=tuple(uses))
-            case Shuffle() | Map(seed=int()):
-                return self.then_random()
-            case Transform(groups) if any(op.draws for _, ops in groups for op in ops):
+            case Shuffle() | Map(is_random=True) | Transform(is_random=True):
                 return self.then_random()
         return self
 

@@ -19,7 +19,7 @@ from tfbridge.runtime.columns import Blaming, Columns, as_batch, as_examples, re
 from tfbridge.runtime.copying import ReuseGuard, copied
 from tfbridge.runtime.memory import Memory
 from tfbridge.runtime.monitor import Monitor
-from tfbridge.runtime.plan import Batch, Map, Plan, Stage, Transform
+from tfbridge.runtime.plan import Batch, Map, Plan, Transform
 from tfbridge.runtime.source import Source
 from tfbridge.runtime.transforms import (
     FusedTransform,
@@ -84,24 +84,22 @@ class Loading:
         source: Source | Callable[[Refs, Turn], Loaded],
         memory: Memory,
         monitor: Monitor,
+        readers: int,
     ) -> None:
-        self._plan, self._monitor = plan, monitor
+        self._plan, self._monitor, self._readers = plan, monitor, readers
         self._source = source if isinstance(source, Source) else None
         self._fetch = None if isinstance(source, Source) else source
-        self._files = plan.files
         self._fused: list[FusedTransform] = []
         self._per_example: list[Numbered] = []
         self._per_batch: list[Numbered] = []
         batched = False
-        stream = sum(_is_random(stage) for inner in plan.inputs for stage in inner.all_stages)
-        for stage in plan.stages:
+        for stage, stream in zip(plan.stages, plan.streams, strict=True):
             batched |= isinstance(stage, Batch)
             fusable = isinstance(source, Source) and not self._per_example and not self._per_batch
             if isinstance(stage, Transform) and fusable:
                 self._fused.append(FusedTransform(stage, stream))
             elif isinstance(stage, Map | Transform):
                 (self._per_batch if batched else self._per_example).append((stream, stage))
-            stream += _is_random(stage)
         self._guards = {id(one): ReuseGuard() for one in plan.stages if isinstance(one, Map)}
         self._runs = _runs(self._per_example)
         # Arrays that are split into examples first are not the ones that get delivered.
@@ -218,7 +216,7 @@ class Loading:
         return refs, attempt(refs, sound) if sound else None
 
     def _pass_over(self, error: Error, loaded: Loaded) -> None:
-        if self._plan.skip_errors or not self._files:  # a generator has no on_error
+        if self._plan.skip_errors or not self._plan.sources:  # a generator has no on_error
             error.drop_skip_advice()
         if not (self._plan.skip_errors and error.skippable):
             raise error
@@ -302,25 +300,22 @@ class Loading:
             words = record_words(stage.seed, stream << 32, refs.slice(row, row + 1), 4)
             arguments.append(np.random.default_rng(words[0]))
         try:
-            result = stage.function(*arguments)
+            result = self._guards[id(stage)].call(stage.function, *arguments)
         except StopIteration as error:  # which would otherwise end the pass in silence
             raise RuntimeError("a map function raised StopIteration") from error
         except Exception as error:
-            file = self._file(refs.file[row])
-            error.add_note(f"in a map function, from record {self._record(refs, row)} of {file!r}")
+            file, record = self._place(refs, row)
+            error.add_note(f"in a map function, from record {record} of {file!r}")
             raise
         if result is None:
             raise TypeError(f"the map function {stage.function!r} returned None, not its result")
-        return self._guards[id(stage)].kept(result)
+        return result
 
-    def _file(self, number: int) -> str:
-        name = self._files[number] if number < len(self._files) else "a generator"
-        return DataFile.named(name).name  # which leaves out a URL's secrets
-
-    def _record(self, refs: Refs, row: int) -> int:
-        source, file = self._source, int(refs.file[row])
+    def _place(self, refs: Refs, row: int) -> tuple[str, int]:
+        source, file = self._plan.locate(int(refs.file[row]), self._readers)
         first = source.first_record(file) if isinstance(source, Sliced) else 0
-        return first + int(refs.record[row])
+        name = source.files[file] if source else "a generator"
+        return DataFile.named(name).name, first + int(refs.record[row])  # without a URL's secrets
 
     def _placed(self, refs: Refs, action: Callable[[], Value]) -> Value:
         """Run `action`, and give an error about one of its rows the file and record."""
@@ -329,10 +324,11 @@ class Loading:
         except RowError as error:
             ref = refs.slice(error.row, error.row + 1)
             offsets = self._source.offsets(ref) if self._source is not None else None
+            file, record = self._place(ref, 0)
             placed = error.kind.at(
-                self._file(ref.file[0]),
+                file,
                 error.problem,
-                record=self._record(ref, 0),
+                record=record,
                 offset=offsets[0] if offsets else None,
                 field=error.field,
             )
@@ -350,7 +346,3 @@ def _runs(stages: list[Numbered]) -> list[list[Numbered]]:
         else:
             runs.append([one])
     return runs
-
-
-def _is_random(stage: Stage) -> bool:
-    return isinstance(stage, Map | Transform) and stage.seed is not None

@@ -104,12 +104,16 @@ def order_of_files(plan: Plan, catalog: Catalog, reader: Reader, monitor: Monito
         files = replace(files, whole_files_for=reader)
     if in_runs or files is not unshuffled:
         files, stages = replace(files, window=window), rest
-    order: Order = files
-    match stages:
-        case [Repeat(count), Window(), *_] if in_runs:
-            window, stages = _leading_window(stages[1:])
-            order = RepeatedFiles(files, count, window)
+    order: Files | RepeatedFiles = files
+    while in_runs and _cuts_before_shuffling(stages):
+        repeat, (window, stages) = stages[0], _leading_window(stages[1:])
+        assert isinstance(repeat, Repeat)
+        order = RepeatedFiles(order, repeat.count, window)
     return order_over(plan, order, reader, monitor, stages)
+
+
+def _cuts_before_shuffling(stages: list[Stage]) -> bool:
+    return isinstance(next((one for one in stages if not isinstance(one, Repeat)), None), Window)
 
 
 def _leading_window(stages: list[Stage]) -> tuple[Window, list[Stage]]:

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from itertools import accumulate
 from typing import Any, ClassVar, NamedTuple, TypeAlias
 
+from tfbridge.forks import cached_property
 from tfbridge.order.deal import ENDLESS, Reader
 from tfbridge.order.mix import Sampler
 from tfbridge.order.records import Window
@@ -37,12 +39,20 @@ class Map:
     seed: int | None = None  # with one, the function also gets a random generator
     threads: int = 1
 
+    @property
+    def is_random(self) -> bool:
+        return self.seed is not None
+
 
 @dataclass(frozen=True)
 class Transform:
     groups: tuple[tuple[tuple[str, ...], tuple[Op, ...]], ...]  # (fields, their ops)
     seed: int
     layout: str | None = None
+
+    @property
+    def is_random(self) -> bool:
+        return any(op.draws for _, ops in self.groups for op in ops)
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,6 +76,10 @@ def splits(cuts: set[tuple[str, int]], name: str, records: int) -> bool:
 
 
 Stage: TypeAlias = Shuffle | Repeat | Window | Batch | Map | Transform
+
+
+def _has_stream(stage: Stage) -> bool:
+    return isinstance(stage, Map | Transform) and stage.seed is not None
 
 
 class Shard(NamedTuple):
@@ -104,6 +118,16 @@ class Mix:
     inputs: tuple[Plan, ...]
     sampler: Sampler
 
+    @cached_property
+    def stream_moves(self) -> tuple[int, ...]:
+        """An input that would draw as an earlier one does gets the streams after theirs."""
+        moves, taken, streams = [], set[tuple[int | None, int]](), 0
+        for plan in self.inputs:
+            moves.append(streams if plan.draws & taken else 0)
+            taken |= replace(plan, first_stream=moves[-1]).draws
+            streams += sum(map(_has_stream, plan.all_stages))
+        return tuple(moves)
+
 
 Origin: TypeAlias = Source | Generated | Flattened | Mix
 
@@ -123,6 +147,7 @@ class Plan:
     even: bool = True
     threads: int | None = None
     read_ahead: int | None = None
+    first_stream: int = 0  # of random draws; an input's may be moved past those of other inputs
     # What `take` and `skip` have cut from this order. Plans that keep the order share the set.
     cuts: set[tuple[str, int]] = field(default_factory=set, compare=False)
 
@@ -149,15 +174,48 @@ class Plan:
         """The plans that this one reads. Only the outermost plan keeps ranks in step."""
         source = self.source
         plans = source.inputs if isinstance(source, Mix) else ()
+        moves = source.stream_moves if isinstance(source, Mix) else (0,)
+        plans = (source.inner,) if isinstance(source, Flattened) else plans
         return [
             replace(
                 plan,
                 by=plan.by if self.by == "auto" else self.by,
                 even=False,
                 threads=self.threads or plan.threads,
+                first_stream=self.first_stream + move,
             )
-            for plan in ([source.inner] if isinstance(source, Flattened) else plans)
+            for plan, move in zip(plans, moves, strict=False)
         ]
+
+    @property
+    def streams(self) -> list[int]:
+        """Which stream of random draws each stage has, counting on from those of its inputs."""
+        inner = sum(_has_stream(stage) for plan in self.inputs for stage in plan.all_stages)
+        return [*accumulate(map(_has_stream, self.stages), initial=self.first_stream + inner)][:-1]
+
+    @property
+    def draws(self) -> set[tuple[int | None, int]]:
+        """The seed and stream of every stage that draws, its inputs' too."""
+        own = {
+            (stage.seed, stream)
+            for stage, stream in zip(self.stages, self.streams, strict=True)
+            if isinstance(stage, Map | Transform) and stage.is_random
+        }
+        return own.union(*(plan.draws for plan in self.inputs))
+
+    def file_slots(self, readers: int) -> int:
+        """How many file numbers its references use. A generator has one for each reader."""
+        if isinstance(self.source, Source):
+            return len(self.source.files)
+        return sum(plan.file_slots(readers) for plan in self.inputs) if self.inputs else readers
+
+    def locate(self, file: int, readers: int) -> tuple[Source | None, int]:
+        """The source that a file number belongs to, and its number there."""
+        for plan in self.inputs:
+            if file < (slots := plan.file_slots(readers)):
+                return plan.locate(file, readers)
+            file -= slots
+        return self.source if isinstance(self.source, Source) else None, file
 
     @property
     def sources(self) -> list[Source]:

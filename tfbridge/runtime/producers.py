@@ -22,6 +22,7 @@ from tfbridge.runtime.values import Value
 
 _DRAWS = 256
 _ENDED = object()
+_WHOLE = "whole"  # starts a mark
 
 
 class Item(NamedTuple):
@@ -39,8 +40,8 @@ class Item(NamedTuple):
         return epoch, file, record
 
 
-# read(plan, epoch, mark) gives this reader's items of an inner plan.
-Read = Callable[[Plan, int, Any], Generator[Item, None, None]]
+# read(plan, reader, epoch, mark) gives a reader's items of an inner plan.
+Read = Callable[[Plan, Reader, int, Any], Generator[Item, None, None]]
 
 
 def produce(
@@ -49,7 +50,7 @@ def produce(
     if isinstance(plan.source, Generated):
         return _generated(plan.source, reader, monitor, epoch, mark)
     if isinstance(plan.source, Flattened):
-        return _flattened(read(plan.inputs[0], epoch, mark), mark)
+        return _flattened(read(plan.inputs[0], reader, epoch, mark), mark)
     assert isinstance(plan.source, Mix)
     return _mixed(plan.source, plan.inputs, reader, read, epoch, mark)
 
@@ -149,6 +150,21 @@ def _flattened(items: Generator[Item, None, None], mark: Any) -> Generator[Value
             mark = item.mark
 
 
+def _share_or_whole(
+    plan: Plan, reader: Reader, read: Read, epoch: int, mark: Any
+) -> Generator[Item, None, None]:
+    """An endless input ends only for a reader whose share is empty. That one reads all of it,
+    so that it does not train on other proportions."""
+    is_whole = bool(mark) and mark[0] == _WHOLE
+    if not is_whole:
+        yield from read(plan, reader, epoch, mark)
+    if is_whole or (plan.endless and reader.count > 1):
+        own_epoch = epoch * reader.count + reader.index
+        with closing(read(plan, Reader(), own_epoch, mark[1] if is_whole else ())) as items:
+            for item in items:
+                yield item._replace(mark=(_WHOLE, item.mark))
+
+
 def _mixed(
     source: Mix, inputs: list[Plan], reader: Reader, read: Read, epoch: int, mark: Any
 ) -> Generator[Value, None, None]:
@@ -156,10 +172,10 @@ def _mixed(
     drawn, retired, marks = mark or (0, (), [()] * len(inputs))
     retired, marks = tuple(retired), list(marks)
     stream = (epoch * reader.count + reader.index) % 2**64
-    first_files = [0, *accumulate(len(plan.files) or reader.count for plan in inputs)]
+    first_files = [0, *accumulate(plan.file_slots(reader.count) for plan in inputs)]
     with ExitStack() as stack:
         items = [
-            stack.enter_context(closing(read(plan, epoch, own)))
+            stack.enter_context(closing(_share_or_whole(plan, reader, read, epoch, own)))
             for plan, own in zip(inputs, marks, strict=True)
         ]
         while len(retired) < len(inputs):

@@ -56,7 +56,7 @@ class Opened:
             self._rehearse, self._learnt = catalog.rehearse, lambda: catalog.learnt
             catalog.recall(checkpoint)
             self.order = order_of_files(plan, catalog, reader, monitor)
-            self.loading = Loading(plan, catalog.source, memory, monitor)
+            self.loading = Loading(plan, catalog.source, memory, monitor, reader.count)
             return
         origin: Order
         fetch: Callable[[Refs, Turn], Loaded]
@@ -68,14 +68,14 @@ class Opened:
             origin = Mixed([opened.order for opened in inputs], first_files, plan.source.sampler)
             fetch = partial(_from_inputs, [opened.loading for opened in inputs], first_files)
         else:
-            read = partial(items, reader, monitor)
+            read = partial(items, monitor)
             origin = self.values = Values(
                 partial(produce, plan, reader, monitor, read), checkpoint, plan.may_wait
             )
             self._resources.callback(self.values.close)
             fetch = _held
         self.order = order_over(plan, origin, reader, monitor)
-        self.loading = Loading(plan, fetch, memory, monitor)
+        self.loading = Loading(plan, fetch, memory, monitor, reader.count)
 
     def steps(self) -> Steps:
         return build_steps(self._plan, self.order, self._reader, self._monitor, self._rehearse)
@@ -125,14 +125,15 @@ def _load(loading: Loading, batched: bool, refs: Refs, last: bool, turn: Turn) -
         return loading.batch(refs, turn, last) if batched else loading.examples(refs, turn)
 
 
-def finished(plan: Plan, batch: Any, refs: Refs) -> Any:
+def finished(plan: Plan, batch: Any, refs: Refs, readers: int) -> Any:
     """Run the stages that follow `batch` on a batch that was put together outside any pass."""
     monitor = Monitor(plan, first=False)
     source = plan.source if isinstance(plan.source, Source) else _held
     loaded = Loaded([])
     turn = Line(monitor.calls).join()
     with turn, Working(), Enclosing():
-        _, batch = Loading(plan, source, Memory(), monitor).finished(batch, refs, turn, loaded)
+        loading = Loading(plan, source, Memory(), monitor, readers)
+        _, batch = loading.finished(batch, refs, turn, loaded)
     if batch is None:
         raise loaded.skipped[-1][0]._as_last_of("every record of a last step was skipped")
     return batch
@@ -240,7 +241,7 @@ class Reading:
 
 
 def items(
-    reader: Reader, monitor: Monitor, plan: Plan, epoch: int, mark: Any
+    monitor: Monitor, plan: Plan, reader: Reader, epoch: int, mark: Any
 ) -> Generator[Item, None, None]:
     """The items of a plan inside another."""
     reading = Reading(plan, reader, epoch, mark, monitor, Memory())

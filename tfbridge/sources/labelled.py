@@ -18,15 +18,11 @@ from tfbridge.runtime.columns import Columns
 from tfbridge.runtime.memory import Array
 from tfbridge.sources.class_folders import all_classes, folder_names
 from tfbridge.sources.file_list import FileList
-from tfbridge.sources.media_files import IMAGE_FILES, VIDEO_FILES, MediaKind
+from tfbridge.sources.media_files import MediaKind
 from tfbridge.storage.files import StorageOptions
 from tfbridge.storage.patterns import Files
 
 LabelsLike: TypeAlias = Sequence[Any] | Array | str | None
-
-
-def with_suffixes(*suffixes: str) -> MediaKind:
-    return {kind.read: kind for kind in (IMAGE_FILES, VIDEO_FILES)}[frozenset(suffixes)]
 
 
 def labelled_files(
