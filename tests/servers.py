@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import os
 import threading
 import time
@@ -119,11 +120,12 @@ class Web(Server):
 
 
 class S3(Server):
+    _buckets = itertools.count(1)  # moto has one store for all of a process's servers
+
     def __init__(self):
         from moto.moto_server.werkzeug_app import create_backend_app
 
         super().__init__(create_backend_app("s3"))
-        self._buckets = 0
         self.options = {
             "key": "dummy",
             "secret": SECRET,
@@ -133,8 +135,7 @@ class S3(Server):
         }
 
     def publish(self, folder):
-        self._buckets += 1
-        bucket = f"set{self._buckets}"
+        bucket = f"set{next(self._buckets)}"
         put = functools.partial(Client(self.app).put, base_url=self.address)
         assert put(f"/{bucket}").status_code == 200
         for path in Path(folder).rglob("*"):
