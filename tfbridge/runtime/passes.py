@@ -79,11 +79,14 @@ class Running(Iterator[Item]):
     def __next__(self) -> Item:
         try:
             item = next(self._items)
-        except BaseException as error:
+        except StopIteration:
             unchecked = self._unchecked
             self.close()
-            for source in unchecked if isinstance(error, StopIteration) else ():
+            for source in unchecked:
                 source.after_pass()
+            raise
+        except BaseException:
+            self.close()
             raise
         self._monitor.end_progress()
         return item

@@ -173,9 +173,9 @@ class Plan:
     def inputs(self) -> list[Plan]:
         """The plans that this one reads. Only the outermost plan keeps ranks in step."""
         source = self.source
-        plans = source.inputs if isinstance(source, Mix) else ()
-        moves = source.stream_moves if isinstance(source, Mix) else (0,)
-        plans = (source.inner,) if isinstance(source, Flattened) else plans
+        moved = [(source.inner, 0)] if isinstance(source, Flattened) else []
+        if isinstance(source, Mix):
+            moved = [*zip(source.inputs, source.stream_moves, strict=True)]
         return [
             replace(
                 plan,
@@ -184,7 +184,7 @@ class Plan:
                 threads=self.threads or plan.threads,
                 first_stream=self.first_stream + move,
             )
-            for plan, move in zip(plans, moves, strict=False)
+            for plan, move in moved
         ]
 
     @property
@@ -208,6 +208,10 @@ class Plan:
         if isinstance(self.source, Source):
             return len(self.source.files)
         return sum(plan.file_slots(readers) for plan in self.inputs) if self.inputs else readers
+
+    def first_files(self, readers: int) -> list[int]:
+        """Where each input's file numbers start."""
+        return [0, *accumulate(plan.file_slots(readers) for plan in self.inputs)]
 
     def locate(self, file: int, readers: int) -> tuple[Source | None, int]:
         """The source that a file number belongs to, and its number there."""

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack, closing, nullcontext
-from itertools import accumulate
 from typing import Any, NamedTuple
 
 from tfbridge.errors import Error
@@ -52,7 +51,7 @@ def produce(
     if isinstance(plan.source, Flattened):
         return _flattened(read(plan.inputs[0], reader, epoch, mark), mark)
     assert isinstance(plan.source, Mix)
-    return _mixed(plan.source, plan.inputs, reader, read, epoch, mark)
+    return _mixed(plan.source, plan, reader, read, epoch, mark)
 
 
 class _WatchedShard(Shard):
@@ -166,13 +165,13 @@ def _share_or_whole(
 
 
 def _mixed(
-    source: Mix, inputs: list[Plan], reader: Reader, read: Read, epoch: int, mark: Any
+    source: Mix, mix: Plan, reader: Reader, read: Read, epoch: int, mark: Any
 ) -> Generator[Value, None, None]:
     """The mark is (draws made, retired inputs, each input's mark)."""
+    inputs, first_files = mix.inputs, mix.first_files(reader.count)
     drawn, retired, marks = mark or (0, (), [()] * len(inputs))
     retired, marks = tuple(retired), list(marks)
     stream = (epoch * reader.count + reader.index) % 2**64
-    first_files = [0, *accumulate(plan.file_slots(reader.count) for plan in inputs)]
     with ExitStack() as stack:
         items = [
             stack.enter_context(closing(_share_or_whole(plan, reader, read, epoch, own)))

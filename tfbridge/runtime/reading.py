@@ -6,7 +6,6 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack
 from functools import partial
-from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -64,7 +63,7 @@ class Opened:
             inputs = [Opened(inner, reader, monitor, Memory()) for inner in plan.inputs]
             for opened in inputs:
                 self._resources.callback(opened.close)
-            first_files = [0, *accumulate(len(inner.files) for inner in plan.inputs)]
+            first_files = plan.first_files(reader.count)
             origin = Mixed([opened.order for opened in inputs], first_files, plan.source.sampler)
             fetch = partial(_from_inputs, [opened.loading for opened in inputs], first_files)
         else:

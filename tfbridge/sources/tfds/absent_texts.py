@@ -4,19 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from tfbridge.errors import CorruptDataError, SchemaError, UnsupportedError
+from tfbridge.errors import ArgumentError, CorruptDataError, UnsupportedError
 from tfbridge.runtime.columns import Columns
 from tfbridge.sources.example.inference import Payloads, surveyed
 from tfbridge.sources.example.survey import Misspellings
 from tfbridge.sources.tfds.schema import FEATURES, Field
 
 _RECORDS_LOOKED_AT = 16  # few, since one may be a whole episode
-
-
-class MisnamedError(SchemaError):
-    """The metadata and the records spell a key differently."""
-
-    skippable = False  # every record would be skipped
 
 
 class AbsentTexts:
@@ -38,7 +32,7 @@ class AbsentTexts:
         strays = Misspellings(k for k in survey.keys if not f"{k}/".startswith(self._described))
         for path in paths:
             if path not in survey.keys and (near := strays.near(path)):
-                raise MisnamedError.at(
+                raise ArgumentError.at(
                     str(survey.last_file),
                     f"the first records lack this text. Did you mean {near!r}? Rename it in "
                     f"{FEATURES}, or choose the other fields with fields=",
