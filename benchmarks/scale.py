@@ -15,8 +15,8 @@ import numpy as np
 
 import tfbridge as tb
 from benchmarks import machine
+from tfbridge.columns.memory import Memory
 from tfbridge.order.refs import Integers, Refs
-from tfbridge.runtime.memory import Memory
 
 BATCH_SIZE, FILES, SIMULATED_FILES = 256, 100, 4096
 ALLOWED_RATIO = 2

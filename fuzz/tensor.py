@@ -8,10 +8,11 @@ import numpy as np
 
 import tfbridge as tb
 from tfbridge import native
+from tfbridge.columns.kinds import resolved
+from tfbridge.columns.memory import Memory
 from tfbridge.errors import RowError
 from tfbridge.features import TENSOR_CODES
-from tfbridge.runtime.columns import Rows, resolved
-from tfbridge.runtime.memory import Memory
+from tfbridge.ragged import Ragged
 from tfbridge.sources.example import arrays
 
 DTYPES = list(TENSOR_CODES)
@@ -50,7 +51,7 @@ def run(data):
     if feature.dtype is bytes:
         _check_strings(column[0], shape)
         return True
-    values = column.values if isinstance(column, Rows) else resolved(column, _MEMORY)[0, ...]
+    values = column.values if isinstance(column, Ragged) else resolved(column, _MEMORY)[0, ...]
     assert list(values.shape) == shape
     # The batch may have taken the native path, which must agree with the general one.
     general = arrays._read_tensor(feature, proto, 0)

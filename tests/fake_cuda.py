@@ -1,4 +1,4 @@
-"""A stand-in for the CUDA calls of `tfbridge.runtime.device`, on CPU tensors.
+"""A stand-in for the CUDA calls of `tfbridge.device.transfer`, on CPU tensors.
 
 It is the least helpful GPU that CUDA allows: a copy happens only once something waits for it,
 and reads its source only then. `read` refuses any tensor that a real GPU might get wrong.
@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from tfbridge.runtime import device
+from tfbridge.device import transfer as device
 
 
 class Race(AssertionError):

@@ -5,7 +5,7 @@ import os
 import pytest
 import torch
 
-from tfbridge.runtime.device import resolve_device
+from tfbridge.device.transfer import resolve_device
 
 STALL_CYCLES = 200_000_000  # about a tenth of a second
 

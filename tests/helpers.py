@@ -15,8 +15,9 @@ from torch.utils.data import DataLoader
 
 import tfbridge as tb
 from tfbridge import native
-from tfbridge.order.deal import Reader
-from tfbridge.runtime.passes import Running
+from tfbridge.dataset import plan_of
+from tfbridge.order.shares import Reader
+from tfbridge.runtime.passes import ReaderPass
 
 ID = {"id": tb.Int()}
 
@@ -65,7 +66,9 @@ def chained(lists):
 def read_as(data, rank=0, world_size=1, workers=1, epoch=0):
     """What one rank's DataLoader would deliver, without starting its processes."""
     readers = [Reader(rank, world_size, worker, workers) for worker in range(workers)]
-    passes = [[item.value for item in Running(data._plan, reader, epoch)] for reader in readers]
+    passes = [
+        [item.value for item in ReaderPass(plan_of(data), reader, epoch)] for reader in readers
+    ]
     rounds = range(max(map(len, passes)))
     return [
         own[turn] for turn in rounds for own in passes if turn < len(own) and own[turn] is not None

@@ -105,7 +105,13 @@ def mix(data, model, draw):
 
 
 STAGES = [shuffle, repeat, take, skip, map_, random_map, transform, filter_, flat_map, mix]
-NOT_STAGES = {"batch", "shard", "options", "set_epoch"}  # every composition ends with these
+NOT_STAGES = {
+    "batch",
+    "shard",
+    "options",
+    "set_epoch",
+    "explain",
+}  # every composition ends with these
 
 
 def with_common_fields(example):

@@ -6,7 +6,8 @@ import torch
 from helpers import Arrays, flat, items, loader, numbered, read_as, run_python
 
 import tfbridge as tb
-from tfbridge.order.deal import Reader
+from tfbridge.dataset import plan_of
+from tfbridge.order.shares import Reader
 from tfbridge.runtime import placement
 from tfbridge.vision import Normalize, Resize
 
@@ -114,7 +115,7 @@ def test_ranks_come_from_torchrun_unless_given(data, monkeypatch):
 def test_default_threads_divide_the_cores_among_this_machines_readers(data, monkeypatch):
     monkeypatch.setattr(placement, "usable_cores", lambda: 48)
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "4")
-    assert placement.thread_count(data._plan, Reader(0, 64, 0, 2)) == 6
+    assert placement.thread_count(plan_of(data), Reader(0, 64, 0, 2)) == 6
 
 
 def test_a_training_run_loads_no_tensorflow(data):

@@ -208,8 +208,8 @@ def test_other_files_or_another_chain_are_refused_saying_what_changed(tmp_path):
     ):
         with pytest.raises(tb.Error, match=words):
             resumed(data.batch(2), state)
-    with pytest.raises(tb.Error, match="version 3"):
-        resumed(swapped, {**state, "version": 3})
+    with pytest.raises(tb.Error, match="version 99"):
+        resumed(swapped, {**state, "version": 99})
 
     zipped = chain("f", [4, 4], compression="gzip").batch(2)
     with pytest.raises(tb.Error, match="workers=1, not 2"):
@@ -268,7 +268,7 @@ def test_a_peek_keeps_a_loaded_position(tmp_path, name, workers):
     loader = resumed(data, state := state_after(tb.Loader(data), 3)[1], num_workers=workers)
     assert items([PEEKS[name](loader, kept)]) == expected[:1]
     if not kept:
-        assert loader.state_dict()["marks"] == state["marks"]
+        assert loader.state_dict()["cursors"] == state["cursors"]
     assert [items(loader), items(loader)] == [expected, items(read_as(data, epoch=1))]
 
 

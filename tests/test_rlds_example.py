@@ -10,9 +10,9 @@ def test_the_rlds_example_has_flat_memory_and_no_tensorflow(tmp_path):
         import sys, tracemalloc
         sys.path.insert(0, sys.argv[1])
         import rlds_windows
-        from tfbridge.runtime import loading
+        from tfbridge.runtime import reading
 
-        loading._GROUP_SECONDS = 0  # or the machine's speed decides how many episodes load at once
+        reading._TASK_SECONDS = 0  # or the machine's speed decides how many episodes load at once
         rlds_windows.write_folder(sys.argv[2], episodes=100, size=256)
         data = rlds_windows.windows(sys.argv[2], length=2, buffer=200, batch=8)
         data = data.options(threads=1, read_ahead=1)

@@ -7,14 +7,15 @@ from tfbridge import native as _native  # noqa: F401  (at once, so an unbuilt ch
 
 if TYPE_CHECKING:
     from tfbridge import parity, queues, vision
+    from tfbridge.columns.collate import collate
     from tfbridge.combine import from_generator, mix
     from tfbridge.dataset import Dataset
     from tfbridge.errors import CorruptDataError, Error, SchemaError, UnsupportedError
     from tfbridge.features import Bytes, Float, Image, Int, Raw, SerializedTensor, Text
     from tfbridge.loader import Loader
     from tfbridge.loader.prefetch import prefetch_to_device
-    from tfbridge.ragged import Ragged, collate
-    from tfbridge.runtime.source import Source
+    from tfbridge.ragged import Ragged
+    from tfbridge.source import Source
     from tfbridge.sources.fixed_length import FixedLengthDataset
     from tfbridge.sources.hdf5 import HDF5Dataset
     from tfbridge.sources.images import ImageDataset
@@ -59,14 +60,15 @@ __all__ = [
 
 # Names load on first use, so that `tfbridge --help` does not wait for torch.
 _HOMES = {
+    "columns.collate": ["collate"],
     "combine": ["from_generator", "mix"],
     "dataset": ["Dataset"],
     "errors": ["CorruptDataError", "Error", "SchemaError", "UnsupportedError"],
     "features": ["Bytes", "Float", "Image", "Int", "Raw", "SerializedTensor", "Text"],
     "loader": ["Loader"],
     "loader.prefetch": ["prefetch_to_device"],
-    "ragged": ["Ragged", "collate"],
-    "runtime.source": ["Source"],
+    "ragged": ["Ragged"],
+    "source": ["Source"],
     "sources.fixed_length": ["FixedLengthDataset"],
     "sources.hdf5": ["HDF5Dataset"],
     "sources.images": ["ImageDataset"],

@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import replace
 from typing import Any
 
-from tfbridge.dataset import Dataset, checked_function
-from tfbridge.errors import one_of, whole_number
-from tfbridge.order.mix import Sampler
-from tfbridge.runtime.plan import Generated, Mix, Plan, Shard
+from tfbridge.dataset import Dataset, dataset_of, plan_of
+from tfbridge.stages.generate import Generate, Shard
+from tfbridge.stages.mix import Mix
 
 
 def from_generator(fn: Callable[[Shard], Iterable[Any]]) -> Dataset:
@@ -20,7 +17,7 @@ def from_generator(fn: Callable[[Shard], Iterable[Any]]) -> Dataset:
     `shard.count`. `shard.epoch` and `shard.seed` are the same for all readers. Values are
     copied as they are yielded, so `fn` may reuse them. A dataset that `fn` reads is read whole.
     """
-    return Dataset._of(Plan(Generated(checked_function(fn), copied=True)))
+    return dataset_of(Generate(fn, copies=True))
 
 
 def mix(
@@ -35,25 +32,7 @@ def mix(
     With `stop="all"` an exhausted input is retired, and with `"first"` it ends the mix. The order
     is global if every input can seek; otherwise each reader mixes its own shares.
     """
-    one_of("stop", stop, ("all", "first"))
     if isinstance(datasets, Dataset) or not all(isinstance(one, Dataset) for one in datasets):
         raise TypeError(f"mix takes a list of tfbridge datasets, not {datasets!r}")
-    shares = [1.0] * len(datasets) if weights is None else [*map(float, weights)]
-    sound = all(0 <= share < math.inf for share in shares) and sum(shares) > 0
-    if len(shares) != len(datasets) or not sound:
-        raise ValueError(
-            f"mix needs one weight for each of its {len(datasets)} datasets, none negative and "
-            f"some positive, not {shares}"
-        )
-    inputs = [one for one, share in zip(datasets, shares, strict=True) if share]
-    plans = [one._plan for one in inputs]
-    if any(plan.batch for plan in plans):
-        raise ValueError("mix takes unbatched datasets; call batch on the mix")
-    if len({(plan.rank, plan.world_size) for plan in plans}) > 1:
-        raise ValueError("the datasets have different ranks; call shard on the mix")
-    sampler = Sampler(
-        tuple(filter(None, shares)), whole_number("seed", seed, None), stop == "first"
-    )
-    mixed = plans[0].over(Mix(tuple(plans), sampler))
-    even, skips = all(plan.even for plan in plans), all(plan.skip_errors for plan in plans)
-    return Dataset._of(replace(mixed, by="auto", even=even, skip_errors=skips), inputs)
+    node = Mix([plan_of(one).root for one in datasets], weights, seed, stop)
+    return dataset_of(node, [datasets[place] for place in node.used])

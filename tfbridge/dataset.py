@@ -6,31 +6,37 @@ import copy
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any, Self
 
 import numpy as np
 from torch.utils.data import IterableDataset
 
+from tfbridge.compat import accelerate
 from tfbridge.errors import Error, flag, one_of, whole_number
-from tfbridge.order.deal import Reader
-from tfbridge.order.records import Window
+from tfbridge.order.shares import Reader
 from tfbridge.runtime import passes
-from tfbridge.runtime.copying import copied
-from tfbridge.runtime.cuts import cut_of
 from tfbridge.runtime.epochs import Epochs
-from tfbridge.runtime.iterator import Pass
+from tfbridge.runtime.explaining import explained
+from tfbridge.runtime.iterator import DatasetIterator
 from tfbridge.runtime.ledger import is_spawning
 from tfbridge.runtime.lineage import Lineage
+from tfbridge.runtime.node import Node, Policy
 from tfbridge.runtime.peers import Peers, peers_for
-from tfbridge.runtime.placement import Rank, plan_rank, this_reader
-from tfbridge.runtime.plan import Batch, Flattened, Map, Plan, Repeat, Shuffle, Stage, Transform
-from tfbridge.runtime.source import Source
+from tfbridge.runtime.placement import MAX_THREADS, Rank, plan_rank, this_reader
+from tfbridge.runtime.plan import Plan
+from tfbridge.source import Source
+from tfbridge.stages.batch import Batch
+from tfbridge.stages.filter import Filter
+from tfbridge.stages.flat_map import FlatMap
+from tfbridge.stages.map import Map
+from tfbridge.stages.read import Read
+from tfbridge.stages.repeat import Repeat
+from tfbridge.stages.shuffle import Shuffle
+from tfbridge.stages.slice import Slice
+from tfbridge.stages.transform import Transform
 from tfbridge.vision.program import Op
 
-MAX_BATCH_SIZE = 100_000_000
-MAX_ENDLESS_BUFFER = 250_000_000  # a finite dataset never fills a larger one
-MAX_THREADS, MAX_READ_AHEAD = 1024, 65_536
+MAX_READ_AHEAD = 65_536
 
 
 class Dataset(IterableDataset[Any]):
@@ -62,16 +68,9 @@ class Dataset(IterableDataset[Any]):
         with_key = flag("with_key", with_key)
         if with_key and "key" in source.features:
             raise ValueError("with_key=True would hide the stored field that is also named 'key'")
-        skip, limit = on_error == "skip", whole_number("max_errors", max_errors)
-        plan = Plan(source, with_key=with_key, skip_errors=skip, max_errors=limit)
-        self._adopt(plan, Lineage().then_random() if source.random else Lineage())
-
-    @staticmethod
-    def _of(plan: Plan, inputs: Sequence[Dataset] = ()) -> Dataset:
-        """For a generator or a mix, which are random stages."""
-        dataset = object.__new__(Dataset)
-        dataset._adopt(plan, Lineage.of([one._epochs.lineage for one in inputs]).then_random())
-        return dataset
+        policy = Policy(on_error == "skip", whole_number("max_errors", max_errors))
+        root = Read(source, policy, with_key)
+        self._adopt(Plan(root), Lineage().then(root))
 
     def _adopt(self, plan: Plan, lineage: Lineage) -> None:
         self._plan, self._epochs = plan, Epochs(lineage)
@@ -99,35 +98,22 @@ class Dataset(IterableDataset[Any]):
         files are interleaved through a buffer of 256 MiB. With a size, it is tf.data's buffer,
         after shuffling the file order; with `shuffle_files=False` the order is exactly tf.data's.
         """
-        if buffer_size is not None:
-            limit = MAX_ENDLESS_BUFFER if self._plan.endless else None
-            buffer_size = whole_number("buffer_size", buffer_size, 1, limit)
-        elif self._plan.endless and self._plan.seekable:
-            raise ValueError(
-                "shuffle() needs a buffer_size after an endless repeat(); swap the two"
-            )
-        stage = Shuffle(
-            buffer_size, whole_number("seed", seed, None), flag("shuffle_files", shuffle_files)
-        )
-        return self._before_batch("shuffle", stage)
+        return self._then(Shuffle(self._records("shuffle"), buffer_size, seed, shuffle_files))
 
     def repeat(self, count: int | None = None) -> Self:
         """Run `count` epochs in one pass; with None or -1, for ever."""
-        endless = count is None or count == -1
-        return self._then(Repeat(None if endless else whole_number("count", count)))
+        return self._then(Repeat(self._plan.root, count))
 
     def take(self, n: int) -> Self:
         """Keep the first `n` records over all readers, or after `batch` the first `n` steps."""
-        return self._then(Window() if n == -1 else cut_of(self._plan, "take", whole_number("n", n)))
+        return self._then(Slice(self._plan.root, "take", n))
 
     def skip(self, n: int) -> Self:
         """Leave out the first `n` records over all readers, or after `batch`, `n` steps.
 
         To split a dataset, call this and `take` before `shuffle` and `filter`.
         """
-        return self._then(
-            Window(stop=0) if n == -1 else cut_of(self._plan, "skip", whole_number("n", n))
-        )
+        return self._then(Slice(self._plan.root, "skip", n))
 
     def batch(self, batch_size: int, *, drop_last: bool = False) -> Self:
         """Give each rank `batch_size` records a step.
@@ -135,10 +121,7 @@ class Dataset(IterableDataset[Any]):
         The last step or two are smaller unless `drop_last`. Give the result to a DataLoader with
         `batch_size=None`.
         """
-        stage = Batch(
-            whole_number("batch_size", batch_size, 1, MAX_BATCH_SIZE), flag("drop_last", drop_last)
-        )
-        return self._before_batch("batch", stage)
+        return self._then(Batch(self._records("batch"), batch_size, drop_last))
 
     def transform(
         self, ops: Mapping[Any, Sequence[Op]], *, seed: int = 0, layout: str | None = None
@@ -149,17 +132,7 @@ class Dataset(IterableDataset[Any]):
         channels-first are refused until `layout` is `"channels_first"` or `"channels_last"`; the
         result keeps that layout.
         """
-        one_of("layout", layout, (None, "channels_first", "channels_last"))
-        if not isinstance(ops, Mapping):
-            raise TypeError(f"transform takes {{field: [ops]}}, not {ops!r}")
-        groups = []
-        for fields, listed in ops.items():
-            own = tuple(listed) if isinstance(listed, Sequence) else (listed,)
-            for op in own:
-                if not isinstance(op, Op):
-                    raise TypeError(f"{op!r} is not a tb.vision op; give functions to map()")
-            groups.append((fields if isinstance(fields, tuple) else (fields,), own))
-        return self._then(Transform(tuple(groups), whole_number("seed", seed, None), layout))
+        return self._then(Transform(self._plan.root, ops, seed, layout))
 
     def map(self, fn: Callable[[Any], Any], *, threads: int = 1) -> Self:
         """Apply `fn` to each example, or after `batch` to each batch.
@@ -167,7 +140,7 @@ class Dataset(IterableDataset[Any]):
         A reader calls its functions one at a time, in order. With more `threads`, that many calls
         of this one may run at once; its results stay in order.
         """
-        return self._then(_map(fn, None, threads))
+        return self._then(Map(self._plan.root, fn, threads))
 
     def random_map(
         self, fn: Callable[[Any, np.random.Generator], Any], *, seed: int = 0, threads: int = 1
@@ -176,18 +149,31 @@ class Dataset(IterableDataset[Any]):
 
         Its draws depend on the seed, the epoch and the record (a batch's first), not the reader.
         """
-        return self._then(_map(fn, whole_number("seed", seed, None), threads))
+        return self._then(Map(self._plan.root, fn, threads, whole_number("seed", seed, None)))
 
-    def filter(self, fn: Callable[[Any], Any], *, threads: int = 1) -> Self:
-        """Keep the examples for which `fn` is true. `threads` is as for `map`.
+    def filter(
+        self,
+        fn: Callable[[Any], Any],
+        *,
+        batched: bool = False,
+        fields: str | Iterable[str] | None = None,
+        threads: int = 1,
+    ) -> Self:
+        """Keep the examples for which `fn` is true.
 
         From here on each reader works alone on loaded values, and the length is unknown.
+
+        Args:
+            batched: `fn` takes a batch of any size and returns a mask, which is much faster. Each
+                row's verdict must depend on that row alone.
+            fields: `fn` sees only these, and the others are decoded for the kept rows alone.
+            threads: as for `map`.
         """
-        return self._flattened("filter", partial(_kept, checked_function(fn)), threads)
+        return self._then(Filter(self._records("filter"), fn, batched, fields, threads))
 
     def flat_map(self, fn: Callable[[Any], Iterable[Any]], *, threads: int = 1) -> Self:
         """Replace each example by those that `fn` returns or yields. Otherwise as `filter`."""
-        return self._flattened("flat_map", partial(_listed, checked_function(fn)), threads)
+        return self._then(FlatMap(self._records("flat_map"), fn, threads))
 
     def shard(
         self,
@@ -217,9 +203,11 @@ class Dataset(IterableDataset[Any]):
             rank, world_size = whole_number("rank", rank), whole_number("world_size", world_size, 1)
             if rank >= world_size:
                 raise ValueError(f"rank must be below world_size={world_size}, not {rank}")
-        by = self._plan.by if by == "auto" else by
         even = flag("even", even) and self._plan.even
-        return self._with(replace(self._plan, by=by, rank=rank, world_size=world_size, even=even))
+        plan = replace(self._plan, rank=rank, world_size=world_size, even=even)
+        if by != "auto":
+            plan = replace(plan, by=by, root=plan.root.with_sources(lambda one: one.changed(by=by)))
+        return self._with(plan)
 
     def options(self, threads: int | None = None, read_ahead: int | None = None) -> Self:
         """Set each reader's loading threads, and how many batches it loads ahead.
@@ -236,13 +224,20 @@ class Dataset(IterableDataset[Any]):
             )
         return self._with(plan)
 
+    def explain(self) -> str:
+        """The stages, the level that each runs at, and which promises hold or how to get them."""
+        return explained(self._plan)
+
     def set_epoch(self, epoch: int) -> None:
         """Choose the next pass's epoch. Without this, each pass is the one after the last."""
-        self._refuse_second_sharding(sys._getframe(1).f_locals.get("self"))
+        if accelerate.shards_again(sys._getframe(1).f_code) and self._reader().world_size > 1:
+            raise Error(accelerate.REFUSAL)
         self._epochs.set(whole_number("epoch", epoch))
 
     def __iter__(self) -> Iterator[Any]:
-        return Pass(self._plan, self._reader, self._epochs, self._parent_peers, self._length)
+        return DatasetIterator(
+            self._plan, self._reader, self._epochs, self._parent_peers, self._length
+        )
 
     def __len__(self) -> int:
         """This rank's item count. It may index every file once."""
@@ -274,58 +269,48 @@ class Dataset(IterableDataset[Any]):
     def _reader(self) -> Reader:
         return this_reader(plan_rank(self._plan, self._parent_rank))
 
-    def _refuse_second_sharding(self, caller: object) -> None:
-        """Accelerate's wrappers would silently drop data. Calling `set_epoch` gives them away."""
-        wrapper = type(caller).__name__ in ("DataLoaderDispatcher", "IterableDatasetShard")
-        if wrapper and self._reader().world_size > 1:
-            raise Error(
-                "this dataset already shares its records among ranks, and accelerator.prepare() "
-                "would share them again and lose most. Leave the loader out of prepare(), or use "
-                "tb.Loader(data, device=accelerator.device)"
-            )
-
-    def _flattened(self, name: str, function: Callable[[Any], list[Any]], threads: int) -> Self:
-        inner = self._before_batch(name, _map(function, None, threads))._plan
-        return self._with(inner.over(Flattened(inner, name)))
-
     def _with(self, plan: Plan, lineage: Lineage | None = None) -> Self:
         derived = object.__new__(type(self))
-        epochs = Epochs(lineage or self._epochs.lineage)
-        peers_for(plan)
-        vars(derived).update(vars(self), _plan=plan, _epochs=epochs, _length=None)
+        vars(derived).update(vars(self))
+        derived._adopt(plan, lineage or self._epochs.lineage)
         return derived
 
-    def _then(self, stage: Stage) -> Self:
-        return self._with(self._plan.then(stage), self._epochs.lineage.then(stage))
+    def _then(self, stage: Node) -> Self:
+        return self._with(replace(self._plan, root=stage), self._epochs.lineage.then(stage))
 
-    def _before_batch(self, name: str, stage: Stage) -> Self:
-        if self._plan.batch:
+    def _records(self, stage: str) -> Node:
+        """The input of a stage that cannot follow `batch`."""
+        if self._plan.traits.batch:
             raise ValueError(
-                f"{name} cannot follow batch: only map, random_map, transform, take, skip and "
+                f"{stage} cannot follow batch: only map, random_map, transform, take, skip and "
                 "repeat can"
             )
-        return self._then(stage)
+        return self._plan.root
 
 
-def checked_function(function: Any) -> Any:
-    if not callable(function):
-        raise TypeError(f"expected a function, not {function!r}")
-    return function
+# The rest of the package reaches a dataset's parts through these.
 
 
-def _map(function: Any, seed: int | None, threads: int) -> Map:
-    return Map(checked_function(function), seed, whole_number("threads", threads, 1, MAX_THREADS))
+def plan_of(dataset: Dataset) -> Plan:
+    return dataset._plan
 
 
-def _kept(test: Callable[[Any], Any], example: Any) -> list[Any]:
-    return [example] if test(example) else []
+def epochs_of(dataset: Dataset) -> Epochs:
+    return dataset._epochs
 
 
-def _listed(function: Callable[[Any], Iterable[Any]], example: Any) -> list[Any]:
-    result = function(example)
-    # A generator may write again to what it has yielded.
-    each = map(copied, result) if isinstance(result, Iterator) else result
-    examples = [None] if isinstance(result, Mapping) else list(each)
-    if any(one is None for one in examples):
-        raise TypeError("a flat_map function returns or yields examples, not one dict or None")
-    return examples
+def dataset_of(root: Node, inputs: Sequence[Dataset] = ()) -> Dataset:
+    """For a node that no method makes. It has its inputs' settings."""
+    plans = [one._plan for one in inputs]
+    if len({(plan.rank, plan.world_size) for plan in plans}) > 1:
+        raise ValueError(f"the datasets have different ranks; call shard on the {root.name}")
+    even = all(plan.even for plan in plans)
+    plan = replace(plans[0], root=root, by="auto", even=even) if plans else Plan(root)
+    dataset = object.__new__(Dataset)
+    dataset._adopt(plan, Lineage.of([one._epochs.lineage for one in inputs]).then(root))
+    return dataset
+
+
+def rewritten(dataset: Dataset, change: Callable[[Node], Node]) -> Dataset:
+    """The same dataset, with a changed tree."""
+    return dataset._with(replace(dataset._plan, root=change(dataset._plan.root)))

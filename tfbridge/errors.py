@@ -35,6 +35,7 @@ class Error(Exception):
     offset: int | None = None
     field: str | None = None
     fault: object = None  # the same for all records that one fault spoils, if there are several
+    row = 0  # among the records that were loaded together
     skippable = True  # whether on_error="skip" may pass over it
 
     @classmethod

@@ -1,17 +1,13 @@
-"""Batches whose rows differ in length, and the collate function that makes them."""
+"""Batches whose rows differ in length."""
 
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from itertools import accumulate, pairwise
-from typing import Any
+from collections.abc import Callable, Iterator
+from itertools import pairwise
+from typing import Any, cast
 
-import numpy as np
 import torch
-from torch.utils.data import default_collate
-
-from tfbridge.errors import SchemaError
 
 
 class Ragged:
@@ -22,24 +18,29 @@ class Ragged:
 
     __slots__ = ("offsets", "values")
 
-    def __init__(self, values: torch.Tensor | Ragged, offsets: torch.Tensor) -> None:
+    def __init__(self, values: Any, offsets: Any) -> None:
+        # Tensors in all that is delivered, and NumPy arrays while a batch is being loaded.
         self.values = values
         self.offsets = offsets
 
     @property
     def lengths(self) -> torch.Tensor:
         """The length of each row."""
-        return self.offsets.diff()
+        return torch.diff(self.offsets)
 
     @property
     def dtype(self) -> torch.dtype:
         """The type of the values."""
-        return self.values.dtype
+        return self._values.dtype
 
     @property
     def device(self) -> torch.device:
         """Where the values are."""
-        return self.values.device
+        return self._values.device
+
+    @property
+    def _values(self) -> torch.Tensor | Ragged:
+        return cast("torch.Tensor | Ragged", self.values)
 
     def __len__(self) -> int:
         return len(self.offsets) - 1
@@ -55,7 +56,7 @@ class Ragged:
         if not -len(self) <= row < len(self):
             raise IndexError(f"row {row} is out of range for {len(self)} rows")
         row %= len(self)
-        return self.values[int(self.offsets[row]) : int(self.offsets[row + 1])]
+        return self._values[int(self.offsets[row]) : int(self.offsets[row + 1])]
 
     def __iter__(self) -> Iterator[torch.Tensor | Ragged]:
         return (self.values[start:stop] for start, stop in pairwise(self.offsets.tolist()))
@@ -102,7 +103,7 @@ class Ragged:
 
     def is_pinned(self) -> bool:
         """As `Tensor.is_pinned`."""
-        return self.values.is_pinned() and self.offsets.is_pinned()
+        return self._values.is_pinned() and bool(self.offsets.is_pinned())
 
     def record_stream(self, stream: Any) -> None:
         """As `Tensor.record_stream`."""
@@ -128,101 +129,3 @@ def mark_variable(row: torch.Tensor) -> torch.Tensor:
 
 def is_variable(row: object) -> bool:
     return hasattr(row, _VARIABLE)
-
-
-def collate(examples: Sequence[Any]) -> Any:
-    """Batch examples as `Dataset.batch` does; for `DataLoader(collate_fn=tb.collate)`.
-
-    Tensors are stacked, and text and bytes become lists. Fields declared with a variable length,
-    and any others whose lengths differ, become Ragged.
-    """
-    return _collate(examples, "example")
-
-
-def has_rows(batch: Any, count: int) -> bool:
-    """Whether every field has `count` rows, as `example_of` needs."""
-    if isinstance(batch, Mapping | tuple):
-        parts = batch.values() if isinstance(batch, Mapping) else batch
-        return all(has_rows(part, count) for part in parts)
-    is_sized = isinstance(batch, Ragged | list) or getattr(batch, "ndim", 0) > 0
-    return is_sized and len(batch) == count
-
-
-def example_of(batch: Any, row: int) -> Any:
-    """Undoes `collate` for one row."""
-    if isinstance(batch, Mapping):
-        return {key: example_of(value, row) for key, value in batch.items()}
-    if isinstance(batch, tuple):
-        parts = [example_of(part, row) for part in batch]
-        return type(batch)(*parts) if hasattr(batch, "_fields") else tuple(parts)
-    value = batch[row]
-    return mark_variable(value) if isinstance(batch, Ragged) and torch.is_tensor(value) else value
-
-
-def _collate(items: Sequence[Any], name: str) -> Any:
-    first = items[0]
-    if isinstance(first, Mapping):
-        for item in items:
-            if item.keys() != first.keys():
-                raise SchemaError(
-                    f"cannot batch examples with different fields: {list(first)} and {list(item)}"
-                )
-        return {key: _collate([item[key] for item in items], key) for key in first}
-    if isinstance(first, tuple):
-        parts = [_collate(part, name) for part in zip(*items, strict=True)]
-        return type(first)(*parts) if hasattr(first, "_fields") else tuple(parts)
-    if isinstance(first, np.ndarray) and first.dtype.kind not in "biufc":
-        return list(items)
-    if any(isinstance(item, np.ndarray | torch.Tensor) for item in items):
-        items = [
-            item if torch.is_tensor(item) else torch.as_tensor(np.array(item)) for item in items
-        ]
-    if isinstance(items[0], torch.Tensor | Ragged):
-        return _stack(items, name, all(map(is_variable, items)))
-    if isinstance(first, bool | int | float | np.number | np.bool_):
-        numbers = torch.from_numpy(np.array(items))
-        python_floats = numbers.dtype == torch.float64 and not isinstance(first, np.generic)
-        return numbers.to(torch.get_default_dtype()) if python_floats else numbers
-    return list(items)
-
-
-def _stack(rows: Sequence[Any], name: str, ragged: bool) -> torch.Tensor | Ragged:
-    if isinstance(rows[0], Ragged):
-        items = [item for row in rows for item in row]
-        values = _stack(items, name, ragged=True) if items else rows[0]
-        return Ragged(values, _offsets(rows))
-    shapes = list(dict.fromkeys(tuple(row.shape) for row in rows))
-    if len(shapes) == 1 and not (ragged and shapes[0]):
-        stacked: torch.Tensor = default_collate(list(rows))
-        return stacked
-    images = not ragged and rows[0].dtype == torch.uint8 and _may_be_image(shapes[0])
-    if (images and len(shapes) > 1) or not all(
-        shape and shape[1:] == shapes[0][1:] for shape in shapes
-    ):
-        raise SchemaError(unequal_shapes(name, shapes[0], shapes[1]))
-    return Ragged(torch.cat(list(rows)), _offsets(rows))
-
-
-def _offsets(rows: Sequence[Any]) -> torch.Tensor:
-    return torch.tensor([0, *accumulate(len(row) for row in rows)])
-
-
-def _may_be_image(shape: Sequence[int]) -> bool:
-    return len(shape) == 3 and shape[2] in (1, 3, 4)
-
-
-def unequal_shapes(name: str | None, one: Sequence[int], other: Sequence[int]) -> str:
-    """What to tell a user whose batch mixes two shapes. With no name, the caller adds it."""
-    problem = f"cannot batch shapes {list(one)} and {list(other)}{f' of {name!r}' * bool(name)}. "
-    resize = "tb.vision.Resize((height, width))"
-    if len(one) != len(other):
-        return problem + "Give every example the same number of axes, in a map before batch"
-    if _may_be_image(one[-3:]) and _may_be_image(other[-3:]) and one[-1] != other[-1]:
-        return problem + "Give images the same channels, as with tb.Image(channels=3)"
-    if _may_be_image(one[-3:]) and one[-3:] != other[-3:]:
-        remedy = f".transform({{{name!r}: [{resize}]}})" if name else f"transform it with {resize}"
-        return problem + f"Give images one size first: {remedy}"
-    return problem + (
-        "Pad them to one shape in a map before batch; or, if one axis differs, move it to the "
-        "front there, which gives a tb.Ragged"
-    )

@@ -19,7 +19,8 @@ from helpers import flat, framed, loader, numbered, write_payloads
 import tfbridge as tb
 from tfbridge.cli.converting import convert
 from tfbridge.cli.verifying import verify
-from tfbridge.runtime import segments
+from tfbridge.ipc import segments
+from tfbridge.runtime.ledger import Ledger
 
 NOISE = np.random.default_rng(0).bytes(50_000)
 
@@ -31,6 +32,7 @@ def cramped(request, tmp_path):
 
     def run(work):
         def within_limit():
+            Ledger._own = None  # as in a new process: the earlier tests have filled this one
             if request.param == "full disk":
                 mount_small_disk(folder, 160)
             else:

@@ -1,10 +1,8 @@
 """A file that is replaced during a pass gives its old records or an error, even when skipping."""
 
-import dataclasses
 import gzip
 import os
 import threading
-from contextlib import closing
 from itertools import islice
 from pathlib import Path
 
@@ -26,10 +24,11 @@ from helpers import (
 import tfbridge as tb
 from benchmarks import soak
 from tfbridge.cli import converting
+from tfbridge.dataset import plan_of
 from tfbridge.errors import FileChangedError
-from tfbridge.order.deal import Reader
-from tfbridge.runtime.catalog import OpenCatalog
-from tfbridge.runtime.monitor import Monitor
+from tfbridge.order.shares import Reader
+from tfbridge.runtime import passes
+from tfbridge.runtime.node import Policy
 from tfbridge.sources.video import source as video_source
 from tfbridge.storage.files import DataFile
 
@@ -61,7 +60,8 @@ def replace(request):
 @pytest.mark.parametrize("change", ["another file", "half", "noise"])
 def test_a_pass_never_mixes_two_versions(tmp_path, name, replace, change):
     data = soak.SOURCES[name](tmp_path)
-    data._plan = dataclasses.replace(data._plan, skip_errors=True)
+    for node in plan_of(data).root.walk():
+        node._policy = Policy(skips=True)
     aged(tmp_path)
     loaded = threading.Semaphore(0)
     data = data.repeat().batch(soak.RECORDS).map(lambda batch: loaded.release() or batch)
@@ -90,14 +90,10 @@ def test_a_file_that_is_replaced_before_it_is_reached(tmp_path, name, replace):
     data = FORMATS[name](tmp_path, on_error="skip")
     aged(tmp_path)
     first, last = Path(data.files[0]), Path(data.files[-1])
-    (source,) = data._plan.sources
-    with closing(
-        OpenCatalog(source, data._plan, Reader(), 1, Monitor(data._plan, first=False))
-    ) as opened:
-        opened.count(0)
+    with passes.opened(plan_of(data), Reader()) as stream:
         replace(last, first.read_bytes())
         with pytest.raises(FileChangedError, match=last.name):
-            opened.count(len(data.files) - 1)
+            stream.count()
 
 
 def test_ranks_cannot_read_different_versions_of_a_later_file(tmp_path, replace):
@@ -120,7 +116,7 @@ def test_a_stream_that_changes_between_two_blocks(tmp_path, format, replace, cha
         data = tb.TFRecordDataset(tmp_path, parse=False)
     else:
         data = tb.FixedLengthDataset(tmp_path, {"x": tb.Raw("uint8", (2**16,))})
-    (source,) = data._plan.sources
+    (source,) = plan_of(data).sources
     source.open()
     blocks = source.scan(0, 0, None)
     next(blocks)

@@ -68,14 +68,16 @@ def test_strings_outlive_their_parser_and_their_records():
 
 
 def test_held_records_keep_their_bytes_while_others_come_and_go():
-    rng, shelf, kept = np.random.default_rng(0), native.Shelf(), []
+    rng, kept, held = np.random.default_rng(0), [], []
     sizes = [*range(70), *(2**bits + step for bits in range(7, 23, 3) for step in (-1, 0, 1))]
     for _ in range(4):
         records = [rng.bytes(size) for size in rng.permutation(sizes)]
-        kept += [*zip(records, shelf.hold(native.Spans.of(records)), strict=True)][::3]
-    del shelf
-    records, held = map(list, zip(*kept, strict=True))
-    assert native.Spans.of(held).copies() == records
+        kept += records[::3]
+        held.append(native.Records.copies(native.Spans.of(records))[::3])
+    spans = native.Records.joined(held).spans()
+    del held
+    native.Records.copies(native.Spans.of([bytes(size) for size in sizes]))
+    assert spans.copies() == kept
 
 
 def test_rows_and_single_ranges_stay_inside_their_file(shelf, tmp_path):

@@ -9,9 +9,9 @@ from helpers import field, varint
 import tfbridge as tb
 from fuzz import index, tensor
 from tfbridge import native
+from tfbridge.columns.memory import Memory
 from tfbridge.errors import RowError
 from tfbridge.features import TENSOR_CODES
-from tfbridge.runtime.memory import Memory
 from tfbridge.sources.example import arrays
 
 

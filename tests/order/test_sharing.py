@@ -173,7 +173,7 @@ def test_a_uniform_shuffle_follows_any_stage(tmp_path):
 
 
 def test_a_permutation_of_a_trillion_records_is_not_stored():
-    order = permuted([Computed(lambda records: Refs.of(0, records), 10**12)], seed=0, epoch=0)
+    order = permuted(Computed(lambda records: Refs.of(0, records), 10**12), seed=0, epoch=0)
     records = order.slice(9 * 10**11, 9 * 10**11 + 1000).resolve().record
     assert len(set(records.tolist())) == 1000
     assert np.histogram(records, 4, (0, 10**12))[0].min() > 200

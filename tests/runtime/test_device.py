@@ -24,9 +24,9 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 
 import tfbridge as tb
 from tfbridge import prefetch_to_device
+from tfbridge.device import transfer as device_module
+from tfbridge.device.transfer import Cuda, DeviceIterator, resolve_device
 from tfbridge.ragged import Ragged
-from tfbridge.runtime import device as device_module
-from tfbridge.runtime.device import Cuda, DeviceIterator, resolve_device
 
 PATIENCE = 60  # seconds; only a failing test waits this long
 
@@ -439,7 +439,7 @@ class TestStagingThread:
         script = """
 import itertools, pytest
 from fake_cuda import FakeCuda
-from tfbridge.runtime.device import DeviceIterator
+from tfbridge.device.transfer import DeviceIterator
 
 def source():
     try:

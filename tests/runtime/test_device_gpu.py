@@ -5,7 +5,7 @@ import torch
 from gpu import require_gpu, stall
 
 import tfbridge as tb
-from tfbridge.runtime.device import copy_stream
+from tfbridge.device.transfer import copy_stream
 
 pytestmark = pytest.mark.gpu
 

@@ -1,6 +1,8 @@
 import copy
 import gc
+import json
 import multiprocessing
+import os
 import pickle
 from itertools import islice
 
@@ -208,15 +210,29 @@ def test_ranks_that_inherit_a_dataset_count_alone(data, orders, start):
         rank.join()
 
 
+def ledger_entries(shared):
+    with shared.edit("any"):
+        content = os.pread(shared._descriptor, os.fstat(shared._descriptor).st_size, 0)
+    places = ledger._PLACE.iter_unpack(content[: ledger._BUCKETS * ledger._PLACE.size])
+    return [json.loads(content[start : start + room] or "{}") for start, room in places]
+
+
+def test_an_edit_reads_few_of_the_other_datasets_entries():
+    others = [noise() for _ in range(2000)]
+    for other in others:
+        other.set_epoch(3)
+    sizes = [*map(len, ledger_entries(ledger.Ledger.get()))]
+    assert sum(sizes) >= 2000
+    assert max(sizes) < 30
+
+
 def test_dropped_datasets_leave_nothing_behind():
     shared = ledger.Ledger.get()
-    with shared.edit() as entries:
-        before = set(entries)
+    before = set().union(*ledger_entries(shared))
     for _ in range(3):
         flat(noise().shuffle())
     for _ in range(3 * ledger._MOST_RETIRED):  # these never read the ledger
         noise()
     assert len(shared._retired) <= ledger._MOST_RETIRED + 2
     gc.collect()
-    with shared.edit() as entries:
-        assert set(entries) <= before
+    assert set().union(*ledger_entries(shared)) <= before

@@ -11,7 +11,7 @@ import torch
 from helpers import chained, drain, flat, loader, numbered, read_as
 
 import tfbridge as tb
-from tfbridge.runtime.copying import copied
+from tfbridge.columns.copying import copied
 
 
 def examples(start=0, step=1):

@@ -15,7 +15,9 @@ import torch
 from helpers import flat, framed, loader, numbered, run_python
 
 import tfbridge as tb
-from tfbridge.runtime import loading, memory, ordering, streams
+from tfbridge.columns import memory
+from tfbridge.runtime import reading, scans
+from tfbridge.stages import shuffle
 
 FEATURES = {"id": tb.Int(), "pixels": tb.Raw("uint8", (256, 256))}
 
@@ -200,14 +202,14 @@ def test_memory_grows_by_no_more_than_the_index(tmp_path, buffer):
     "change", [dict, lambda one: {"corner": one["pixels"][:2]}, lambda one: iter([one])]
 )
 def test_single_examples_are_loaded_a_few_megabytes_at_a_time(images, monkeypatch, change):
-    monkeypatch.setattr(loading, "_GROUP_SECONDS", 1e6)
+    monkeypatch.setattr(reading, "_TASK_SECONDS", 1e6)
     data = images.repeat(3).map(change).options(threads=1, read_ahead=1)
     assert peak_bytes(iter(data)) < 32e6
 
 
 def test_the_default_shuffle_of_a_stream_is_bounded_in_bytes(tmp_path, monkeypatch):
-    monkeypatch.setattr(ordering, "SHUFFLE_BYTES", 4 << 20)
-    monkeypatch.setattr(streams, "READ_AHEAD_BYTES", 4 << 20)
+    monkeypatch.setattr(shuffle, "SHUFFLE_BYTES", 4 << 20)
+    monkeypatch.setattr(scans, "READ_AHEAD_BYTES", 4 << 20)
     with tb.TFRecordWriter(tmp_path / "data.gz") as writer:
         for size in [10] * 2000 + [100_000] * 1500:
             writer.write(bytes(size))

@@ -11,12 +11,12 @@ from torch.utils.data import DataLoader
 
 import tfbridge as tb
 from benchmarks import soak
+from tfbridge.columns.names import leaves
+from tfbridge.columns.tree import replace_tensors
 from tfbridge.compat import distributed
+from tfbridge.device.transfer import Cuda, copy_stream
 from tfbridge.loader.channel import Channel, Ticket
-from tfbridge.runtime.columns import leaves
-from tfbridge.runtime.device import Cuda, copy_stream
 from tfbridge.runtime.peers import Peers
-from tfbridge.runtime.tensor_tree import replace_tensors
 
 pytestmark = pytest.mark.gpu
 

@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 import torch
 
-from tfbridge.runtime.memory import BFLOAT16, PinnedMemory
+from tfbridge.columns.memory import BFLOAT16
+from tfbridge.device.pinned import PinnedMemory
 
 
 class Unpinned(PinnedMemory):

@@ -9,8 +9,10 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 import tfbridge as tb
-from tfbridge.order.deal import Reader
-from tfbridge.runtime.passes import Running
+from tfbridge.dataset import plan_of
+from tfbridge.order.shares import Reader
+from tfbridge.runtime.cursor import Cursor, stored
+from tfbridge.runtime.passes import ReaderPass
 
 WINDOWS = st.tuples(st.sampled_from(["take", "skip"]), st.integers(0, 25))
 REPEATS = st.tuples(st.just("repeat"), st.integers(1, 3))
@@ -56,15 +58,15 @@ def allowed(stages):
     return [one for at, one in enumerate(stages) if at < first or one[0] != "skip"]
 
 
-def run(data, rank, ranks, workers, marks=None, first=0):
-    """(ids, mark, worker) of each of a rank's items, as its Loader would interleave them."""
+def run(data, rank, ranks, workers, cursors=None, first=0):
+    """(ids, cursor, worker) of each of a rank's items, as its Loader would interleave them."""
     passes = []
     for turn in range(workers):
         worker = (first + turn) % workers
-        mark = json.loads(json.dumps(marks[worker])) if marks else ()
-        items = Running(data._plan, Reader(rank, ranks, worker, workers), 1, mark)
+        cursor = Cursor.of(json.loads(json.dumps(stored(cursors[worker])))) if cursors else None
+        items = ReaderPass(plan_of(data), Reader(rank, ranks, worker, workers), 1, cursor)
         passes.append(
-            [(item.value["id"].reshape(-1).tolist(), item.mark, worker) for item in items]
+            [(item.value["id"].reshape(-1).tolist(), item.cursor, worker) for item in items]
         )
     return [own[turn] for turn in range(max(map(len, passes))) for own in passes if turn < len(own)]
 
@@ -114,9 +116,9 @@ def test_counted_chains(
     if not steps:
         return
     stop %= len(steps)
-    mark = shares[0][stop][1]  # one rank's state serves them all
+    cursor = shares[0][stop][1]  # one rank's state serves them all
     for rank, share in enumerate(shares):
-        assert ids(run(data, rank, ranks, workers, [mark] * workers, stop + 1)) == ids(
+        assert ids(run(data, rank, ranks, workers, [cursor] * workers, stop + 1)) == ids(
             share[stop + 1 :]
         )
     if batch and not compression and not after:
@@ -126,7 +128,7 @@ def test_counted_chains(
         expected = dealt(left, ranks, batch, drop_last)
         data = unbatched.batch(batch, drop_last=drop_last)
         for rank in range(ranks):
-            resumed = run(data, rank, ranks, workers, [mark] * workers, stop + 1)
+            resumed = run(data, rank, ranks, workers, [cursor] * workers, stop + 1)
             assert ids(resumed) == [step[rank] for step in expected]
 
 
@@ -182,7 +184,9 @@ def test_chains_whose_counts_are_unknown(
     for rank, share in enumerate(shares):
         if share:
             done = share[: stop % len(share) + 1]
-            marks = dict.fromkeys(range(workers), ()) | {worker: mark for _, mark, worker in done}
-            assert ids(run(data, rank, ranks, workers, marks, done[-1][2] + 1)) == ids(
+            cursors = dict.fromkeys(range(workers), ()) | {
+                worker: cursor for _, cursor, worker in done
+            }
+            assert ids(run(data, rank, ranks, workers, cursors, done[-1][2] + 1)) == ids(
                 share[len(done) :]
             )

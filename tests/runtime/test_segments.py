@@ -14,7 +14,7 @@ from helpers import loader
 from torch.utils.data import DataLoader, IterableDataset, default_collate
 
 import tfbridge as tb
-from tfbridge.runtime import segments
+from tfbridge.ipc import segments
 
 pytestmark = pytest.mark.skipif(not segments.own_segments(), reason="needs Linux's /proc")
 
@@ -40,33 +40,33 @@ def segment_of(address):
 
 def test_a_segment_is_lent_again_only_when_nobody_can_see_it():
     pool = segments.Segments()
-    lent = pool.lend(ROW)
+    lent = pool.bytes(ROW)
     address, view = lent.ctypes.data, torch.from_numpy(lent[5:])
     del lent
-    assert pool.lend(ROW).ctypes.data != address, "the worker holds a view"
+    assert pool.bytes(ROW).ctypes.data != address, "the worker holds a view"
     ticket = pool.ticket(address, ROW)
     del view
-    assert pool.lend(ROW).ctypes.data != address, "it is on its way"
+    assert pool.bytes(ROW).ctypes.data != address, "it is on its way"
     received = ticket.redeem()[7:9]
-    assert pool.lend(ROW).ctypes.data != address, "the receiver holds a view"
+    assert pool.bytes(ROW).ctypes.data != address, "the receiver holds a view"
     fork = multiprocessing.get_context("fork")
     done = fork.Event()
     child = fork.Process(target=done.wait, daemon=True)
     child.start()
     del received
-    assert pool.lend(ROW).ctypes.data != address, "the receiver's child holds a view"
+    assert pool.bytes(ROW).ctypes.data != address, "the receiver's child holds a view"
     done.set()
     child.join()
-    assert address in [one.ctypes.data for one in [pool.lend(ROW), pool.lend(ROW)]]
+    assert address in [one.ctypes.data for one in [pool.bytes(ROW), pool.bytes(ROW)]]
 
 
 def test_a_ticket_outlives_any_number_of_later_segments():
     pool = segments.Segments()
-    first = pool.lend(ROW)
+    first = pool.bytes(ROW)
     first[:] = 7
     ticket = pool.ticket(first.ctypes.data + 3, 4)
     del first
-    for later in [pool.lend(ROW) for _ in range(200)]:
+    for later in [pool.bytes(ROW) for _ in range(200)]:
         later[:8] = 0
     assert ticket.redeem().tolist() == [7] * 4
 
@@ -83,7 +83,7 @@ def test_threads_that_start_together_get_the_same_segments(monkeypatch):
 def test_spares_of_many_sizes_do_not_pile_up():
     pool, before = segments.Segments(), psutil.Process().num_fds()
     for kilobytes in range(1000, 4000, 50):
-        pool.lend(kilobytes << 10)
+        pool.bytes(kilobytes << 10)
     assert psutil.Process().num_fds() - before <= 4
 
 

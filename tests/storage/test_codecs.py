@@ -11,7 +11,7 @@ import pytest
 from helpers import framed, payloads_of, varint
 
 import tfbridge as tb
-from tfbridge.runtime import reading, streams
+from tfbridge.runtime import reading, scans
 from tfbridge.storage import framing
 
 PLAIN = framed([b"one", b"two"])
@@ -65,7 +65,7 @@ def test_large_records_are_read_whole_among_small_ones(tmp_path, all_large):
 
 def test_few_huge_records_are_in_memory_at_once(tmp_path, all_large, monkeypatch):
 
-    monkeypatch.setattr(streams, "READ_AHEAD_BYTES", 1 << 20)
+    monkeypatch.setattr(scans, "READ_AHEAD_BYTES", 1 << 20)
     size = 16 << 20
     (path := tmp_path / "data").write_bytes(gzip.compress(framed([bytes(size)] * 8), 1))
     data = tb.TFRecordDataset([path] * 2, parse=False).options(threads=2)

@@ -24,7 +24,9 @@ def test_no_final_newline_is_needed(tmp_path, content, lines):
 
 
 @pytest.mark.parametrize("read", [read_lines, read_text])
-@pytest.mark.parametrize("content", ["0".encode("utf-16"), gzip.compress(b"0"), b"caf\xe9\n"])
+@pytest.mark.parametrize(
+    "content", ["0".encode("utf-16"), gzip.compress(b"0", mtime=0), b"caf\xe9\n"]
+)
 def test_another_encoding_is_named(tmp_path, read, content):
     (tmp_path / "list").write_bytes(content)
     with pytest.raises(UnsupportedError, match=r"list: this is not UTF-8.*save it as UTF-8"):

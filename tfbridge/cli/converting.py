@@ -14,7 +14,7 @@ from tfbridge.cli.inspecting import declaration, inspect, media_options
 from tfbridge.cli.output import progress
 from tfbridge.encoding.example import encode_example, require_storable
 from tfbridge.errors import redacted
-from tfbridge.order.deal import even_part
+from tfbridge.order.shares import even_part
 from tfbridge.sources.example.survey import INFERENCE_RECORDS
 from tfbridge.storage.file_set import FileSet
 from tfbridge.storage.files import DataFile

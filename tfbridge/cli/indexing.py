@@ -7,6 +7,7 @@ from typing import Any
 import tfbridge as tb
 from tfbridge.cli import formats
 from tfbridge.cli.inspecting import inspect
+from tfbridge.dataset import plan_of
 from tfbridge.storage import cache
 
 
@@ -28,6 +29,4 @@ def index(patterns: list[str]) -> dict[str, Any]:
 
 def record_count(data: tb.Dataset) -> int:
     """All records, also of remote files, which `len` will not count."""
-    source = data._plan.sources[0]
-    source.countable = True
-    return len(data)
+    return len(tb.Dataset(plan_of(data).sources[0].changed(countable=True)))

@@ -15,9 +15,10 @@ import torch
 import tfbridge as tb
 from tfbridge.cli import formats
 from tfbridge.cli.guessing import guessed_schema
+from tfbridge.columns.names import leaves
+from tfbridge.dataset import plan_of
 from tfbridge.errors import extra, redacted
 from tfbridge.features import cell_of, split_schema
-from tfbridge.runtime.columns import leaves
 from tfbridge.sources.example.inference import widen
 from tfbridge.sources.example.survey import NOT_AN_EXAMPLE, Survey
 from tfbridge.sources.tfds.folder import Folder
@@ -52,7 +53,7 @@ class Inspection:
             "format": self.found.format,
             "files": len(data.files),
             "bytes": sum(DataFile.named(name).stamp().size for name in data.files),
-            "records": len(data) if data._plan.countable else None,
+            "records": len(data) if plan_of(data).traits.counted else None,
             **self.facts,
             "fields": self.fields,
             "declaration": declaration(self.kind, self.found.argument, self.options),

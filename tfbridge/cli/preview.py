@@ -11,8 +11,8 @@ from PIL import Image, ImageDraw, ImageFont
 
 import tfbridge as tb
 from tfbridge.cli.inspecting import brief
+from tfbridge.columns.names import leaves
 from tfbridge.errors import redacted
-from tfbridge.runtime.columns import leaves
 from tfbridge.storage.file_set import FileSet, naming_errors
 from tfbridge.storage.patterns import local_path, require_outside
 

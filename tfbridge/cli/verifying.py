@@ -11,9 +11,10 @@ from typing import Any
 import tfbridge as tb
 from tfbridge.cli import formats
 from tfbridge.cli.output import progress
+from tfbridge.dataset import plan_of
 from tfbridge.errors import extra, redacted
-from tfbridge.order.deal import Reader
-from tfbridge.runtime.passes import Running
+from tfbridge.order.shares import Reader
+from tfbridge.runtime.passes import ReaderPass
 from tfbridge.runtime.placement import usable_cores
 from tfbridge.sources.tfds.folder import Folder
 from tfbridge.storage import framing
@@ -161,11 +162,9 @@ def _check_by_reading(format: str, name: str, threads: int, stop: threading.Even
     intact, faults = 0, list[tb.Error]()
     try:
         for data in _datasets(format, name, faults):
-            running = Running(
-                data.options(threads)._plan, Reader(), epoch=0, report_to=faults.append
-            )
-            with closing(running):
-                for item in running:
+            plan = plan_of(data.options(threads))
+            with closing(ReaderPass(plan, Reader(), epoch=0, report_to=faults.append)) as items:
+                for item in items:
                     intact += item.examples * (item.value is not None)
                     if stop.is_set():
                         break

@@ -12,7 +12,8 @@ import torch.distributed as dist
 
 
 def store_of(group: Any) -> Any:
-    return dist.distributed_c10d._get_process_group_store(group)
+    public = getattr(group, "get_group_store", None)  # which older versions lack
+    return public() if public else dist.distributed_c10d._get_process_group_store(group)
 
 
 def collectives_entered(group: Any) -> int | None:

@@ -15,21 +15,21 @@ import torch
 import torch.distributed as dist
 
 from tfbridge.compat import lightning
-from tfbridge.dataset import MAX_READ_AHEAD, MAX_THREADS, Dataset
+from tfbridge.dataset import MAX_READ_AHEAD, Dataset, epochs_of, plan_of
+from tfbridge.device import transfer as devices
 from tfbridge.errors import Error, whole_number
 from tfbridge.forks import Owner
-from tfbridge.loader.bookmark import Bookmark, Trail
 from tfbridge.loader.closable import Closable
 from tfbridge.loader.passes import OpenPass, Settings
+from tfbridge.loader.progress import Positions, Progress
 from tfbridge.loader.stats import Stats
-from tfbridge.order.deal import Reader
-from tfbridge.runtime import device as devices
-from tfbridge.runtime.delivery import Delivery, Note
+from tfbridge.order.shares import Reader
+from tfbridge.runtime.cursor import Position
 from tfbridge.runtime.lineage import Start
-from tfbridge.runtime.passes import length
+from tfbridge.runtime.passes import Item, length
 from tfbridge.runtime.peers import peers_for
-from tfbridge.runtime.placement import Rank, plan_rank
-from tfbridge.runtime.state import Position, States
+from tfbridge.runtime.placement import MAX_THREADS, Rank, plan_rank
+from tfbridge.runtime.state import States
 
 
 class Loader:
@@ -60,18 +60,18 @@ class Loader:
                 "iterable use tb.prefetch_to_device"
             )
         self.dataset = dataset
-        self._plan = dataset._plan
+        self._plan = plan_of(dataset)
         self._settings = Settings(
             None if device is None else devices.resolve_device(device),
             whole_number("num_workers", num_workers, 0, MAX_THREADS),
             whole_number("prefetch", prefetch, 1, MAX_READ_AHEAD),
             group,
         )
-        lineage = dataset._epochs.lineage
+        lineage = epochs_of(dataset).lineage
         nested = lineage.nested_epoch()
         self._start = lineage.start() if nested is None else Start(nested, {})
-        self._made_bookmark: Bookmark | None = None
-        self._choices_seen = dataset._epochs.times_chosen
+        self._made_positions: Positions | None = None
+        self._choices_seen = epochs_of(dataset).times_chosen
         self._trainer: lightning.Trainer | None = None
         self._length: int | None = None
         self._states, self._stats = States(self._plan), Stats()
@@ -96,8 +96,8 @@ class Loader:
 
         Choosing the epoch of a state that was just loaded keeps its position.
         """
-        self._choices_seen = self.dataset._epochs.times_chosen
-        self._bookmark.choose(whole_number("epoch", epoch))
+        self._choices_seen = epochs_of(self.dataset).times_chosen
+        self._positions.choose(whole_number("epoch", epoch))
 
     @property
     def sampler(self) -> SimpleNamespace:
@@ -112,19 +112,19 @@ class Loader:
 
     def _start_afresh(self, epoch: int | None) -> None:
         if epoch is not None:
-            self._choices_seen = self.dataset._epochs.times_chosen
-            self._bookmark.choose(epoch, afresh=True)
+            self._choices_seen = epochs_of(self.dataset).times_chosen
+            self._positions.choose(epoch, afresh=True)
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch that you received, or after a pass the next's start."""
         self._follow_dataset()
-        if self._bookmark.latest and self._bookmark.latest.is_read_ahead:
+        if self._positions.latest and self._positions.latest.is_read_ahead:
             raise Error(
                 "prefetch_to_device has read this loader ahead of your loop, so its state would "
                 "skip batches. Give prefetch_to_device the loader itself, or use tb.Loader(device=)"
             )
         one_behind = self._trainer is not None and self._trainer.is_read_ahead
-        position = self._bookmark.position(one_behind=one_behind)
+        position = self._positions.position(one_behind=one_behind)
         state = self._states.save(position, self._reader())
         return state | {"trainer": self._trainer.saved()} if self._trainer else state
 
@@ -141,9 +141,9 @@ class Loader:
             batches.close()
         if self._trainer:
             self._trainer = lightning.Trainer.loaded(state.get("trainer"), position.epoch)
-        self._choices_seen = self.dataset._epochs.times_chosen
-        self._bookmark.load(position)
-        self.dataset._epochs.lineage.record(self._rank(), position.epoch - 1, resumed=True)
+        self._choices_seen = epochs_of(self.dataset).times_chosen
+        self._positions.load(position)
+        epochs_of(self.dataset).lineage.record(self._rank(), position.epoch - 1, resumed=True)
 
     def stats(self) -> dict[str, Any]:
         """This rank's throughput, waiting time, buffer levels and skipped records, so far."""
@@ -155,8 +155,8 @@ class Loader:
         This affects no other rank. From a signal handler or another thread, a pass that is waiting
         for a batch ends when that arrives, and does not give it.
         """
-        if trail := self._made_bookmark and self._made_bookmark.latest:
-            self._confirm(trail)
+        if progress := self._made_positions and self._made_positions.latest:
+            self._confirm(progress)
         for batches in list(self._open):
             batches.close()
 
@@ -170,7 +170,7 @@ class Loader:
         return {
             **vars(self),
             "_open": None,
-            "_made_bookmark": copy(self._made_bookmark),
+            "_made_positions": copy(self._made_positions),
             "_trainer": copy(self._trainer),
         }
 
@@ -181,11 +181,11 @@ class Loader:
         return [batches for batches in self._open if batches.is_started]
 
     @property
-    def _bookmark(self) -> Bookmark:
+    def _positions(self) -> Positions:
         """Made late, since the process group may be younger than the Loader."""
-        if self._made_bookmark is None:
-            self._made_bookmark = Bookmark(Position(self._start.of(self._rank())))
-        return self._made_bookmark
+        if self._made_positions is None:
+            self._made_positions = Positions(Position(self._start.of(self._rank())))
+        return self._made_positions
 
     def _rank(self) -> Rank:
         group = self._settings.group
@@ -197,22 +197,22 @@ class Loader:
         return Reader(*self._rank(), 0, self._settings.workers or 1)
 
     def _follow_dataset(self) -> None:
-        if self._choices_seen != self.dataset._epochs.times_chosen:
-            self.set_epoch(self.dataset._epochs.lineage.chosen)
+        if self._choices_seen != epochs_of(self.dataset).times_chosen:
+            self.set_epoch(epochs_of(self.dataset).lineage.chosen)
 
     def _new_pass(self, settings: Settings) -> Closable:
-        if self._made_bookmark:  # a peek that is still open must not use up a loaded position
-            self._bookmark.give_back(self._bookmark.kept_peek())
+        if self._made_positions:  # a peek that is still open must not use up a loaded position
+            self._positions.give_back(self._positions.kept_peek())
         batches = Closable(partial(self._batches, settings))
         self._open.add(batches)
         return batches
 
-    def _confirm(self, trail: Trail) -> None:
+    def _confirm(self, progress: Progress) -> None:
         """Count a pass that has turned out to be no peek."""
-        self._bookmark.confirm(trail)
-        if not trail.is_counted:
-            trail.is_counted, lineage = True, self.dataset._epochs.lineage
-            lineage.record(self._rank(), trail.start.epoch, resumed=trail.is_resumed)
+        self._positions.confirm(progress)
+        if not progress.is_counted:
+            progress.is_counted, lineage = True, epochs_of(self.dataset).lineage
+            lineage.record(self._rank(), progress.start.epoch, resumed=progress.is_resumed)
 
     def _batches(self, settings: Settings, closed: threading.Event) -> Generator[Any, None, None]:
         self._follow_dataset()
@@ -221,75 +221,75 @@ class Loader:
             self._start_afresh(trainer.before_reading())
             if trainer.ends_at_once():
                 return
-        reader, bookmark = self._reader(), self._bookmark
-        alone = self._plan.is_alone(reader)
+        reader, positions = self._reader(), self._positions
+        independent = self._plan.is_independent(reader)
         self._stats.begin_pass()
-        if not bookmark.upcoming.marks:  # files may change between passes
+        if not positions.upcoming.cursors:  # files may change between passes
             self._states = States(self._plan)
-        trail = bookmark.begin(reader.workers if alone else 1, alone=alone)
-        trail.is_read_ahead = threading.current_thread().name == devices.THREAD_NAME
-        if not trail.may_be_peek:
-            self._confirm(trail)
-        random = self.dataset._epochs.lineage.is_random
-        opened = OpenPass(self._plan, reader, trail.start, settings, random=random)
+        progress = positions.begin(reader.workers if independent else 1, independent=independent)
+        progress.is_read_ahead = threading.current_thread().name == devices.THREAD_NAME
+        if not progress.may_be_peek:
+            self._confirm(progress)
+        random = epochs_of(self.dataset).lineage.is_random
+        opened = OpenPass(self._plan, reader, progress.start, settings, random=random)
         try:
             with closing(opened):
-                yield from self._steps(opened, trail, closed)
+                yield from self._steps(opened, progress, closed)
         finally:
-            was_peek = trail.may_be_peek and trail.given == 1 and owner.is_here()
+            was_peek = progress.may_be_peek and progress.given == 1 and owner.is_here()
             if opened.handshake:
-                opened.handshake.leave(trail.given, was_peek=was_peek)
+                opened.handshake.leave(progress.given, was_peek=was_peek)
             if was_peek:
-                bookmark.give_back(trail)
+                positions.give_back(progress)
 
     def _steps(
-        self, opened: OpenPass, trail: Trail, closed: threading.Event
+        self, opened: OpenPass, progress: Progress, closed: threading.Event
     ) -> Generator[Any, None, None]:
         handshake, vote, trainer, stats = opened.handshake, opened.vote, self._trainer, self._stats
         while True:
-            delivery, notes = self._arrival(opened.arrivals)
+            item, notes = self._arrival(opened.arrivals)
             if closed.is_set():
                 return
-            if not delivery:
+            if not item:
                 break
-            if handshake and trail.given and self._is_last(delivery.note, trail):
-                handshake.end(trail.given)
+            if handshake and progress.given and self._is_last(item, progress):
+                handshake.end(progress.given)
             self._follow_dataset()
-            trail.advance(notes)
-            self._bookmark.latest = trail
-            if vote and trail.given == 1:
-                trail.settle = vote.settle
-            stats.count(delivery.note)
+            progress.advance(notes)
+            self._positions.latest = progress
+            if vote and progress.given == 1:
+                progress.settle = vote.settle
+            stats.count(item)
             stats.tick(waited=True)
-            yield delivery.value
-            delivery = None
+            yield item.value
+            item = None
             stats.tick(waited=False)
-            if trail.given == 1:
-                self._confirm(trail)
+            if progress.given == 1:
+                self._confirm(progress)
                 if vote:
                     vote.confirm()
                 if trainer:
                     trainer.note_reading()
-            if handshake and not trail.given & (trail.given - 1):
-                handshake.check(trail.given)
-        self._confirm(trail)
+            if handshake and not progress.given & (progress.given - 1):
+                handshake.check(progress.given)
+        self._confirm(progress)
         if handshake:
-            handshake.end(trail.given)
+            handshake.end(progress.given)
         stats.stopped_early += bool(vote and vote.leaves_out)
-        self._bookmark.end()
+        self._positions.end()
         if trainer:
             trainer.has_ended = True
 
-    def _is_last(self, note: Note, trail: Trail) -> bool:
+    def _is_last(self, item: Item, progress: Progress) -> bool:
         """A loop that knows the length may never ask for the end."""
-        return not trail.alone and note.mark[0][-1] == self._length
+        return not progress.independent and bool(item.cursor and item.cursor.step == self._length)
 
-    def _arrival(self, arrivals: Iterator[Delivery]) -> tuple[Delivery | None, list[Note]]:
-        """The next item, with its note after those of the empty ones before it."""
+    def _arrival(self, arrivals: Iterator[Item]) -> tuple[Item | None, list[Item]]:
+        """The next item, and all that came up to it, without their values."""
         notes = []
-        for delivery in arrivals:
-            self._stats.take_report(delivery.note)
-            notes.append(delivery.note)
-            if delivery.value is not None:
-                return delivery, notes
+        for item in arrivals:
+            self._stats.take_report(item)
+            notes.append(item.without_value())
+            if item.value is not None:
+                return item, notes
         return None, notes

@@ -13,8 +13,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from tfbridge.columns.copying import copied
 from tfbridge.errors import Error
-from tfbridge.runtime.copying import copied
 from tfbridge.runtime.peers import Peers
 from tfbridge.runtime.store import Store, pauses
 

@@ -10,7 +10,7 @@ from itertools import count
 from typing import NamedTuple
 
 from tfbridge.errors import Error
-from tfbridge.order.deal import even_part
+from tfbridge.order.shares import even_part
 
 
 class Piece(NamedTuple):

@@ -8,19 +8,20 @@ from typing import Any, NamedTuple
 
 import torch
 
+from tfbridge.device.pinned import PinnedMemory
+from tfbridge.device.transfer import DeviceIterator
 from tfbridge.loader.vote import Vote
 from tfbridge.loader.workers import from_workers
-from tfbridge.order.deal import Reader
-from tfbridge.runtime.cuts import Outcome
-from tfbridge.runtime.delivery import Delivery, deliveries
-from tfbridge.runtime.device import DeviceIterator
+from tfbridge.order.shares import Reader
+from tfbridge.runtime.cursor import Position
 from tfbridge.runtime.handshake import Handshake
 from tfbridge.runtime.iterator import cannot_vote
-from tfbridge.runtime.memory import PinnedMemory
+from tfbridge.runtime.passes import Item, reported
 from tfbridge.runtime.peers import peers_of, peers_of_pass
 from tfbridge.runtime.placement import Rank
 from tfbridge.runtime.plan import Plan
-from tfbridge.runtime.state import Position, digest
+from tfbridge.runtime.state import digest
+from tfbridge.runtime.takes import Outcome
 
 
 class Settings(NamedTuple):
@@ -40,24 +41,24 @@ class OpenPass:
         self.handshake: Handshake | None = None
         self.vote: Vote | None = None
         if peers := peers_of_pass(plan, settings.group):
-            alone = plan.is_alone(reader)
-            self.handshake = Handshake(peers, plan, start, alone=alone, random=random)
+            independent = plan.is_independent(reader)
+            self.handshake = Handshake(peers, plan, start, independent=independent, random=random)
         voters = peers_of(settings.group) if plan.needs_vote(reader) else None
-        if plan.needs_vote(reader) and not (voters or plan.endless):
+        if plan.needs_vote(reader) and not (voters or plan.traits.endless):
             raise cannot_vote("they can only share their batches out through a process group")
-        own = _own_deliveries(plan, reader, start, settings)
+        own = _own_items(plan, reader, start, settings)
         next(own)  # so that workers are forked by this thread
-        self.arrivals: Iterator[Delivery]
+        self.arrivals: Iterator[Item]
         if voters:
             # Ranks with explicit shards may differ in their files, seeds and epochs.
-            stages = digest(type(stage).__name__ for stage in plan.all_stages)
+            stages = digest(plan.stage_names)
             handshake = self.handshake
             key, waiting = (
                 (handshake.key, handshake.while_waiting) if handshake else (stages, tuple)
             )
             self.arrivals = self.vote = Vote(own, plan, reader, start, voters, key, waiting)
         else:
-            self.arrivals = _checked_takes(own, reader) if plan.is_alone(reader) else own
+            self.arrivals = _checked_takes(own, reader) if plan.is_independent(reader) else own
         if settings.device:
             self.arrivals = DeviceIterator(self.arrivals, settings.device, settings.prefetch)
 
@@ -67,9 +68,9 @@ class OpenPass:
         self.arrivals.close()  # type: ignore[attr-defined]
 
 
-def _own_deliveries(
+def _own_items(
     plan: Plan, reader: Reader, start: Position, settings: Settings
-) -> Generator[Delivery, None, None]:
+) -> Generator[Item, None, None]:
     """The first `next` starts any workers. A failure to is raised by the second, to be voted on."""
     device, failure = settings.device, None
     if settings.workers:
@@ -81,7 +82,7 @@ def _own_deliveries(
             failure = error
     else:
         pins = device and device.type == "cuda" and settings.loads_pinned
-        own = deliveries(plan, reader, start, PinnedMemory(device) if device and pins else None)
+        own = reported(plan, reader, start, PinnedMemory(device) if device and pins else None)
     with closing(own):
         yield None  # type: ignore[misc]
         if failure:
@@ -90,14 +91,14 @@ def _own_deliveries(
 
 
 def _checked_takes(
-    arrivals: Generator[Delivery, None, None], reader: Reader
-) -> Generator[Delivery, None, None]:
+    arrivals: Generator[Item, None, None], reader: Reader
+) -> Generator[Item, None, None]:
     outcome = Outcome()
     with closing(arrivals):
-        for delivery in arrivals:
-            if delivery.note.report and any(delivery.note.report.takes):
-                outcome = outcome.merged(delivery.note.report.takes)
+        for item in arrivals:
+            if item.report and any(item.report.takes):
+                outcome = outcome.merged(item.report.takes)
                 if reader.world_size > 1:
                     outcome.check_unshared()
-            yield delivery
-            del delivery
+            yield item
+            del item

@@ -11,9 +11,9 @@ from typing import Any, Generic, NamedTuple, NoReturn, TypeVar, cast
 import torch
 
 from tfbridge.dataset import MAX_READ_AHEAD, Dataset
+from tfbridge.device.transfer import DeviceIterator, resolve_device
 from tfbridge.errors import Error, whole_number
 from tfbridge.loader import Loader
-from tfbridge.runtime.device import DeviceIterator, resolve_device
 
 T = TypeVar("T")
 

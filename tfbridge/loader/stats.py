@@ -5,8 +5,7 @@ from __future__ import annotations
 import time
 from typing import Any
 
-from tfbridge.runtime.delivery import Note
-from tfbridge.runtime.passes import Report
+from tfbridge.runtime.passes import Item, Report
 
 
 class Stats:
@@ -29,11 +28,11 @@ class Stats:
         self._seconds += self._clock - before
         self._waited += (self._clock - before) * waited
 
-    def take_report(self, note: Note) -> None:
+    def take_report(self, note: Item) -> None:
         if note.report:
             self._reports[note.worker] = note.report
 
-    def count(self, note: Note) -> None:
+    def count(self, note: Item) -> None:
         self._examples += note.examples
         self._bytes += note.size
 

@@ -18,12 +18,12 @@ from queue import Empty, SimpleQueue
 from tfbridge.errors import Error
 from tfbridge.forks import Owner
 from tfbridge.loader.channel import Channel, Ticket, disagreement
-from tfbridge.loader.sharing import Ballot, Hand, OtherRankError, Sharing, Step, bare
-from tfbridge.order.deal import Reader
-from tfbridge.runtime.delivery import Delivery, Note, can_regroup, deliveries
+from tfbridge.loader.rounds import Ballot, Hand, OtherRankError, Rounds, Step, bare
+from tfbridge.order.shares import Reader
+from tfbridge.runtime.cursor import Position
+from tfbridge.runtime.passes import Item, reported
 from tfbridge.runtime.peers import Peers
 from tfbridge.runtime.plan import Plan
-from tfbridge.runtime.state import Position
 
 _STEPS_AHEAD = 2
 _TICK_SECONDS = 0.25
@@ -38,7 +38,7 @@ _running: dict[Vote, None] = {}
 _exiting = threading.Event()
 
 
-class Vote(Iterator[Delivery]):
+class Vote(Iterator[Item]):
     """This rank's item for each step, after empty ones with the notes of its batches that are past.
 
     `arrivals` become the thread's to read and close. `while_waiting` may raise, while the consumer
@@ -47,7 +47,7 @@ class Vote(Iterator[Delivery]):
 
     def __init__(
         self,
-        arrivals: Generator[Delivery, None, None],
+        arrivals: Generator[Item, None, None],
         plan: Plan,
         reader: Reader,
         start: Position,
@@ -57,11 +57,11 @@ class Vote(Iterator[Delivery]):
     ) -> None:
         self._arrivals, self._peers, self._while_waiting = arrivals, peers, while_waiting
         self._plan, self._epoch, self._hand = plan, start.epoch, Hand(arrivals)
-        self._sharing = Sharing(plan, reader, start, self._hand)
+        self._rounds = Rounds(plan, reader, start, self._hand)
         # An older state does not say whether a whole step is left.
-        sure_of_a_step = can_regroup(plan) or bool(start.steps) or not any(start.marks)
+        sure_of_a_step = plan.can_regroup or bool(start.steps) or not any(start.cursors)
         self._may_hurry = sure_of_a_step and not start.in_tail
-        self._ready: SimpleQueue[Delivery | BaseException] = SimpleQueue()
+        self._ready: SimpleQueue[Item | BaseException] = SimpleQueue()
         self._slots: SimpleQueue[None] = SimpleQueue()
         self._owner = Owner()
         self._channel: Channel | None = None
@@ -70,7 +70,7 @@ class Vote(Iterator[Delivery]):
         self._closed_at: float | None = None
         self._is_replaced = self._others_stay = False
         self._refusal: Error | None = None
-        self._handed: Sequence[Note] = ()
+        self._handed: Sequence[Item] = ()
         self._settled, self._opened, self._released, self._stopped = (
             threading.Event() for _ in range(4)
         )
@@ -82,9 +82,9 @@ class Vote(Iterator[Delivery]):
     @property
     def leaves_out(self) -> bool:
         """Whether some of this rank's batches made no whole step."""
-        return self._sharing.leaves_out
+        return self._rounds.leaves_out
 
-    def __next__(self) -> Delivery:
+    def __next__(self) -> Item:
         if self._refusal:
             raise self._refusal
         while (item := self._next_ready()) is None:
@@ -114,7 +114,7 @@ class Vote(Iterator[Delivery]):
         for _ in range(_STEPS_AHEAD + 1):
             self._slots.put(None)
 
-    def settle(self) -> Sequence[Note]:
+    def settle(self) -> Sequence[Item]:
         """All the notes of the first step, if its batch was given early."""
         while not self._settled.wait(_TICK_SECONDS):
             if self._is_meeting:
@@ -136,18 +136,18 @@ class Vote(Iterator[Delivery]):
             if self._settled.is_set() and not _exiting.is_set():
                 self._released.wait(_CLOSE_SECONDS)
 
-    def _next_ready(self) -> Delivery | BaseException | None:
+    def _next_ready(self) -> Item | BaseException | None:
         try:
             return self._ready.get(timeout=_TICK_SECONDS)
         except Empty:
             return None
 
-    def _sample(self) -> Delivery | None:
+    def _sample(self) -> Item | None:
         """Any batch, when the others are doing something else. That will do for a peek, and a pass
         that asks for more is refused."""
         own = self._hand.batches[:1]
         self.close()
-        with closing(deliveries(self._plan, Reader(), Position(self._epoch))) as whole:
+        with closing(reported(self._plan, Reader(), Position(self._epoch))) as whole:
             return next((bare(one) for one in chain(own, whole) if one.value is not None), None)
 
     def _claim(self, key: str) -> tuple[str, list[Vote]]:
@@ -183,7 +183,7 @@ class Vote(Iterator[Delivery]):
             self._earlier.pop()._opened.wait()
         while self._meet():
             try:
-                steps = self._sharing.steps()
+                steps = self._rounds.steps()
                 if not steps:
                     self._give(self._hand.notes())
                     return []
@@ -210,7 +210,7 @@ class Vote(Iterator[Delivery]):
                     self._slots.get(timeout=_ASKING_SECONDS)
             if self._closed_at is not None and not self._is_confirmed:
                 return False
-            staying = self._sharing.say(int(self._is_confirmed))
+            staying = self._rounds.say(int(self._is_confirmed))
             self._others_stay = any(staying)
             if all(staying):
                 return True
@@ -232,7 +232,7 @@ class Vote(Iterator[Delivery]):
                 store = Ticket(peers, self._key).wait(self._should_leave)
             if store:
                 self._channel = Channel(peers, store, self._tick)
-                self._sharing.join(self._channel, peers.rank, peers.size)
+                self._rounds.join(self._channel, peers.rank, peers.size)
         except RuntimeError as error:
             failure = failure or disagreement().with_traceback(error.__traceback__)
         finally:
@@ -262,7 +262,7 @@ class Vote(Iterator[Delivery]):
         hand = self._hand
         if self._has_given_first or not self._may_hurry:
             return
-        if hand.fill(1) and not hand.batches[0].note.unfinished:
+        if hand.fill(1) and not hand.batches[0].unfinished:
             self._has_given_first = True
             self._give(hand.notes(1), bare(hand.batches[0]))
 
@@ -270,40 +270,40 @@ class Vote(Iterator[Delivery]):
         if self._settled.is_set():
             return
         if self._has_given_first:
-            self._handed = [*self._hand.notes(step.used), step.delivery.note]
+            self._handed = [*self._hand.notes(step.used), step.item.without_value()]
         else:
             self._has_given_first = True
-            self._give(self._hand.notes(step.used), step.delivery)
+            self._give(self._hand.notes(step.used), step.item)
         self._settled.set()
 
     def _later_steps(self, steps: list[Step]) -> None:
         hand = self._hand
         hand.discard(steps.pop(0).used)
-        self._sharing.note_step()
+        self._rounds.note_step()
         while True:
             for step in steps:
-                self._give(hand.notes(step.used), step.delivery)
+                self._give(hand.notes(step.used), step.item)
                 hand.discard(step.used)
             step = steps = None  # type: ignore[assignment]  # release them while waiting
             self._slots.get()
             if self._closed_at is not None:
                 self._say_last(Ballot.LEFT)
                 return
-            if not (steps := self._sharing.steps()):
+            if not (steps := self._rounds.steps()):
                 self._give(hand.notes())
                 return
 
-    def _give(self, notes: Sequence[Note], delivery: Delivery | None = None) -> None:
+    def _give(self, notes: Sequence[Item], item: Item | None = None) -> None:
         for note in notes:
-            self._ready.put(Delivery(None, note))
-        if delivery:
-            self._ready.put(delivery)
+            self._ready.put(note)
+        if item:
+            self._ready.put(item)
 
     def _say_last(self, ballot: Ballot) -> None:
         self._release()
         if self._channel:
             with suppress(Error):
-                self._sharing.say(ballot)
+                self._rounds.say(ballot)
 
     def _should_leave(self) -> bool:
         closed_at = self._closed_at

@@ -20,21 +20,20 @@ from collections import deque
 from collections.abc import Generator, Iterator
 from contextlib import closing, contextmanager, suppress
 from multiprocessing.connection import Connection
-from multiprocessing.reduction import ForkingPickler
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch.utils.data._utils import worker as torch_worker
 
-from tfbridge.order.deal import Reader
-from tfbridge.runtime.delivery import Delivery, Note, deliveries
-from tfbridge.runtime.passes import Report
+from tfbridge.compat.tensors import announce_worker
+from tfbridge.ipc.segments import SharedMemory
+from tfbridge.ipc.sending import SHARED_MEMORY_ADVICE, dumps
+from tfbridge.ipc.sent_errors import sendable
+from tfbridge.order.shares import Reader
+from tfbridge.runtime.cursor import Position
+from tfbridge.runtime.passes import Item, reported
 from tfbridge.runtime.placement import Rank
 from tfbridge.runtime.plan import Plan
-from tfbridge.runtime.sending import SHARED_MEMORY_ADVICE
-from tfbridge.runtime.sent_errors import sendable
-from tfbridge.runtime.state import Position
 
 _CHECK_SECONDS = 1  # another process may hold a dead one's end of the socket
 _CLOSE_SECONDS = 5
@@ -59,7 +58,7 @@ class _Job(NamedTuple):
 
 
 def _serve(job: _Job, parent: Connection) -> None:
-    gc.freeze()
+    gc.freeze()  # or each full collection would visit, and so copy, all that it inherited
     gc.enable()
     _become_worker(job)
     # The training process may open what was sent until it hangs up, so only that ends this.
@@ -81,8 +80,7 @@ def _become_worker(job: _Job) -> None:
     random.seed(job.seed)
     torch.manual_seed(job.seed)
     np.random.seed(job.seed % 2**32)
-    known: Any = {"id": job.reader.worker, "num_workers": job.reader.workers, "seed": job.seed}
-    torch_worker._worker_info = torch_worker.WorkerInfo(**known, dataset=None)  # type: ignore[arg-type]
+    announce_worker(job.reader.worker, job.reader.workers, job.seed)
 
 
 def _end_with(parent: int) -> None:
@@ -96,16 +94,16 @@ def _end_with(parent: int) -> None:
 def _messages(job: _Job) -> Generator[Any, None, None]:
     number = job.reader.worker
     try:
-        with closing(deliveries(job.plan, job.reader, job.position)) as items:
+        with closing(reported(job.plan, job.reader, job.position, SharedMemory())) as items:
             yield from map(_pickled, items)
     except Exception as error:
         failure = sendable(error, f"worker {number}")
-        yield pickle.dumps(Delivery(None, Note(number, Report(), error=failure)))
+        yield pickle.dumps(Item(None, worker=number, error=failure))
 
 
-def _pickled(delivery: Delivery) -> Any:
+def _pickled(item: Item) -> Any:
     try:
-        return ForkingPickler.dumps(delivery)
+        return dumps(item)
     except StopIteration as error:  # which would pass for the end of the items
         raise RuntimeError(f"pickling raised StopIteration; {_PICKLING_ADVICE}") from error
     except Exception as error:
@@ -137,12 +135,12 @@ class _Worker:
                 error.add_note(_STARTING_ADVICE)
                 raise
 
-    def receive(self) -> Delivery:
+    def receive(self) -> Item:
         try:
             while not self._link.poll(_CHECK_SECONDS):
                 if not self._process.is_alive():
                     raise EOFError
-            delivery: Delivery = self._link.recv()
+            item: Item = self._link.recv()
         except Exception as error:
             self._process.join(_CHECK_SECONDS)  # its socket breaks a moment before it has ended
             if self._process.is_alive():
@@ -151,7 +149,7 @@ class _Worker:
             raise RuntimeError(self._death()) from None
         with suppress(ConnectionError):
             self._link.send_bytes(b"")  # makes room for one more
-        return delivery
+        return item
 
     def hang_up(self) -> None:
         """Closing would not be enough, since processes forked later have this end too."""
@@ -180,10 +178,10 @@ class _Worker:
 
 def from_workers(
     plan: Plan, rank: Rank, position: Position, count: int, prefetch: int
-) -> Generator[Delivery, None, None]:
-    """Each worker's items in turn. The first `next` starts them, and gives an empty delivery."""
-    # With the marks, a resumed pass does not draw the numbers that its first steps had.
-    named = f"{torch.initial_seed()} {position.epoch} {rank.rank}{position.marks or ''}"
+) -> Generator[Item, None, None]:
+    """Each worker's items in turn. The first `next` starts them, and gives an empty item."""
+    # With the cursors, a resumed pass does not draw the numbers that its first steps had.
+    named = f"{torch.initial_seed()} {position.epoch} {rank.rank}{position.cursors or ''}"
     seed = random.Random(named).getrandbits(62)
     workers: list[_Worker] = []
     parent = os.getpid()
@@ -192,19 +190,19 @@ def from_workers(
             number = (position.next_worker + turn) % count
             reader = Reader(*rank, number, count)
             workers.append(_Worker(_Job(plan, reader, position, prefetch, seed + number)))
-        yield Delivery(None, Note(0, Report()))
+        yield Item(None)
         waiting = deque(workers)
         while waiting:
             worker = waiting.popleft()
-            delivery = worker.receive()
-            if delivery.note.error is not None:
-                raise delivery.note.error
-            if delivery.note.mark is None:
+            item = worker.receive()
+            if item.error is not None:
+                raise item.error
+            if item.cursor is None:
                 worker.hang_up()
             else:
                 waiting.append(worker)
-            yield delivery
-            del delivery
+            yield item
+            del item
     finally:
         if os.getpid() == parent:  # a forked child has these objects, but they are not its own
             for worker in workers:

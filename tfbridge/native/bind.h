@@ -13,6 +13,7 @@
 #include <vector>
 
 #include "base.h"
+#include "rows.h"
 
 namespace tfbridge {
 
@@ -57,6 +58,23 @@ class Buffer {
   Py_buffer view_;
 };
 
+// Holds arrays of `count` rows each in place.
+struct DenseColumns {
+  DenseColumns(const nb::list& arrays, size_t count, bool writable) {
+    buffers.reserve(arrays.size());
+    for (nb::handle array : arrays) {
+      const Buffer& buffer = buffers.emplace_back(array, writable);
+      columns.push_back({buffer.data(), count ? buffer.size() / count : 0});
+      expect(columns.back().width * count == buffer.size(), "an array has another size");
+      width += columns.back().width;
+    }
+  }
+
+  std::vector<Buffer> buffers;
+  std::vector<Dense> columns;
+  size_t width = 0;  // of a whole row
+};
+
 // Many byte strings, without a Python object for each.
 struct Spans {
   std::vector<Span> items;
@@ -93,7 +111,7 @@ inline uint8_t* contents(nb::handle bytes) {
 }
 
 void bind_spans(nb::module_& module);
-void bind_held(nb::module_& module);
+void bind_records(nb::module_& module);
 void bind_storage(nb::module_& module);
 void bind_parsing(nb::module_& module);
 void bind_random(nb::module_& module);

@@ -23,7 +23,7 @@ NB_MODULE(_kernels, module) {
   module.def("has_avx512", has_avx512);
   module.def("has_hardware_crc", has_hardware_crc);
   bind_spans(module);
-  bind_held(module);
+  bind_records(module);
   bind_storage(module);
   bind_parsing(module);
   bind_random(module);

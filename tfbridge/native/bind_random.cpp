@@ -1,4 +1,8 @@
+#include <algorithm>
+#include <cmath>
+
 #include "bind.h"
+#include "draws.h"
 #include "random.h"
 
 namespace tfbridge {
@@ -39,12 +43,38 @@ auto permute(const Integers& positions, uint64_t size, uint64_t a, uint64_t b) {
   return to_array(std::move(moved));
 }
 
+void make_draws(Draws* self, uint64_t seed, uint64_t stream, const std::vector<double>& ends,
+                uint64_t start, size_t most, const std::vector<int64_t>& limits) {
+  expect(!ends.empty() && ends.size() == limits.size(), "the lengths differ");
+  expect(ends.front() >= 0 && std::isnormal(ends.back()) && std::is_sorted(ends.begin(), ends.end()),
+         "the weights are invalid");
+  WithoutGil released;
+  new (self) Draws(seed, stream, ends, start, most, limits);
+}
+
+auto find_draws(const Draws& draws, const Integers& wanted) {
+  std::vector<int64_t> positions(wanted.size()), inputs(wanted.size()), ranks(wanted.size());
+  GilRelease released(positions.size() > 512);
+  for (size_t i = 0; i < positions.size(); ++i) {
+    expect(static_cast<size_t>(positions[i] = wanted(i)) < draws.size(), "there is no such draw");
+  }
+  draws.find(positions, inputs.data(), ranks.data());
+  released.end();
+  return std::pair(to_array(std::move(inputs)), to_array(std::move(ranks)));
+}
+
 }  // namespace
 
 void bind_random(nb::module_& module) {
   module.def("philox_words", words);
   module.def("record_words", record_words);
   module.def("permute", permute);
+  nb::class_<Draws>(module, "Draws")
+      .def("__init__", make_draws)
+      .def("__len__", &Draws::size)
+      .def_prop_ro("counts", &Draws::counts)
+      .def_prop_ro("short_input", &Draws::short_input)
+      .def("find", find_draws);
   nb::class_<ShuffleBuffer>(module, "ShuffleBuffer")
       .def(nb::init<int64_t, uint64_t, uint64_t>())
       .def_prop_ro("weight", &ShuffleBuffer::weight)

@@ -27,6 +27,22 @@ Spans from_offsets(nb::handle object, const Integers& offsets) {
   return spans;
 }
 
+Spans joined(const std::vector<Spans>& parts) {
+  auto owners = std::make_shared<std::vector<std::shared_ptr<void>>>();
+  Spans spans{{}, owners};
+  for (const Spans& part : parts) {
+    owners->push_back(part.owner);
+    spans.items.insert(spans.items.end(), part.items.begin(), part.items.end());
+  }
+  return spans;
+}
+
+Spans take(const Spans& spans, const Integers& rows) {
+  Spans taken{std::vector<Span>(rows.size()), spans.owner};
+  for (size_t i = 0; i < rows.size(); ++i) taken.items[i] = spans.items.at(rows(i));
+  return taken;
+}
+
 nb::list copies(const Spans& spans) {
   nb::list list;
   std::vector<uint8_t*> targets;
@@ -78,6 +94,8 @@ void bind_spans(nb::module_& module) {
   nb::class_<Spans>(module, "Spans")
       .def_static("of", from_objects, "objects"_a)
       .def_static("cut", from_offsets, "buffer"_a, "offsets"_a)
+      .def_static("joined", joined)
+      .def("take", take)
       .def("__len__", [](const Spans& spans) { return spans.items.size(); })
       .def("__getitem__", [](const Spans& spans, size_t i) { return to_bytes(spans.items.at(i)); })
       .def("sizes",

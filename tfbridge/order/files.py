@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
-from typing import Protocol
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from tfbridge.forks import cached_property
-from tfbridge.order.deal import Reader, Share, even_part
 from tfbridge.order.interleave import interleave
 from tfbridge.order.random import epoch_pair
-from tfbridge.order.records import Repeated, Window, repeat_epochs
-from tfbridge.order.refs import Blocks, Computed, Cursor, Integers, Refs
+from tfbridge.order.refs import BlockReader, Blocks, Computed, Integers, Refs
+from tfbridge.order.shares import WHOLE, Part, Reader, Share, even_part
 from tfbridge.order.shuffle import shuffled_range
 
 # Runs are rows of (file, start, stop). A stop of TO_END spares counting the file beforehand.
@@ -41,6 +40,15 @@ class Catalog(Protocol):
         """The references of each run, for a caller that keeps `at_a_time` runs open."""
 
 
+class FileShuffle(NamedTuple):
+    """`mixing` replaces the interleaving, and with `at_once` the order is one block that can be
+    read at any position."""
+
+    seed: int | None
+    mixing: int = 1
+    at_once: bool = False
+
+
 def numbered(catalog: Catalog, file: int, start: int, stop: int, epoch: int) -> Blocks:
     """A run's references, as bare numbers."""
     stop = catalog.count(file) if stop == TO_END else stop
@@ -51,27 +59,25 @@ def numbered(catalog: Catalog, file: int, start: int, stop: int, epoch: int) -> 
 class Files:
     """A source's records, interleaved.
 
-    `window` chooses records by their place in the unshuffled order, so shuffling the files never
-    changes the choice. `mixing` replaces the interleaving once that choice is made, and with
-    `at_once` the order is one block that can be read at any position.
+    `part` chooses records by their place in the unshuffled order, so shuffling the files never
+    changes the choice.
     """
 
     catalog: Catalog
     cycle_length: int = 1
     block_length: int = 1
-    window: Window = field(default_factory=Window)
-    shuffle_seed: int | None = None
-    mixing: int = 1
-    at_once: bool = False
+    part: Part = WHOLE
+    shuffle: FileShuffle | None = None
     whole_files_for: Reader | None = None  # where files cannot be counted, and so cannot be cut
 
     def length(self) -> int:
         return int(_sizes(self._counted(self._runs)).sum())
 
     def blocks(self, epoch: int, share: Share | None) -> Blocks:
-        runs = self.catalog.pieces(self._runs) if self.mixing > 1 else self._runs
-        if self.shuffle_seed is not None:
-            runs = runs[shuffled_range(len(runs), self.shuffle_seed, epoch)]
+        seed, mixing, at_once = self.shuffle or FileShuffle(None)
+        runs = self.catalog.pieces(self._runs) if mixing > 1 else self._runs
+        if seed is not None:
+            runs = runs[shuffled_range(len(runs), seed, epoch)]
         if reader := self.whole_files_for:
             for index, parts in ((reader.rank, reader.world_size), (reader.worker, reader.workers)):
                 start, size = even_part(len(runs), parts, index)
@@ -79,15 +85,15 @@ class Files:
         if share:
             runs, length = self._counted(runs), self.length()
             start, size = share.among(length)
-            if self.shuffle_seed is not None and 0 < len(runs) < share.reader.count:
+            if seed is not None and 0 < len(runs) < share.reader.count:
                 # Too few files to shuffle, so the runs start at another record in each epoch.
-                start += epoch_pair(self.shuffle_seed, epoch)[0] * length >> 32
+                start += epoch_pair(seed, epoch)[0] * length >> 32
                 runs = np.tile(runs, (2, 1))
             runs = _cut(runs, start, size)
-        if self.at_once or self._in_one_piece:
+        if at_once or self._in_one_piece:
             yield _as_one_block(self._counted(runs), epoch)
             return
-        cycle_length = max(1, min(max(self.cycle_length, self.mixing), len(runs)))
+        cycle_length = max(1, min(max(self.cycle_length, mixing), len(runs)))
         inputs = self.catalog.read(runs, epoch, cycle_length)
         yield from interleave(inputs, cycle_length, self.block_length)
 
@@ -98,9 +104,9 @@ class Files:
 
     @cached_property
     def _runs(self) -> Integers:
-        starts = self._taken(self.window.start)
-        bounded = self.window.stop < 2**63
-        stops = self._taken(self.window.stop) if bounded else np.full_like(starts, TO_END)
+        starts = self._taken(self.part.start)
+        bounded = self.part.stop < 2**63
+        stops = self._taken(self.part.stop) if bounded else np.full_like(starts, TO_END)
         runs = np.stack([np.arange(len(starts)), starts, stops], axis=1)
         return runs.compress(starts != stops, axis=0)
 
@@ -111,9 +117,9 @@ class Files:
             counts = self.catalog.counts(np.arange(files))
             return np.clip(count - (np.cumsum(counts) - counts), 0, counts)
         inputs = (numbered(self.catalog, file, 0, TO_END, 0) for file in range(files))
-        cursor = Cursor(interleave(inputs, min(self.cycle_length, files), self.block_length))
+        reader = BlockReader(interleave(inputs, min(self.cycle_length, files), self.block_length))
         taken = np.zeros(files, np.int64)
-        for block in cursor.stream(count):
+        for block in reader.stream(count):
             if isinstance(block, Computed):  # a stretch of one file
                 taken[block.slice(0, 1).resolve().file] += len(block)
             else:
@@ -124,35 +130,6 @@ class Files:
         counted, unknown = runs.copy(), runs[:, 2] == TO_END
         counted[unknown, 2] = self.catalog.counts(runs[unknown, 0])
         return counted
-
-
-@dataclass(frozen=True)
-class RepeatedFiles:
-    """`repeat`, then `skip` and `take`, choosing the same records for any readers."""
-
-    files: Files | RepeatedFiles
-    count: int | None
-    window: Window
-
-    def length(self) -> int:
-        return self.window.clip(Repeated(self.files, self.count).length())[1]
-
-    def blocks(self, epoch: int, share: Share | None) -> Blocks:
-        length = self.files.length()
-        start, size = self.window.clip(Repeated(self.files, self.count).length())
-        for done, inner in enumerate(repeat_epochs(self.count, epoch)):
-            before = done * length
-            if before >= start + size:
-                return
-            part = Window(max(start - before, 0), start + size - before)
-            if part.start < length:
-                whole = part.start == 0 and part.stop >= length
-                files = (
-                    self.files
-                    if whole
-                    else replace(self.files, window=self.files.window.then(part))
-                )
-                yield from files.blocks(inner, share and share.after(max(before - start, 0)))
 
 
 def _sizes(runs: Integers) -> Integers:

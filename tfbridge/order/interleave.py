@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from tfbridge.order.refs import Block, Blocks, Cursor, Refs, concatenate
+from tfbridge.order.refs import Block, BlockReader, Blocks, Refs, concatenate
 
 _BLOCK = 4096
 
@@ -17,34 +17,34 @@ def interleave(inputs: Iterator[Iterable[Block]], cycle_length: int, block_lengt
         for blocks in inputs:
             yield from blocks
         return
-    slots: list[Cursor | None] = [None] * cycle_length
+    slots: list[BlockReader | None] = [None] * cycle_length
     more_inputs = True
     while more_inputs or any(slots):
-        for place, cursor in enumerate(slots):
-            if cursor is None:
+        for place, reader in enumerate(slots):
+            if reader is None:
                 opened = next(inputs, None)
                 if opened is None:
                     more_inputs = False
                     continue
-                cursor = slots[place] = Cursor(opened)
-            if cursor.available(block_length) < block_length:
+                reader = slots[place] = BlockReader(opened)
+            if reader.available(block_length) < block_length:
                 slots[place] = None  # meeting the end costs the turn, even with nothing read
-            yield from cursor.stream(block_length)
+            yield from reader.stream(block_length)
         while all(slots) or not more_inputs:
-            refs = _whole_rounds([cursor for cursor in slots if cursor], block_length)
+            refs = _whole_rounds([reader for reader in slots if reader], block_length)
             if refs is None:
                 break
             yield refs
 
 
-def _whole_rounds(cursors: list[Cursor], block_length: int) -> Refs | None:
+def _whole_rounds(readers: list[BlockReader], block_length: int) -> Refs | None:
     """Many rounds at once, as far as no input can end in them."""
-    at_hand = min((cursor.at_hand() for cursor in cursors), default=0)
+    at_hand = min((reader.at_hand() for reader in readers), default=0)
     rounds = min(at_hand, _BLOCK) // block_length
     if not rounds:
         return None
     refs = concatenate(
-        [block for cursor in cursors for block in cursor.read(rounds * block_length)]
+        [block for reader in readers for block in reader.read(rounds * block_length)]
     )
-    by_input = np.arange(len(refs)).reshape(len(cursors), rounds, block_length)
+    by_input = np.arange(len(refs)).reshape(len(readers), rounds, block_length)
     return refs.gather(by_input.transpose(1, 0, 2).ravel())

@@ -8,6 +8,9 @@ from numpy.typing import NDArray
 from tfbridge import native
 from tfbridge.order.refs import Refs
 
+EPOCHS_IN_ENDLESS_PASS = 2**32
+EPOCH_LIMIT = 2**62
+
 _MODULUS = 2**31 - 1
 _NO_GLOBAL_SEED = 87654321  # what TensorFlow pairs with an op's seed when no global seed is set
 

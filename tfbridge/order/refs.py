@@ -4,16 +4,20 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any, TypeAlias
+from dataclasses import dataclass, field
+from itertools import groupby, pairwise
+from typing import Any, Self, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
+
+from tfbridge import native
 
 Integers: TypeAlias = NDArray[np.int64]
 
 FILE, RECORD, EPOCH, OFFSET, SIZE = range(5)
 COLUMNS = 5
+ROW = np.dtype((np.void, 8 * COLUMNS))  # NumPy moves whole rows faster as single items
 
 
 @dataclass(slots=True)
@@ -21,11 +25,12 @@ class Refs:
     """Some records, one in each row of `table`.
 
     Data that must be read in sequence cannot be fetched again by number, so its references also
-    carry what was read (`held`), with its `size` in bytes and its `offset` in the stream.
+    carry what was read, with its `size` in bytes and its `offset` in the stream. Each value of
+    `carried` is a flat array, or `native.Records`, that moves with the rows.
     """
 
     table: Integers
-    held: NDArray[np.object_] | None = None
+    carried: dict[str, Any] = field(default_factory=dict)
 
     @staticmethod
     def of(
@@ -36,12 +41,27 @@ class Refs:
         offset: ArrayLike = 0,
         size: ArrayLike = 0,
         held: Sequence[Any] | None = None,
+        data: native.Records | None = None,
     ) -> Refs:
         """Build references from columns; a single number fills its column."""
-        table = np.empty((len(record), COLUMNS), np.int64)
+        refs = Refs(np.empty((len(record), COLUMNS), np.int64))
         for column, values in enumerate((file, record, epoch, offset, size)):
-            table[:, column] = values
-        return Refs(table, None if held is None else np.fromiter(held, object, len(record)))
+            refs.table[:, column] = values
+        if held is not None:
+            refs.carried["held"] = np.fromiter(held, object, len(record))
+        if data is not None:
+            refs.carried["data"] = data
+        return refs
+
+    @property
+    def held(self) -> NDArray[np.object_] | None:
+        """The object that `Source.scan` gave each record."""
+        return self.carried.get("held")
+
+    @property
+    def data(self) -> native.Records | None:
+        """Each record's bytes, if they are carried with no Python object for each."""
+        return self.carried.get("data")
 
     @property
     def file(self) -> Integers:
@@ -69,11 +89,18 @@ class Refs:
         return len(self.table)
 
     def slice(self, start: int, stop: int) -> Refs:
-        return Refs(self.table[start:stop], None if self.held is None else self.held[start:stop])
+        carried = {name: values[start:stop] for name, values in self.carried.items()}
+        return Refs(self.table[start:stop], carried)
 
     def gather(self, rows: Integers) -> Refs:
-        held = None if self.held is None else self.held.take(rows)
-        return Refs(self.table.take(rows, axis=0), held)
+        carried = {name: values.take(rows) for name, values in self.carried.items()}
+        return Refs(self.table.take(rows, axis=0), carried)
+
+    def moved(self, files: int | Integers) -> Refs:
+        """A copy whose file numbers are greater by `files`."""
+        table = self.table.copy()
+        table[:, FILE] += files
+        return Refs(table, self.carried)
 
     def resolve(self) -> Refs:
         return self
@@ -90,8 +117,8 @@ class Computed:
     def __len__(self) -> int:
         return self.stop - self.start
 
-    def slice(self, start: int, stop: int) -> Computed:
-        return Computed(self.at, min(self.start + stop, self.stop), self.start + start)
+    def slice(self, start: int, stop: int) -> Self:
+        return type(self)(self.at, min(self.start + stop, self.stop), self.start + start)
 
     def gather(self, rows: Integers) -> Refs:
         return self.at(rows + self.start)
@@ -104,48 +131,112 @@ Block: TypeAlias = Refs | Computed
 Blocks: TypeAlias = Iterator[Block]
 
 
+def unread(positions: Integers) -> Refs:
+    """Stands for records that are only counted."""
+    return Refs.of(0, positions)
+
+
+class Skipped(Computed):
+    """Stands for records that a resumed pass is about to skip, and that were never worked out."""
+
+
+def blanks_like(values: Any, count: int) -> Any:
+    """Room for `count` rows of something carried."""
+    if isinstance(values, native.Records):
+        return native.Records(count)
+    return (np.empty if values.dtype.hasobject else np.zeros)(count, values.dtype)
+
+
 def concatenate(blocks: Sequence[Block]) -> Refs:
     """All the references of one or more blocks."""
-    parts = [block.resolve() for block in blocks]
+    if len(blocks) == 1:
+        return blocks[0].resolve()
+    parts: list[Refs] = []
+    listed: Sequence[Any] = blocks
+    for at, run in groupby(listed, lambda block: getattr(block, "at", None)):
+        if at is None:
+            parts += run
+        else:
+            parts.append(at(np.concatenate([np.arange(one.start, one.stop) for one in run])))
     if len(parts) == 1:
         return parts[0]
-    table = np.concatenate([part.table for part in parts])
-    if all(part.held is None for part in parts):
-        return Refs(table)
-    held = [np.empty(len(part), object) if part.held is None else part.held for part in parts]
-    return Refs(table, np.concatenate(held))
+    whole = Refs(np.concatenate([part.table for part in parts]))
+    for name, model in {name: one for part in parts for name, one in part.carried.items()}.items():
+        each = [
+            part.carried[name] if name in part.carried else blanks_like(model, len(part))
+            for part in parts
+        ]
+        is_native = isinstance(model, native.Records)
+        whole.carried[name] = native.Records.joined(each) if is_native else np.concatenate(each)
+    return whole
 
 
-def gather(blocks: Sequence[Block], positions: Integers) -> Refs:
-    """The references at some positions of blocks laid end to end."""
-    if len(blocks) == 1:
-        return blocks[0].gather(positions)
-    starts = np.cumsum([0, *map(len, blocks)])
-    owners = np.searchsorted(starts, positions, side="right") - 1
-    parts = [blocks[k].gather(positions[owners == k] - starts[k]) for k in np.unique(owners)]
-    return concatenate(parts).gather(np.argsort(np.argsort(owners, kind="stable")))
+def grouped_rows(owners: Integers) -> Iterator[tuple[int, Integers]]:
+    """Each number in `owners`, with the rows that have it."""
+    if not len(owners):
+        return
+    # NumPy sorts 16 bits in linear time.
+    rows = np.argsort(owners.astype(np.uint16) if owners.max() < 2**16 else owners, kind="stable")
+    ordered = owners[rows]
+    edges = [0, *(np.flatnonzero(ordered[1:] != ordered[:-1]) + 1).tolist(), len(rows)]
+    for start, stop in pairwise(edges):
+        yield int(ordered[start]), rows[start:stop]
 
 
-class Cursor:
+def inverse(rows: Integers) -> Integers:
+    """Where each number stands in a permutation."""
+    places = np.empty_like(rows)
+    places[rows] = np.arange(len(rows))
+    return places
+
+
+def gather(block_of: Callable[[int], Block], owners: Integers, positions: Integers) -> Refs:
+    """For each row, the reference at that position of its owner's block."""
+    groups = [*grouped_rows(owners)]
+    parts = [block_of(owner).gather(positions[rows]) for owner, rows in groups]
+    if len(parts) < 2:
+        return parts[0] if parts else unread(positions)
+    return concatenate(parts).gather(inverse(np.concatenate([rows for _, rows in groups])))
+
+
+def joined(blocks: Iterable[Block]) -> Block:
+    """Blocks laid end to end, as one. Those that are computed stay so."""
+    parts: list[Block] = []
+    for computed, run in groupby(filter(len, blocks), lambda block: isinstance(block, Computed)):
+        neighbours = [*run]
+        parts += neighbours if computed else [concatenate(neighbours)]
+    if len(parts) == 1:
+        return parts[0]
+    starts = np.cumsum([0, *map(len, parts)])
+
+    def at(positions: Integers) -> Refs:
+        owners = np.searchsorted(starts, positions, side="right") - 1
+        return gather(parts.__getitem__, owners, positions - starts[owners])
+
+    return Computed(at, int(starts[-1]))
+
+
+class BlockReader:
     """Reads a stream of blocks by count, never further ahead than it is asked to look."""
 
     def __init__(self, blocks: Iterable[Block]) -> None:
         self._blocks = iter(blocks)
         self._ahead: deque[Block] = deque()
-        self._count = 0
+        self.ready = 0
+        """How many references can be had without reading another block."""
 
     def available(self, limit: int) -> int:
         """How many of the next `limit` references exist."""
-        while self._count < limit and (block := next(self._blocks, None)) is not None:
+        while self.ready < limit and (block := next(self._blocks, None)) is not None:
             if len(block):
                 self._ahead.append(block)
-                self._count += len(block)
-        return min(self._count, limit)
+                self.ready += len(block)
+        return min(self.ready, limit)
 
     def at_hand(self) -> int:
         """How many references can be had without reading more than one block."""
         self.available(1)
-        return self._count
+        return self.ready
 
     def stream(self, count: int) -> Blocks:
         """Yield the next `count` references, or all that are left."""
@@ -154,7 +245,7 @@ class Cursor:
             if len(block) > count:
                 self._ahead.appendleft(block.slice(count, len(block)))
                 block = block.slice(0, count)
-            self._count -= len(block)
+            self.ready -= len(block)
             count -= len(block)
             yield block
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from itertools import groupby
 
 import numpy as np
 
@@ -11,20 +10,20 @@ from tfbridge import native
 from tfbridge.order.random import epoch_pair
 from tfbridge.order.refs import (
     COLUMNS,
+    ROW,
     Block,
+    BlockReader,
     Blocks,
     Computed,
-    Cursor,
     Integers,
     Refs,
+    blanks_like,
     concatenate,
-    gather,
 )
 
-_BLOCK = 4096
+_BLOCK = 8192
 _ONES = np.ones(_BLOCK, np.int64)
-_ROW = np.dtype((np.void, 8 * COLUMNS))  # NumPy moves whole rows faster as single items
-_HELD_BLOCK = 64  # a block keeps its records' bytes until the last of them is read
+_HELD_BLOCK = 64  # a block keeps its records' objects until the last of them is read
 _BOOKKEEPING_BYTES = 128  # what a buffered record costs beyond its own bytes
 
 
@@ -38,16 +37,18 @@ class _Slots:
         if needed > len(self._kept):
             room = Refs(np.empty((needed - len(self._kept) + needed // 2, COLUMNS), np.int64))
             self._kept = concatenate([self._kept, room])
-        self._kept.table.view(_ROW).put(slots, refs.table.view(_ROW))
-        if refs.held is not None:
-            if self._kept.held is None:
-                self._kept.held = np.empty(len(self._kept), object)
-            self._kept.held[slots] = refs.held
+        kept = self._kept
+        kept.table.view(ROW).put(slots, refs.table.view(ROW))
+        for name, values in refs.carried.items():
+            if name not in kept.carried:
+                kept.carried[name] = blanks_like(values, len(kept))
+            kept.carried[name][slots] = values
 
     def take(self, slots: Integers) -> Refs:
         refs = self._kept.gather(slots)
-        if self._kept.held is not None:
-            self._kept.held[slots] = None
+        for values in self._kept.carried.values():
+            if isinstance(values, native.Records) or values.dtype.hasobject:
+                values[slots] = None
         return refs
 
     @property
@@ -67,9 +68,9 @@ def buffered(
     """tf.data's `shuffle(capacity, seed)`; with `in_bytes`, `capacity` bounds the records' size."""
     buffer = native.ShuffleBuffer(min(capacity, 2**62), *epoch_pair(seed, epoch))
     kept = _Slots()
-    cursor = Cursor(blocks)
-    while count := min(cursor.at_hand(), _BLOCK):
-        refs = concatenate(cursor.read(count))
+    reader = BlockReader(blocks)
+    while count := min(reader.at_hand(), _BLOCK):
+        refs = concatenate(reader.read(count))
         slots = buffer.push(refs.size + _BOOKKEEPING_BYTES if in_bytes else _ONES[:count])
         kept.put(slots, refs, buffer.slots)
         # One large record can push out many small ones.
@@ -88,12 +89,7 @@ def shuffled_range(count: int, seed: int, epoch: int) -> Integers:
     return buffer.draw(count, True)
 
 
-def permuted(blocks: Iterable[Block], seed: int, epoch: int) -> Computed:
-    """A uniform permutation of all the blocks' references, computed by position."""
-    parts: list[Block] = []
-    for computed, run in groupby(blocks, lambda block: isinstance(block, Computed)):
-        neighbours = list(run)
-        parts += neighbours if computed else [concatenate(neighbours)]
-    total = sum(map(len, parts))
-    key = epoch_pair(seed, epoch)
-    return Computed(lambda positions: gather(parts, native.permute(positions, total, *key)), total)
+def permuted(block: Block, seed: int, epoch: int) -> Computed:
+    """A uniform permutation of a block, computed by position."""
+    key, total = epoch_pair(seed, epoch), len(block)
+    return Computed(lambda positions: block.gather(native.permute(positions, total, *key)), total)

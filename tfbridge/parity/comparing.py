@@ -5,16 +5,14 @@ from __future__ import annotations
 import re
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterable
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from tfbridge.dataset import Dataset
+from tfbridge.dataset import Dataset, plan_of, rewritten
 from tfbridge.parity import rows as records
 from tfbridge.parity.report import Difference, Report
 from tfbridge.parity.rows import Row
-from tfbridge.runtime.plan import Repeat, Shuffle
 
 
 def compare(
@@ -29,7 +27,7 @@ def compare(
         atol: the largest difference between two numbers that still counts as equal.
     """
     dataset = getattr(ours, "dataset", ours)
-    plan = dataset._plan if isinstance(dataset, Dataset) else None
+    plan = plan_of(dataset).traits if isinstance(dataset, Dataset) else None
     if plan and plan.endless:
         raise ValueError("an endless dataset cannot be compared; end both sides with take(n)")
     collated = getattr(ours, "batch_size", None) is not None
@@ -135,10 +133,9 @@ def _stored_places(dataset: Any, mine: list[Row], names: list[bytes]) -> dict[in
             place: tuple(part.zfill(20) if part.isdecimal() else part for part in parts)
             for place, parts in enumerate(spelled)
         }
-    if isinstance(dataset, Dataset) and dataset._plan.countable:
-        stages = tuple(s for s in dataset._plan.stages if not isinstance(s, Shuffle | Repeat))
-        plan = replace(dataset._plan, stages=stages, cycle_length=1)
-        stored = [*map(records.identity, records.read(Dataset._of(plan), bool(plan.batch))[0])]
+    if isinstance(dataset, Dataset) and (traits := plan_of(dataset).traits).counted:
+        in_order = rewritten(dataset, lambda root: root.as_stored())
+        stored = [*map(records.identity, records.read(in_order, bool(traits.batch))[0])]
         times = Counter(stored)
         places = {name: at for at, name in enumerate(stored) if times[name] == 1}
         return {place: places[name] for place, name in enumerate(names) if name in places}

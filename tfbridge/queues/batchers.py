@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import replace
 
-from tfbridge.dataset import Dataset
+from tfbridge.dataset import Dataset, plan_of, rewritten
 from tfbridge.errors import whole_number
 from tfbridge.features import Feature
-from tfbridge.order.records import Window
 from tfbridge.sources.tfrecord import TFRecordDataset
 from tfbridge.storage.patterns import Files
 
@@ -106,17 +104,18 @@ def _examples(
         return TFRecordDataset(files, features).options(threads)
     if features is not None:
         raise ValueError("a dataset has its own features; features= is only for file names")
-    if files._plan.batch:
+    if plan_of(files).traits.batch:
         raise ValueError("this dataset is already batched; leave out its batch()")
     return files.options(threads)
 
 
 def _interleaved(data: Dataset, readers: int) -> Dataset:
-    plan = data._plan
+    plan = plan_of(data)
     # Interleaving comes before every stage, so it would change what a take or skip chose.
-    if plan.cycle_length > 1 or any(isinstance(stage, Window) for stage in plan.stages):
+    if plan.traits.sliced or plan.traits.held or [one.cycle_length for one in plan.sources] != [1]:
         return data
-    return data._with(replace(plan, cycle_length=int(readers)))
+    interleaved = plan.sources[0].changed(cycle_length=int(readers))
+    return rewritten(data, lambda root: root.with_sources(lambda _: interleaved))
 
 
 def _repeated(data: Dataset, num_epochs: int | None) -> Dataset:

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from tfbridge.columns.collate import collate
 from tfbridge.errors import SchemaError, whole_number
-from tfbridge.ragged import collate
 
 
 @dataclass(frozen=True)

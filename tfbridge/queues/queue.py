@@ -10,13 +10,14 @@ from typing import Any, NoReturn, Self
 
 from torch.utils.data import IterableDataset
 
-from tfbridge.dataset import Dataset, checked_function
+from tfbridge.dataset import Dataset, dataset_of
 from tfbridge.errors import Error, whole_number
 from tfbridge.queues.elements import Declared, Undeclared
 from tfbridge.queues.exchange import ONE_PROCESS, Exchange, OutOfRangeError
 from tfbridge.queues.producers import Producer, Producers
 from tfbridge.queues.stores import AtRandom, InOrder
-from tfbridge.runtime.plan import Generated, Plan, Shard
+from tfbridge.stages.generate import WAITING, Generate, Shard
+from tfbridge.stages.map import checked_function
 
 _WAIT_SECONDS = 0.05  # between looks at whether the pass was closed
 
@@ -100,7 +101,7 @@ class Queue(IterableDataset[Any]):
 
     def dataset(self) -> Dataset:
         """The elements as a `tb.Dataset`, for `batch`, `map` and `tb.Loader`, to be read once."""
-        return Dataset._of(Plan(Generated(partial(self._for_reader, count()), sharded=False)))
+        return dataset_of(Generate(partial(self._for_reader, count()), is_shared=False))
 
     def __iter__(self) -> Iterator[Any]:
         """Dequeue until the queue is closed and empty."""
@@ -140,7 +141,7 @@ class Queue(IterableDataset[Any]):
             except TimeoutError:
                 if self._exchange.failure is not None:
                     raise
-                yield Generated.WAITING
+                yield WAITING
             except OutOfRangeError:
                 return
 

@@ -11,33 +11,35 @@ import numpy as np
 
 from tfbridge.errors import Error
 from tfbridge.forks import Working
-from tfbridge.order.deal import Reader
 from tfbridge.order.files import TO_END, numbered
-from tfbridge.order.records import Passed
-from tfbridge.order.refs import Blocks, Computed, Integers, Refs
-from tfbridge.runtime.monitor import Monitor
-from tfbridge.runtime.plan import Plan, Shuffle
+from tfbridge.order.refs import Blocks, Computed, Integers, Refs, Skipped
+from tfbridge.runtime.context import Context
+from tfbridge.runtime.node import Policy
+from tfbridge.runtime.plan import Sharing
 from tfbridge.runtime.pool import THREAD_PREFIX
-from tfbridge.runtime.source import Source
-from tfbridge.runtime.streams import Scan, Streams
+from tfbridge.runtime.scans import Scan, Scans
+from tfbridge.source import Source
 from tfbridge.storage.files import DataFile
 from tfbridge.storage.remote import is_remote
 
 _UNCOUNTED = -1
 _TINY_FILE_BYTES = 1 << 13
-_REMOTE_THREADS = 8  # they mostly wait
 
 
 class OpenCatalog:
     """Implements `order.files.Catalog`."""
 
-    def __init__(self, source: Source, plan: Plan, reader: Reader, threads: int, monitor: Monitor):
+    def __init__(self, source: Source, policy: Policy, context: Context) -> None:
         self.source = copy.copy(source)
-        self.source.reader = reader
+        self.source.reader = context.reader
         self.source.open()
         self.file_count = len(source.files)
-        self._plan, self._reader, self._monitor = plan, reader, monitor
-        self._threads = max(threads, _REMOTE_THREADS) if is_remote(source.files[0]) else threads
+        self._policy, self._is_global = policy, context.sharing is Sharing.GLOBAL
+        self._is_weighed = context.is_weighed
+        self._reader, self._monitor, equipment = context.reader, context.monitor, context.equipment
+        remote = is_remote(source.files[0])
+        self._threads = equipment.remote_pool.size if remote else equipment.threads
+        self._scans = Scans(equipment.remote_pool if remote else equipment.pool, self._threads)
         known = self.source.known_counts()
         self.free_to_list = known is not None and source.seekable
         # Noted now, or ranks that reach a file at different times could count different versions.
@@ -47,9 +49,8 @@ class OpenCatalog:
         # Counts that were too costly to ask for, learnt by reading. They go into saved state, so
         # that resuming on a machine with an empty cache does not fetch those files again.
         self.learnt: tuple[tuple[int, int], ...] = ()
-        self._streams: Streams | None = None
-        # While resuming: the runs that a rehearsal opened, and then those that it also finished.
-        self._rehearsed: dict[tuple[int, int, int], int] | None = None
+        # While resuming: the runs that the dry run opened, and then those that it also finished.
+        self._dry_runs: dict[tuple[int, int, int], int] | None = None
         self._finished: set[tuple[int, int, int]] = set()
 
     def count(self, file: int) -> int:
@@ -83,7 +84,7 @@ class OpenCatalog:
         return self._counts[files]
 
     def pieces(self, runs: Integers) -> Integers:
-        if not self._overrides("piece_length"):
+        if not self.source.offers("piece_length"):
             return runs
         found = [runs[:0]]
         for (file, start, stop), count in zip(runs.tolist(), self.counts(runs[:, 0]), strict=True):
@@ -98,20 +99,20 @@ class OpenCatalog:
         rows = (run.tolist() for run in runs)
         if self.source.seekable:
             return (numbered(self, file, start, stop, epoch) for file, start, stop in rows)
-        if self._rehearsed is not None:
+        if self._dry_runs is not None:
             return (self._unread(file, start, stop, epoch) for file, start, stop in rows)
         return self._streamed(runs, epoch, at_a_time)
 
-    def rehearse(self, skipped: Callable[[], Blocks]) -> None:
+    def dry_run(self, skipped: Callable[[], Blocks]) -> None:
         """Run the part of an order that will be skipped on numbers alone, to learn which runs it
         uses up. Those are then not read."""
-        if self.source.seekable or not self._overrides("sizes"):
+        if self.source.seekable or not self.source.offers("sizes"):
             return
-        self._rehearsed = {}
+        self._dry_runs = {}
         left: Counter[tuple[int, int]] = Counter()
         for block in skipped():
             self._monitor.check_cancelled()
-            if not isinstance(block, Passed):
+            if not isinstance(block, Skipped):
                 refs = block.resolve()
                 for epoch in np.unique(refs.epoch).tolist():
                     files, counts = np.unique(refs.file[refs.epoch == epoch], return_counts=True)
@@ -121,10 +122,10 @@ class OpenCatalog:
                             for f, n in zip(files.tolist(), counts.tolist(), strict=True)
                         }
                     )
-        for run, size in self._rehearsed.items():
+        for run, size in self._dry_runs.items():
             left[run[:2]] += size
-        self._finished = {run for run in self._rehearsed if not left[run[:2]]}
-        self._rehearsed = None
+        self._finished = {run for run in self._dry_runs if not left[run[:2]]}
+        self._dry_runs = None
 
     def recall(self, learnt: Iterable[Sequence[int]]) -> None:
         for file, count in learnt:
@@ -133,12 +134,8 @@ class OpenCatalog:
                 self.learnt += ((file, count),)
 
     def close(self) -> None:
-        if self._streams:
-            self._streams.close()
+        self._scans.close()
         self.source.close()
-
-    def _overrides(self, method: str) -> bool:
-        return getattr(type(self.source), method) is not getattr(Source, method)
 
     def _count_all(self, queue: deque[int], total: int) -> None:
         while True:
@@ -150,14 +147,13 @@ class OpenCatalog:
             self.count(file)
 
     def _streamed(self, runs: Integers, epoch: int, at_a_time: int) -> Iterator[Blocks]:
-        self._streams = self._streams or Streams(self._threads)
         rows = [(*run, (epoch, *run[:2]) in self._finished) for run in runs.tolist()]
         scans = (
             self._scan(file, start, stop, epoch)
             for file, start, stop, done in rows
             if not (done or self._is_tiny(file))
         )
-        started = self._streams.start(scans, at_a_time)
+        started = self._scans.start(scans, at_a_time)
         for file, start, stop, done in rows:
             if done:
                 yield self._unread(file, start, stop, epoch)
@@ -172,12 +168,10 @@ class OpenCatalog:
     def _unread(self, file: int, start: int, stop: int, epoch: int) -> Blocks:
         """A run's references with their sizes, but without their bytes."""
         stop = self.count(file) if stop == TO_END else stop
-        if self._rehearsed is not None:
-            self._rehearsed[epoch, file, start] = stop - start
+        if self._dry_runs is not None:
+            self._dry_runs[epoch, file, start] = stop - start
         if start < stop:
-            weighed = any(
-                isinstance(stage, Shuffle) and not stage.buffer_size for stage in self._plan.stages
-            )
+            weighed = self._is_weighed
             sizes = self.source.sizes(file) if weighed else np.broadcast_to(np.int64(0), stop)
             yield Computed(lambda at: Refs.of(file, at, epoch=epoch, size=sizes[at]), stop, start)
 
@@ -193,11 +187,11 @@ class OpenCatalog:
             if stop == TO_END and not self.source.countable:
                 self.recall([(file, reached)] if reached > start or not start else [])
         except Error as error:
-            if reached < stop and self._plan.skip_errors:
+            if reached < stop and self._policy.skips:
                 error.drop_skip_advice()
                 error.add_note("This cannot be skipped: the readers' shares rest on the counts.")
                 raise
-            self._pass_over(error, count=self._plan.by_files or self._reader.index == 0)
+            self._pass_over(error, count=not self._is_global or self._reader.index == 0)
         if reached < stop:
             raise DataFile.named(self.source.files[file]).changed()
 
@@ -206,8 +200,8 @@ class OpenCatalog:
             raise DataFile.named(self.source.files[file]).changed()
 
     def _pass_over(self, error: Error, *, count: bool) -> None:
-        if self._plan.skip_errors:
+        if self._policy.skips:
             error.drop_skip_advice()
-        if not (self._plan.skip_errors and error.skippable):
+        if not (self._policy.skips and error.skippable):
             raise error
-        self._monitor.skip(error, self._plan.max_errors, count=count)
+        self._monitor.skip(error, self._policy.max_errors, count=count)

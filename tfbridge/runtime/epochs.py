@@ -14,11 +14,11 @@ from typing import Any
 
 from torch.utils.data import get_worker_info
 
-from tfbridge.runtime.cuts import Outcome
-from tfbridge.runtime.ledger import Ledger, is_spawning, own_key
+from tfbridge.runtime.cursor import Position
+from tfbridge.runtime.ledger import Ledger, is_spawning
 from tfbridge.runtime.lineage import Lineage, Start
 from tfbridge.runtime.placement import Rank
-from tfbridge.runtime.state import Position
+from tfbridge.runtime.takes import Outcome
 
 _UNFINISHED_PASSES_KEPT = 1024
 
@@ -41,8 +41,8 @@ class Epochs:
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         with self._entry() as entry:
-            if entry["next"] is not None:
-                self._start = Start(entry["next"], {})
+            if "next" in entry:
+                self._start = Start(entry["next"]["epoch"], {})
         if is_spawning():
             return super().__reduce_ex__(protocol)
         return Epochs, (self.lineage, self._start, self.times_chosen)
@@ -63,7 +63,7 @@ class Epochs:
     def resume_at(self, epoch: int) -> None:
         """Make `epoch` the next pass's."""
         with self._entry() as entry:
-            self._move(entry, epoch)
+            self._move(entry, Position(epoch))
         self._is_first = True
 
     def begin(self, rank: Rank) -> tuple[Position, bool]:
@@ -77,10 +77,10 @@ class Epochs:
         with self._entry() as entry:
             position = self._next(entry, rank)
             if worker:
-                entry.update(next=position.epoch, marks=[])
                 seed = worker.seed - worker.id
-                return Position(self._join(entry, worker.id, worker.num_workers, seed)), False
-            self._move(entry, position.epoch + 1)
+                epoch = self._join(entry, position.epoch, worker.id, worker.num_workers, seed)
+                return Position(epoch), False
+            self._move(entry, Position(position.epoch + 1))
         was_first, self._is_first = self._is_first, False
         return position, was_first
 
@@ -97,28 +97,26 @@ class Epochs:
         return outcome
 
     def _next(self, entry: dict[str, Any], rank: Rank) -> Position:
-        if entry["next"] is None:
-            return Position(self._start.of(rank))
-        return Position(entry["next"], entry.get("marks", []))
+        return Position.of(entry["next"]) if "next" in entry else Position(self._start.of(rank))
 
-    def _move(self, entry: dict[str, Any], epoch: int) -> None:
-        self._start = Start(epoch, {})
-        entry.update(next=epoch, marks=[])
+    def _move(self, entry: dict[str, Any], position: Position) -> None:
+        self._start = Start(position.epoch, {})
+        entry["next"] = position.stored()
 
-    def _join(self, entry: dict[str, Any], worker: int, workers: int, seed: int) -> int:
+    def _join(self, entry: dict[str, Any], epoch: int, worker: int, workers: int, seed: int) -> int:
         """Join the pass that a sibling worker began, or begin it."""
         self._worker_passes += 1
         token = [seed, workers, self._worker_passes]
         # Seeds can repeat, but a parent numbers its children, and starts a pass's together.
         numbers = getattr(multiprocessing.current_process(), "_identity", None) or [worker]
         eldest = numbers[-1] - worker
-        passes = entry["passes"]
+        passes = entry.get("passes", [])
         for begun in passes:
             if begun["token"] == token and abs(begun["eldest"] - eldest) < workers:
                 break
         else:
-            begun = {"token": token, "eldest": eldest, "epoch": entry["next"], "joined": 0}
-            entry["next"] += 1
+            begun = {"token": token, "eldest": eldest, "epoch": epoch, "joined": 0}
+            entry["next"] = Position(epoch + 1).stored()
             passes.append(begun)
         begun["joined"] += 1
         unfinished = [other for other in passes if other["joined"] < other["token"][1]]
@@ -127,11 +125,11 @@ class Epochs:
 
     @contextmanager
     def _entry(self) -> Iterator[dict[str, Any]]:
-        with self._ledger.edit() as entries:
-            entry = entries.setdefault(own_key(self._name), {"next": None, "passes": []})
+        with self._ledger.edit(self._name) as entry:
             peeked, self._given_back = self._given_back, None
+            is_last = peeked and entry.get("next", {}).get("epoch") == peeked.epoch + 1
             # Forked workers inherit the peek too, and only the first to come here may undo it.
-            if peeked and entry["next"] == peeked.epoch + 1 and entry.get("peeks") != self._peeks:
-                self._move(entry, peeked.epoch)
-                entry.update(marks=peeked.marks, peeks=self._peeks)
+            if peeked and is_last and entry.get("peeks") != self._peeks:
+                self._move(entry, peeked)
+                entry["peeks"] = self._peeks
             yield entry

@@ -15,10 +15,11 @@ from typing import Any
 
 from tfbridge.errors import Error
 from tfbridge.forks import Owner
+from tfbridge.runtime.cursor import Position
 from tfbridge.runtime.monitor import log
 from tfbridge.runtime.peers import Peers
 from tfbridge.runtime.plan import Plan
-from tfbridge.runtime.state import Position, digest, terms_of
+from tfbridge.runtime.state import digest, terms_of
 from tfbridge.runtime.store import Store, pauses
 
 # Passes that start side by side may start in another order on each rank.
@@ -45,14 +46,15 @@ class Handshake:
     """One rank's side of one pass. A peek is never announced."""
 
     def __init__(
-        self, peers: Peers, plan: Plan, start: Position, *, alone: bool, random: bool
+        self, peers: Peers, plan: Plan, start: Position, *, independent: bool, random: bool
     ) -> None:
         self._peers, self._owner, self._lock = peers, Owner(), threading.RLock()
         terms = terms_of(plan)
         self._data = digest(terms.values())
-        self._kind = digest([terms["sharing"], *(type(one).__name__ for one in plan.all_stages)])
-        # A shared order's mark is the same on all ranks, unless they may differ in their steps.
-        place = start.steps if alone else start.marks and start.marks[0] and [*start.marks[0][0]]
+        self._kind = digest([terms["sharing"], *plan.stage_names])
+        # A shared order's cursor is the same on all ranks, unless they may differ in their steps.
+        cursor = start.cursors[0] if start.cursors else None
+        place = start.steps if independent else cursor and [*cursor.counts]
         self._terms = terms | {
             "epoch": f"epoch {start.epoch}" if random else "any epoch",
             "position": f"position {place}" if place and plan.even else "the epoch's start",

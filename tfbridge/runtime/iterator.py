@@ -12,15 +12,19 @@ from torch.utils.data import get_worker_info
 
 from tfbridge.errors import Error
 from tfbridge.forks import Owner
-from tfbridge.order.deal import Reader
-from tfbridge.runtime.cuts import Outcome
+from tfbridge.ipc.segments import SharedMemory
+from tfbridge.ipc.sending import for_dataloader
+from tfbridge.order.shares import Reader
+from tfbridge.runtime import nesting
+from tfbridge.runtime.cursor import Cursor, Position
 from tfbridge.runtime.epochs import Epochs
 from tfbridge.runtime.handshake import Handshake
-from tfbridge.runtime.passes import Running
+from tfbridge.runtime.passes import ReaderPass
 from tfbridge.runtime.peers import Peers, peers_of_pass
 from tfbridge.runtime.placement import Rank
 from tfbridge.runtime.plan import Plan
-from tfbridge.runtime.state import Position, States
+from tfbridge.runtime.state import States
+from tfbridge.runtime.takes import Outcome
 
 
 def cannot_vote(reason: str) -> Error:
@@ -55,7 +59,7 @@ class _Progress:
             self.epochs.give_back(self.start)
 
 
-class Pass:
+class DatasetIterator:
     """One reader's pass. It speaks `StatefulDataLoader`'s protocol.
 
     Nothing starts before the first read, where a failure is an error and does not kill a worker.
@@ -75,8 +79,8 @@ class Pass:
         self._in_worker = get_worker_info() is not None
         self._loaded: Position | None = None
         self._progress: _Progress | None = None
-        self._mark: Any = ()
-        self._running: Running | None = None
+        self._cursor: Cursor | None = None
+        self._items: ReaderPass | None = None
         self._leave: Callable[[], object] = tuple
         self._closed = False
 
@@ -86,21 +90,21 @@ class Pass:
     def __next__(self) -> Any:
         if self._closed:
             raise StopIteration
-        running, progress = self._running or self._start(), self._begin()
+        items, progress = self._items or self._start(), self._begin()
         self._owner.check()
         try:
             if progress.given >= self._due:
                 self._check(progress)
-            for item in running:
-                self._mark = item.mark
-                if running.takes.outcome != self._outcome:
-                    self._compare_takes(running.takes.outcome)
+            for item in items:
+                self._cursor = item.cursor
+                if items.takes.outcome != self._outcome:
+                    self._compare_takes(items.takes.outcome)
                 if item.value is not None:
-                    if progress.handshake and progress.given and self._is_last(item.mark):
+                    if progress.handshake and progress.given and self._is_last(item.cursor):
                         progress.handshake.end(progress.given)
                     progress.given += 1
-                    return item.value
-            self._end(progress, running)
+                    return for_dataloader(item.value) if self._is_sent else item.value
+            self._end(progress, items)
         except BaseException:
             progress.record()
             self.close()
@@ -111,8 +115,8 @@ class Pass:
     def close(self) -> None:
         """Stop the threads and close the files now, rather than when the iterator is dropped."""
         self._closed = True
-        if self._running:
-            self._running.close()
+        if self._items:
+            self._items.close()
         self._leave()
 
     def state_dict(self) -> dict[str, Any]:
@@ -120,10 +124,10 @@ class Pass:
         reader = self._find_reader()
         # A worker reads ahead at once, so its pass has as good as begun.
         if self._progress or self._loaded or self._in_worker:
-            position = Position(self._begin().start.epoch, [self._mark])
+            position = Position(self._begin().start.epoch, [self._cursor])
         else:
             upcoming = self._epochs.upcoming(Rank(reader.rank, reader.world_size))
-            position = Position(upcoming.epoch, upcoming.marks or [()])
+            position = Position(upcoming.epoch, upcoming.cursors or [None])
         return self._states.save(position, reader)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -134,7 +138,7 @@ class Pass:
         self._states.check_sharing(state, reader, elastic=elastic)
         self.close()
         self._loaded, self._progress = position, None
-        self._running, self._closed = None, False
+        self._items, self._closed = None, False
         self._epochs.resume_at(position.epoch + 1)
 
     def _begin(self) -> _Progress:
@@ -143,24 +147,28 @@ class Pass:
             rank, loaded = Rank(reader.rank, reader.world_size), self._loaded
             start, is_first = (loaded, not self._in_worker) if loaded else self._epochs.begin(rank)
             self._progress = _Progress(self._epochs, rank, start, is_first, loaded is not None)
-            (self._mark,) = start.marks or [()]
+            (self._cursor,) = start.cursors or [None]
         return self._progress
 
-    def _start(self) -> Running:
+    def _start(self) -> ReaderPass:
         plan, reader = self._plan, self._find_reader()
-        if plan.needs_vote(reader) and not plan.endless:
+        if plan.needs_vote(reader) and not plan.traits.endless:
             raise cannot_vote("use tb.Loader, under which they share their batches out")
         progress, self._reader = self._begin(), reader
         if not progress.is_first:
             progress.record()
         if not reader.worker and (peers := peers_of_pass(plan, None, self._inherited_peers)):
-            alone, random = plan.is_alone(reader), self._epochs.lineage.is_random
-            progress.handshake = Handshake(peers, plan, progress.start, alone=alone, random=random)
+            independent, random = plan.is_independent(reader), self._epochs.lineage.is_random
+            progress.handshake = Handshake(
+                peers, plan, progress.start, independent=independent, random=random
+            )
         self._owner, self._due = Owner(), 1 - self._in_worker
-        self._running = Running(plan, reader, progress.start.epoch, self._mark)
+        self._is_sent = nesting.own_worker() is not None
+        memory = SharedMemory() if self._is_sent else None
+        self._items = ReaderPass(plan, reader, progress.start.epoch, self._cursor, memory)
         self._outcome = Outcome()
         self._leave = weakref.finalize(self, progress.leave)
-        return self._running
+        return self._items
 
     def _check(self, progress: _Progress) -> None:
         progress.record()
@@ -168,9 +176,11 @@ class Pass:
         if progress.handshake:
             progress.handshake.check(progress.given)
 
-    def _is_last(self, mark: Any) -> bool:
+    def _is_last(self, cursor: Cursor | None) -> bool:
         """A loop that knows the length may never ask for the end."""
-        return self._length is not None and 0 <= self._length - mark[0][-1] < self._reader.workers
+        if self._length is None or cursor is None:
+            return False
+        return 0 <= self._length - cursor.step < self._reader.workers
 
     def _compare_takes(self, outcome: Outcome) -> None:
         self._outcome, reader = outcome, self._reader
@@ -179,9 +189,9 @@ class Pass:
         elif any(outcome):
             self._epochs.pooled(self._begin().start.epoch, reader.workers, outcome)
 
-    def _end(self, progress: _Progress, running: Running) -> None:
+    def _end(self, progress: _Progress, items: ReaderPass) -> None:
         progress.record()
-        self._compare_takes(running.takes.outcome)
+        self._compare_takes(items.takes.outcome)
         if self._plan.needs_vote(self._reader) and self._reader.workers == 1:
             raise cannot_vote("this rank's share is empty, and only tb.Loader can make up for it")
         if progress.handshake:

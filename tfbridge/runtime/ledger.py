@@ -6,10 +6,12 @@ import fcntl
 import json
 import multiprocessing
 import os
+import struct
 import tempfile
 import threading
 import uuid
 import weakref
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from multiprocessing.context import get_spawning_popen
@@ -19,9 +21,11 @@ from typing import Any
 from torch.utils.data import get_worker_info
 
 _MOST_RETIRED = 256
+# The file starts with where each bucket's JSON lies, so an edit reads only a few entries.
+_BUCKETS, _PLACE = 1024, struct.Struct("II")
 
 
-def own_key(name: str) -> str:
+def _own_key(name: str) -> str:
     """Ranks that were forked from one process have one ledger, and entries of their own."""
     parent = multiprocessing.parent_process() if get_worker_info() else None
     return f"{name} {parent.pid if parent else os.getpid()}"
@@ -33,7 +37,7 @@ def is_spawning() -> bool:
 
 
 class Ledger:
-    """A JSON object shared with child processes."""
+    """Named JSON objects, shared with child processes."""
 
     _own: Ledger | None = None
     _threads = threading.RLock()  # file locks only keep other processes out
@@ -64,7 +68,7 @@ class Ledger:
         name = uuid.uuid4().hex
         weakref.finalize(owner, self._retire, name)
         if len(self._retired) > _MOST_RETIRED:  # there may be no other edits
-            with self.edit():
+            with self.edit(name):
                 pass
         return name
 
@@ -72,19 +76,38 @@ class Ledger:
         self._retired.append(f"{name} {os.getpid()}")
 
     @contextmanager
-    def edit(self) -> Iterator[dict[str, Any]]:
+    def edit(self, name: str) -> Iterator[dict[str, Any]]:
+        """This training process's entry of that name."""
+        key = _own_key(name)
         with self._threads:
             fcntl.lockf(self._descriptor, fcntl.LOCK_EX)
             try:
-                stored = os.pread(self._descriptor, os.fstat(self._descriptor).st_size, 0)
-                entries = json.loads(stored or b"{}")
                 while self._retired:
-                    entries.pop(self._retired.pop(), None)
-                yield entries
-                # One write, padded over the old text, so that being killed cannot tear it.
-                os.pwrite(self._descriptor, json.dumps(entries).encode().ljust(len(stored)), 0)
+                    with self._bucket(retired := self._retired.pop()) as entries:
+                        entries.pop(retired, None)
+                with self._bucket(key) as entries:
+                    yield entries.setdefault(key, {})
+                    if not entries[key]:
+                        del entries[key]
             finally:
                 fcntl.lockf(self._descriptor, fcntl.LOCK_UN)
+
+    @contextmanager
+    def _bucket(self, key: str) -> Iterator[dict[str, Any]]:
+        """One write makes each change, so that being killed cannot tear it."""
+        descriptor, at = self._descriptor, zlib.crc32(key.encode()) % _BUCKETS * _PLACE.size
+        start, room = _PLACE.unpack(os.pread(descriptor, _PLACE.size, at) or bytes(_PLACE.size))
+        old = os.pread(descriptor, room, start).rstrip() or b"{}"
+        entries = json.loads(old)
+        yield entries
+        if (new := json.dumps(entries).encode()) == old:
+            return
+        if len(new) <= room:
+            os.pwrite(descriptor, new.ljust(room), start)
+            return
+        start, room = max(os.fstat(descriptor).st_size, _BUCKETS * _PLACE.size), 2 * len(new)
+        os.pwrite(descriptor, new.ljust(room), start)
+        os.pwrite(descriptor, _PLACE.pack(start, room), at)
 
 
 os.register_at_fork(after_in_child=Ledger.after_fork)

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from tfbridge.order.records import EPOCH_LIMIT, EPOCHS_IN_ENDLESS_PASS
+from tfbridge.order.random import EPOCH_LIMIT
 from tfbridge.runtime import nesting
-from tfbridge.runtime.ledger import Ledger, is_spawning, own_key
+from tfbridge.runtime.ledger import Ledger, is_spawning
+from tfbridge.runtime.node import Node
 from tfbridge.runtime.placement import Rank
-from tfbridge.runtime.plan import Map, Repeat, Shuffle, Stage, Transform
 
 _NESTED_PASS_STRIDE = 2**47
 
@@ -62,21 +62,13 @@ class Lineage:
     def is_random(self) -> bool:
         return bool(self.uses)
 
-    def then_random(self) -> Lineage:
-        counter = _Counter()
-        return replace(self, uses=(*self.uses, _Use(counter, counter)))
-
-    def then(self, stage: Stage) -> Lineage:
-        match stage:
-            case Repeat(count):
-                times = EPOCHS_IN_ENDLESS_PASS if count is None else count or 1
-                uses = (
-                    use._replace(epochs_in_pass=use.epochs_in_pass * times) for use in self.uses
-                )
-                return replace(self, uses=tuple(uses))
-            case Shuffle() | Map(is_random=True) | Transform(is_random=True):
-                return self.then_random()
-        return self
+    def then(self, stage: Node) -> Lineage:
+        times = stage.epochs_in_pass
+        uses = tuple(use._replace(epochs_in_pass=use.epochs_in_pass * times) for use in self.uses)
+        if stage.is_random:
+            counter = _Counter()
+            uses += (_Use(counter, counter),)
+        return replace(self, uses=uses)
 
     def restarted(self, epoch: int) -> Lineage:
         """Others that share these stages are not moved, or choosing the same epoch for each
@@ -85,22 +77,18 @@ class Lineage:
 
     def start(self) -> Start:
         by_rank: dict[str, int] = {}
-        if self.uses:
-            with self.uses[0].shared.ledger.edit() as entries:
-                for use in self.uses:
-                    for place, used in entries.get(own_key(use.followed.name), {}).items():
-                        by_rank[place] = max(by_rank.get(place, 0), -(-used // use.epochs_in_pass))
+        for use in self.uses:
+            with use.followed.ledger.edit(use.followed.name) as entry:
+                for place, used in entry.items():
+                    by_rank[place] = max(by_rank.get(place, 0), -(-used // use.epochs_in_pass))
         return Start(self.chosen, by_rank)
 
     def record(self, rank: Rank, epoch: int, *, resumed: bool) -> None:
         """Note that a pass has begun. Only a loaded state turns the count back."""
-        if not self.uses:
-            return
         place = _place(rank)
-        with self.uses[0].shared.ledger.edit() as entries:
-            for use in self.uses:
-                for counter in (use.followed, use.shared):
-                    entry = entries.setdefault(own_key(counter.name), {})
+        for use in self.uses:
+            for counter in {use.followed, use.shared}:
+                with counter.ledger.edit(counter.name) as entry:
                     before = 0 if resumed else entry.get(place, 0)
                     entry[place] = max(before, (epoch + 1) * use.epochs_in_pass)
 

@@ -10,8 +10,8 @@ from collections.abc import Callable
 from functools import partial
 
 from tfbridge.errors import Error
-from tfbridge.runtime.cuts import Takes
-from tfbridge.runtime.plan import Plan
+from tfbridge.runtime.node import Node
+from tfbridge.runtime.takes import Takes
 
 _QUIET_SECONDS = 2.0
 _REFRESH_SECONDS = 0.2
@@ -27,11 +27,11 @@ class Monitor:
     """Only the `first` reader shows progress. Skipped faults are logged, or go to `report_to`."""
 
     def __init__(
-        self, plan: Plan, *, first: bool, report_to: Callable[[Error], None] | None = None
+        self, root: Node, *, first: bool, report_to: Callable[[Error], None] | None = None
     ) -> None:
         self._report = report_to or partial(log.warning, "skipped %s")
         self.cancelled = False
-        self.takes = Takes(plan)
+        self.takes = Takes(root)
         self.calls = threading.Lock()  # held while a user's function runs
         self.skipped = self.replaced = 0
         self.shuffle_fill: float | None = None

@@ -4,37 +4,34 @@ from __future__ import annotations
 
 import sys
 import weakref
-from collections.abc import Callable, Iterator
-from contextlib import closing
+from collections import deque
+from collections.abc import Callable, Generator, Iterator
+from contextlib import closing, contextmanager, suppress
+from functools import partial
+from itertools import pairwise
 from typing import Any, NamedTuple
 
-from torch.utils.data import get_worker_info
+import numpy as np
 
+from tfbridge.columns import moving
+from tfbridge.columns.memory import Memory
+from tfbridge.columns.tree import size_of
 from tfbridge.errors import Error
-from tfbridge.order.deal import Reader
-from tfbridge.runtime.cuts import Outcome
-from tfbridge.runtime.memory import Memory
+from tfbridge.order.refs import Refs
+from tfbridge.order.shares import Reader
+from tfbridge.runtime.context import Equipment
+from tfbridge.runtime.cursor import Cursor, Position
 from tfbridge.runtime.monitor import Monitor
+from tfbridge.runtime.node import Node
 from tfbridge.runtime.placement import Rank
 from tfbridge.runtime.plan import Plan
-from tfbridge.runtime.producers import Item
-from tfbridge.runtime.reading import Opened, Reading
-from tfbridge.runtime.segments import SharedMemory
-from tfbridge.runtime.sending import prepare_worker
+from tfbridge.runtime.pool import AheadOnThread
+from tfbridge.runtime.reading import Drawn, Pace, Stream
+from tfbridge.runtime.takes import Outcome
+from tfbridge.runtime.task import Task, Unfinished
 
-
-def length(plan: Plan, rank: Rank) -> int:
-    """How many items one rank receives in a pass."""
-    if plan.endless:
-        raise TypeError("this dataset repeats for ever, so it has no length")
-    if not plan.countable:
-        raise TypeError("this dataset's length is not known until it has been read")
-    monitor = Monitor(plan, first=rank.rank == 0)
-    with closing(Opened(plan, Reader(*rank), monitor, Memory())) as opened:
-        try:
-            return min(opened.steps().length(), sys.maxsize)
-        finally:
-            monitor.end_progress()
+MOST_EXAMPLES = 512  # in one task
+_MOST_BATCHES = 32
 
 
 class Report(NamedTuple):
@@ -47,34 +44,171 @@ class Report(NamedTuple):
     takes: Outcome = Outcome()
 
 
-def _shut_down(monitor: Monitor, reading: Reading) -> None:
-    monitor.cancelled = True
-    reading.pool.close()
-    monitor.end_progress()
+class Item(NamedTuple):
+    """One batch or example: None if its records were skipped.
+
+    A Loader gets the later fields too. A reader's last item to it has no cursor, and may have its
+    error.
+    """
+
+    value: Any
+    cursor: Cursor | None = None
+    examples: int = 0
+    unfinished: Unfinished | None = None  # for its last batches, if ranks may regroup their rows
+    worker: int = 0
+    report: Report | None = None  # None for a batch that another rank loaded
+    size: int = 0
+    in_tail: bool = False  # see `Position`
+    error: BaseException | None = None
+
+    def without_value(self) -> Item:
+        return self._replace(value=None, unfinished=None)
 
 
-class Running(Iterator[Item]):
-    """A reader's items. Its threads stop when it ends, fails, is closed or is dropped."""
+class _Items(NamedTuple):
+    items: list[Item]
+    error: BaseException | None = None  # which comes after them
+    drawn: Drawn | None = None  # kept only where a stand-in may load it again
+
+
+@contextmanager
+def opened(plan: Plan, reader: Reader) -> Iterator[Stream[Any]]:
+    """For work on the caller's own thread."""
+    monitor = Monitor(plan.root, first=reader.index == 0)
+    try:
+        with closing(Equipment(plan, reader, monitor)) as equipment:
+            stream: Stream[Any] = Stream(plan.root, reader, None, equipment, even=plan.even)
+            with closing(stream):
+                yield stream
+    finally:
+        monitor.end_progress()
+
+
+def length(plan: Plan, rank: Rank) -> int:
+    """How many items one rank receives in a pass."""
+    if plan.traits.endless:
+        raise TypeError("this dataset repeats for ever, so it has no length")
+    if not plan.traits.counted:
+        raise TypeError("this dataset's length is not known until it has been read")
+    with opened(plan, Reader(*rank)) as stream:
+        return min(stream.count(), sys.maxsize)
+
+
+def finished(plan: Plan, reader: Reader, rows: Unfinished) -> Any:
+    """Run the functions that follow `batch` on a batch that was put together outside any pass."""
+
+    def work(drawn: Drawn, task: Task) -> tuple[Any, bool, int]:
+        return task._replace(regrouped=rows).batch(stream.root, drawn.refs)[1], True, 0
+
+    with opened(plan, reader) as stream:
+        drawn = Drawn(Refs(rows.table), lambda _: None, [0, len(rows.table)])
+        batch, task, _ = stream.run(work, drawn)
+    if batch is None:
+        raise task.skipped[-1][0]._as_last_of("every record of a last step was skipped")
+    return batch
+
+
+def _examples(root: Node, drawn: Drawn, task: Task) -> tuple[_Items, int]:
+    loaded = root.load(drawn.refs, task)
+    task.turn.release()
+    loaded, examples = task.examples(root, loaded)
+    values = [None] * (loaded.end if loaded.error else drawn.count)
+    for place, example in zip(loaded.places.tolist(), examples, strict=True):
+        values[place] = example
+    items = [Item(value, drawn.cursor_after(row), 1) for row, value in enumerate(values, 1)]
+    return _Items(items, loaded.error), task.size(loaded)
+
+
+def _batches(root: Node, drawn: Drawn, task: Task) -> tuple[_Items, int]:
+    assert drawn.edges
+    if drawn.count > 1:
+        with suppress(Exception):  # one at a time, it will come in its place
+            return _batches_together(root, drawn, task)
+        task.skipped.clear()
+    items: list[Item] = []
+    for number, (start, stop) in enumerate(pairwise(drawn.edges), 1):
+        own = task._replace(unfinished=[]) if drawn.is_last else task
+        try:
+            loaded, batch = own.batch(root, drawn.refs.slice(start, stop))
+        except Exception as error:
+            return _Items(items, error), 0
+        unfinished = own.unfinished[0] if own.unfinished else None
+        items.append(Item(batch, drawn.cursor_after(number), len(loaded), unfinished))
+    return _Items(items), size_of(batch) * len(items) if root.traits.rowwise else 0
+
+
+def _batches_together(root: Node, drawn: Drawn, task: Task) -> tuple[_Items, int]:
+    loaded = task.resolved(root, root.load(drawn.refs, task))
+    edges: Any = drawn.edges
+    if loaded.kept is not None:
+        edges = np.searchsorted(loaded.kept, edges).tolist()
+    batches = moving.as_batches(loaded.columns, edges, task.memory)
+    items = [
+        Item(batch, drawn.cursor_after(number), edges[number] - edges[number - 1])
+        for number, batch in enumerate(batches, 1)
+    ]
+    return _Items(items), size_of(batches[0]) * len(items)
+
+
+def _flagging_last(drawn: Iterator[Drawn], count: int) -> Iterator[Drawn]:
+    """The last `count` batches come alone."""
+    ahead: deque[Drawn] = deque()
+    try:
+        for one in drawn:
+            ahead.append(one)
+            del one
+            while ahead and sum(later.count for later in ahead) - ahead[0].count >= count:
+                yield ahead.popleft()
+    except Exception:
+        yield from ahead  # what came before the error
+        raise
+    batches = [_one_of(one, number) for one in ahead for number in range(one.count)]
+    for place, one in enumerate(batches, -len(batches)):
+        yield one._replace(is_last=place >= -count)
+
+
+class ReaderPass(Iterator[Item]):
+    """A reader's items. Its threads start at once, and stop when it ends, fails or is dropped.
+
+    Its last `unfinished` batches also come as they were before the functions that follow `batch`.
+    """
 
     def __init__(
         self,
         plan: Plan,
         reader: Reader,
         epoch: int,
-        mark: Any = (),
+        cursor: Cursor | None = None,
         memory: Memory | None = None,
         report_to: Callable[[Error], None] | None = None,
         unfinished: int = 0,
     ) -> None:
-        self._monitor = Monitor(plan, first=reader.index == 0, report_to=report_to)
-        self.takes = self._monitor.takes
-        self._unchecked = [*plan.sources] if reader.index == 0 else []
-        if get_worker_info():
-            prepare_worker()
-            memory = memory or SharedMemory()
-        reading = Reading(plan, reader, epoch, mark, self._monitor, memory or Memory(), unfinished)
-        self._items, self._fill = reading.items(), reading.pool.fill
-        self._shut_down = weakref.finalize(self, _shut_down, self._monitor, reading)
+        self._monitor = monitor = Monitor(plan.root, first=reader.index == 0, report_to=report_to)
+        self.takes = monitor.takes
+        self._unchecked = plan.sources if reader.index == 0 else []
+        equipment, traits = Equipment(plan, reader, monitor), plan.traits
+        stream: Stream[_Items] = Stream(plan.root, reader, cursor, equipment, even=plan.even)
+        in_step = plan.even and reader.world_size > 1 and not plan.is_independent(reader)
+        load = _batches if traits.batch else _examples
+
+        def work(drawn: Drawn, task: Task) -> tuple[_Items, bool, int]:
+            items, size = load(stream.root, drawn, task)
+            has_rows = any(item.value is not None for item in items.items)
+            return items._replace(drawn=drawn) if in_step else items, has_rows, size
+
+        if traits.batch:
+            several = traits.rowwise and not (traits.may_wait or plan.read_ahead)
+            pace = Pace(_MOST_BATCHES if several else 1)
+            drawn = _flagging_last(stream.batches(epoch, pace), unfinished)
+        else:
+            drawn, memory = stream.rows(epoch, pace := Pace(MOST_EXAMPLES)), None
+        ahead = stream.ahead(drawn, work, pace, memory=memory, after_closing=equipment.close)
+        assert isinstance(ahead, AheadOnThread)
+        results = map(stream.checked, ahead)
+        again = partial(stream.run, work, memory=memory)
+        self._items = _with_stand_ins(results, again, monitor) if in_step else _flattened(results)
+        self._fill = ahead.fill
+        self._shut_down = weakref.finalize(self, _shut_down, monitor, ahead)
 
     def __next__(self) -> Item:
         try:
@@ -92,15 +226,77 @@ class Running(Iterator[Item]):
         return item
 
     def report(self) -> Report:
-        monitor = self._monitor
-        return Report(
-            monitor.skipped,
-            monitor.replaced,
-            self._fill(),
-            monitor.shuffle_fill,
-            self.takes.outcome,
-        )
+        monitor, takes = self._monitor, self.takes.outcome
+        return Report(monitor.skipped, monitor.replaced, self._fill(), monitor.shuffle_fill, takes)
 
     def close(self) -> None:
         self._shut_down()
         self._items, self._fill, self._unchecked = iter(()), lambda: 0.0, []
+
+
+def _shut_down(monitor: Monitor, ahead: AheadOnThread[Any]) -> None:
+    monitor.cancelled = True
+    ahead.close(may_be_collecting=True)
+    monitor.end_progress()
+
+
+def _flattened(results: Iterator[_Items]) -> Iterator[Item]:
+    for result in results:
+        items = result.items
+        items.reverse()
+        while items:
+            yield items.pop()  # so that each is freed when its consumer has done with it
+        if result.error is not None:
+            raise result.error
+
+
+def _with_stand_ins(
+    results: Iterator[_Items], load: Callable[[Drawn], tuple[_Items, Task, bool]], monitor: Monitor
+) -> Iterator[Item]:
+    """Load the last sound item again in place of an empty one: the user may have changed it."""
+    sound: tuple[Drawn, int] | None = None
+    owed: list[Item] = []
+    for result in results:
+        assert result.drawn
+        for number, item in enumerate(_flattened(iter([result]))):
+            if item.value is None:
+                owed.append(item)
+            else:
+                sound = result.drawn, number
+            while owed and sound:
+                monitor.replaced += 1
+                again = load(_one_of(*sound))[0]
+                if again.error is not None:
+                    raise again.error
+                yield owed.pop(0)._replace(value=again.items[0].value)
+            if item.value is not None:
+                yield item
+            del item
+    if owed:
+        raise Error("every record of this reader was skipped, so ranks cannot stay in step")
+
+
+def _one_of(drawn: Drawn, number: int) -> Drawn:
+    start, stop = drawn.edges[number : number + 2] if drawn.edges else (number, number + 1)
+    edges = [0, stop - start] if drawn.edges else None
+    return Drawn(drawn.refs.slice(start, stop), lambda n: drawn.cursor_after(number + n), edges)
+
+
+def reported(
+    plan: Plan, reader: Reader, position: Position, memory: Memory | None = None
+) -> Generator[Item, None, None]:
+    """A reader's items, each with what a Loader must know of it."""
+    cursors = position.cursors or [None] * reader.workers
+    cursor, batch, unfinished = (
+        cursors[reader.worker * plan.is_independent(reader)],
+        plan.traits.batch,
+        0,
+    )
+    if batch and plan.needs_vote(reader) and plan.can_regroup:
+        # Enough batches, the last of them short, to make one more batch for every other rank.
+        unfinished = -(-(reader.world_size - 1) // (batch.size - 1)) + 1
+    with closing(ReaderPass(plan, reader, position.epoch, cursor, memory, None, unfinished)) as own:
+        for item in own:
+            yield item._replace(worker=reader.worker, report=own.report(), size=size_of(item.value))
+            del item
+        yield Item(None, worker=reader.worker, report=own.report())

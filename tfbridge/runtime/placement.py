@@ -10,10 +10,11 @@ from typing import NamedTuple
 import torch.distributed as dist
 from torch.utils.data import get_worker_info
 
-from tfbridge.order.deal import Reader
+from tfbridge.order.shares import Reader
 from tfbridge.runtime import nesting
 from tfbridge.runtime.plan import Plan
 
+MAX_THREADS = 1024
 _MOST_DEFAULT_THREADS = 16
 
 

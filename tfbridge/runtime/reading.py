@@ -1,252 +1,206 @@
-"""One reader's work on one plan: its order, its threads and its items."""
+"""Draws one reader's rows from a tree, and has the pool load them ahead."""
 
 from __future__ import annotations
 
-from collections import deque
-from collections.abc import Callable, Generator, Iterator
+import time
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Generic, NamedTuple, TypeVar
 
-import numpy as np
-
+from tfbridge.columns.memory import Memory
 from tfbridge.errors import Error
 from tfbridge.forks import Working
-from tfbridge.order.deal import Reader
-from tfbridge.order.mix import Mixed
-from tfbridge.order.records import Order
-from tfbridge.order.refs import Refs
-from tfbridge.order.steps import Batches, Steps, own_batches
-from tfbridge.runtime.catalog import OpenCatalog
-from tfbridge.runtime.loading import Loaded, Loading
-from tfbridge.runtime.memory import Memory
-from tfbridge.runtime.monitor import Monitor
+from tfbridge.order.refs import Block, Refs, concatenate
+from tfbridge.order.shares import ENDLESS, Reader
+from tfbridge.runtime.context import Context, Equipment
+from tfbridge.runtime.cursor import Cursor
+from tfbridge.runtime.monitor import CancelledError
 from tfbridge.runtime.nesting import Enclosing
-from tfbridge.runtime.ordering import build_steps, order_of_files, order_over
-from tfbridge.runtime.placement import thread_count
-from tfbridge.runtime.plan import Map, Mix, Plan
-from tfbridge.runtime.pool import OrderedPool
-from tfbridge.runtime.producers import Item, produce
-from tfbridge.runtime.source import Source
+from tfbridge.runtime.node import Counts, CursorAfter, Node
+from tfbridge.runtime.plan import Sharing
+from tfbridge.runtime.pool import Ahead, AheadOnThread, Job, Jobs
+from tfbridge.runtime.steps import Steps
+from tfbridge.runtime.task import Task
 from tfbridge.runtime.turns import Line, Turn
-from tfbridge.runtime.values import Values
 
-Task = tuple[Refs, list[Any]]
+Value = TypeVar("Value")
 
 _HUGE_RECORD_BYTES = 128 << 20  # such records are loaded one ahead
+# A task takes rows or batches up to the first of these limits.
+_TASK_SECONDS = 0.02
+_TASK_BYTES = 4 << 20
 
 
-class Opened:
-    """A plan's order and loading, with the files that they hold open."""
+class Pace:
+    """How many rows or batches the next task takes. It follows what the last ones cost."""
 
-    def __init__(
-        self, plan: Plan, reader: Reader, monitor: Monitor, memory: Memory, checkpoint: Any = ()
-    ) -> None:
-        self._plan, self._reader, self._monitor = plan, reader, monitor
-        self._resources = ExitStack()
-        self.threads = thread_count(plan, reader)
-        self.values: Values | None = None
-        self._rehearse: Any = lambda skipped: None
-        self._learnt: Callable[[], Any] = tuple
-        self.order: Order
-        if isinstance(plan.source, Source):
-            catalog = OpenCatalog(plan.source, plan, reader, self.threads, monitor)
-            self._resources.callback(catalog.close)
-            self._rehearse, self._learnt = catalog.rehearse, lambda: catalog.learnt
-            catalog.recall(checkpoint)
-            self.order = order_of_files(plan, catalog, reader, monitor)
-            self.loading = Loading(plan, catalog.source, memory, monitor, reader.count)
-            return
-        origin: Order
-        fetch: Callable[[Refs, Turn], Loaded]
-        if isinstance(plan.source, Mix) and plan.seekable:
-            inputs = [Opened(inner, reader, monitor, Memory()) for inner in plan.inputs]
-            for opened in inputs:
-                self._resources.callback(opened.close)
-            first_files = plan.first_files(reader.count)
-            origin = Mixed([opened.order for opened in inputs], first_files, plan.source.sampler)
-            fetch = partial(_from_inputs, [opened.loading for opened in inputs], first_files)
-        else:
-            read = partial(items, monitor)
-            origin = self.values = Values(
-                partial(produce, plan, reader, monitor, read), checkpoint, plan.may_wait
-            )
-            self._resources.callback(self.values.close)
-            fetch = _held
-        self.order = order_over(plan, origin, reader, monitor)
-        self.loading = Loading(plan, fetch, memory, monitor, reader.count)
+    def __init__(self, most: int) -> None:
+        self._most, self.size = most, 1
 
-    def steps(self) -> Steps:
-        return build_steps(self._plan, self.order, self._reader, self._monitor, self._rehearse)
-
-    def tasks(self, epoch: int, mark: Any) -> Iterator[Task]:
-        """References to load together, with a mark for each item that they make."""
-        steps, loading, values = self.steps(), self.loading, self.values
-        if isinstance(steps, Batches) and not self._plan.batch:
-            tasks = steps.examples(epoch, mark, lambda: loading.group_size)
-        else:
-            tasks = own_batches(steps, epoch, mark)
-        for refs, marks in tasks:
-            if values is None or refs.held is None:
-                yield refs, [(mark, self._learnt()) for mark in marks]
-            else:
-                dealt = zip(marks, refs.held.reshape(len(marks), -1), strict=True)
-                yield refs, [(mark, values.checkpoint_after(held)) for mark, held in dealt]
-
-    def close(self) -> None:
-        self._resources.close()
+    def note(self, count: int, seconds: float, size: int) -> None:
+        fitting = count * min(_TASK_SECONDS / max(seconds, 1e-6), _TASK_BYTES / max(size, 1))
+        self.size = max(1, min(int(fitting), 2 * self.size, self._most))
 
 
-def _held(refs: Refs, turn: Turn) -> Loaded:
-    assert refs.held is not None
-    return Loaded([held.value for held in refs.held])
+class Drawn(NamedTuple):
+    """References to load together. They make single examples, or the batches between `edges`."""
+
+    refs: Refs
+    cursor_after: Callable[[int], Cursor | None]  # a number of these items
+    edges: list[int] | None = None
+    is_last: bool = False
+
+    @property
+    def count(self) -> int:  # type: ignore[override]
+        return len(self.refs) if self.edges is None else len(self.edges) - 1
 
 
-def _from_inputs(inputs: list[Loading], first_files: list[int], refs: Refs, turn: Turn) -> Loaded:
-    mixed = Loaded([None] * len(refs))
-    owners = np.searchsorted(first_files, refs.file, side="right") - 1
-    for owner in np.unique(owners).tolist():
-        rows = np.flatnonzero(owners == owner)
-        own = refs.gather(rows)
-        own.file[:] -= first_files[owner]
-        loaded = inputs[owner].examples(own, turn)
-        if loaded.error is not None:
-            raise loaded.error
-        mixed.skipped += loaded.skipped
-        mixed.size += loaded.size
-        for row, example in zip(rows.tolist(), loaded.items, strict=True):
-            mixed.items[row] = example
-    return mixed
+# Loads what was drawn. It gives a value, whether that holds any row, and about how many bytes.
+Work = Callable[[Drawn, Task], tuple[Value, bool, int]]
 
 
-def _load(loading: Loading, batched: bool, refs: Refs, last: bool, turn: Turn) -> Loaded:
-    with turn, Working(), Enclosing():
-        return loading.batch(refs, turn, last) if batched else loading.examples(refs, turn)
+class Stream(Generic[Value]):
+    """A tree opened for one reader, from a cursor on. It must be closed.
 
-
-def finished(plan: Plan, batch: Any, refs: Refs, readers: int) -> Any:
-    """Run the stages that follow `batch` on a batch that was put together outside any pass."""
-    monitor = Monitor(plan, first=False)
-    source = plan.source if isinstance(plan.source, Source) else _held
-    loaded = Loaded([])
-    turn = Line(monitor.calls).join()
-    with turn, Working(), Enclosing():
-        loading = Loading(plan, source, Memory(), monitor, readers)
-        _, batch = loading.finished(batch, refs, turn, loaded)
-    if batch is None:
-        raise loaded.skipped[-1][0]._as_last_of("every record of a last step was skipped")
-    return batch
-
-
-def _has_huge_record(refs: Refs) -> bool:
-    return refs.held is not None and bool(refs.size.max(initial=0) >= _HUGE_RECORD_BYTES)
-
-
-def _most_calls(plan: Plan) -> int:
-    """How many calls of one function the plan's own pool may make at once."""
-    stages = plan.all_stages if plan.seekable else plan.stages
-    return max((stage.threads for stage in stages if isinstance(stage, Map)), default=1)
-
-
-def _flagging_last(tasks: Iterator[Task], count: int) -> Iterator[tuple[Task, bool]]:
-    """Each task, and whether it is among the last `count`."""
-    ahead: deque[Task] = deque()
-    try:
-        for task in tasks:
-            ahead.append(task)
-            if len(ahead) > count:
-                yield ahead.popleft(), False
-    except Exception:
-        yield from ((task, False) for task in ahead)  # what came before the error
-        raise
-    yield from ((task, True) for task in ahead)
-
-
-class Reading:
-    """Starts its threads at once. A mark is (the steps' mark, what its origin must remember).
-
-    Its last `unfinished` batches also come as they were before the stages that follow `batch`.
+    A stage that loads its input, as `filter` does, has a stream of its own on the same pool.
     """
 
     def __init__(
         self,
-        plan: Plan,
+        root: Node,
         reader: Reader,
-        epoch: int,
-        mark: Any,
-        monitor: Monitor,
-        memory: Memory,
-        unfinished: int = 0,
+        cursor: Cursor | None,
+        outer: Context | Equipment,
+        *,
+        even: bool = False,
     ) -> None:
-        steps_mark, checkpoint = mark or ((), ())
-        opened = Opened(plan, reader, monitor, memory, checkpoint)
-        self._monitor, self._batched = monitor, plan.batch is not None
-        self._load = load = partial(_load, opened.loading, self._batched)
-        line = self._line = Line(monitor.calls)
-        self._in_step = plan.even and reader.world_size > 1 and not plan.is_alone(reader)
-        self._endless = plan.endless
-        tasks = _flagging_last(opened.tasks(epoch, steps_mark), unfinished)
-        # A function that may run concurrently often waits, so it can use more threads than cores.
-        threads = plan.threads or max(opened.threads, _most_calls(plan))
-        self.pool = OrderedPool(
-            ((task, last, line.join()) for task, last in tasks),
-            lambda drawn: (drawn[0], load(drawn[0][0], drawn[1], drawn[2])),
-            opened.close,
-            threads,
-            plan.read_ahead or threads + 2,
-            lambda drawn: not plan.read_ahead and _has_huge_record(drawn[0][0]),
+        self._counts, origin = cursor or Cursor(())
+        sharing, resources = Sharing.of(root.traits, reader), ExitStack()
+        context = Context(
+            outer if isinstance(outer, Equipment) else outer.equipment, reader, sharing, resources
         )
+        if isinstance(outer, Context):
+            context = replace(context, first_stream=outer.first_stream, is_split=outer.is_split)
+        self.context = replace(context, even=even, origin=origin)
+        self.equipment = context.equipment
+        self._jobs, self._line = Jobs(self.equipment.pool), Line(context.monitor.calls)
+        self._barren = 0
+        self._resources = resources
+        try:
+            self.root = root.opened(self.context)
+        except BaseException:
+            resources.close()
+            raise
 
-    def items(self) -> Iterator[Item]:
-        return self._with_stand_ins(self._loaded()) if self._in_step else self._loaded()
+    def count(self) -> int:
+        """This rank's items."""
+        return (self.root if self.root.traits.batch else Steps(self.root, self.context)).count()
 
-    def _loaded(self) -> Iterator[Item]:
-        barren = 0
-        while result := self.pool.take():
-            (refs, marks), loaded = result
-            if refs.held is not None and not self._in_step:  # only a stand-in loads them again
-                refs = Refs(refs.table)
-            result = None
-            for error, limit in loaded.skipped:
-                self._monitor.skip(error, limit)
-                # The same few faults could come round for ever without reaching the limit.
-                barren += 1
-                if self._endless and barren > 10 * limit + len(refs):
-                    raise error._as_last_of("every record is being skipped")
-            for row, value in enumerate(loaded.items):
-                barren *= value is None
-                yield Item(value, marks[row], refs, row, loaded.examples, loaded.unfinished)
-            if loaded.error is not None:
-                raise loaded.error
-            value = loaded = None  # type: ignore[assignment]  # release it while waiting
+    def rows(self, epoch: int, pace: Pace) -> Iterator[Drawn]:
+        """For a tree with no `batch`."""
+        root = self.root
+        for refs, counts in Steps(root, self.context).rows(epoch, self._counts, lambda: pace.size):
+            yield Drawn(refs, partial(_cursor, counts, root.origin_after([refs])))
+            del refs
 
-    def _with_stand_ins(self, items: Iterator[Item]) -> Iterator[Item]:
-        """Load the last sound item again in place of an empty one: the user may have changed it."""
-        sound: Refs | None = None
-        owed: list[Item] = []
-        for item in items:
-            if item.value is None:
-                owed.append(item)
-            else:
-                sound = item.refs if self._batched else item.refs.slice(item.row, item.row + 1)
-            while owed and sound is not None:
-                self._monitor.replaced += 1
-                again = self._load(sound, False, self._line.join())
-                yield owed.pop(0)._replace(value=again.items[0])
-            if item.value is not None:
-                yield item
-        if owed:
-            raise Error("every record of this reader was skipped, so ranks cannot stay in step")
+    def batches(self, epoch: int, pace: Pace) -> Iterator[Drawn]:
+        *counts, done = self._counts or (0,)
+        steps = self.root.steps(epoch, 0, tuple(counts), ENDLESS)
+        blocks: list[Block] = []
+        cursors: list[Cursor | None] = [None]
+        edges, deadline = [0], 0.0
+        try:
+            for step, (own, reached) in enumerate(steps, done + 1):
+                if not own:
+                    continue
+                blocks += own
+                edges.append(edges[-1] + (size := sum(map(len, own))))
+                cursors.append(Cursor((*reached, step), self.root.origin_after(own)(size)))
+                del own
+                if len(edges) == 2:
+                    deadline = time.monotonic() + _TASK_SECONDS
+                if len(edges) > pace.size or time.monotonic() > deadline:
+                    drawn, blocks = [Drawn(concatenate(blocks), cursors.__getitem__, edges)], []
+                    cursors, edges = [None], [0]
+                    yield drawn.pop()
+        except Exception:
+            if blocks:  # what came before the error
+                yield Drawn(concatenate(blocks), cursors.__getitem__, edges)
+            raise
+        if blocks:
+            yield Drawn(concatenate(blocks), cursors.__getitem__, edges)
+
+    def ahead(
+        self,
+        drawn: Iterator[Drawn],
+        work: Work[Value],
+        pace: Pace,
+        *,
+        memory: Memory | None = None,
+        depth: int | None = None,
+        after_closing: Callable[[], None] | None = None,
+    ) -> Ahead[tuple[Value, Task, bool]]:
+        """Start loading. Closing the result closes this stream, and `checked` opens its results."""
+
+        def submit(one: Drawn) -> Job[tuple[Value, Task, bool]]:
+            job = self._jobs.submit(partial(self.run, work, one, self._line.join(), pace, memory))
+            if one.refs.carried and not self.equipment.is_read_ahead_given:
+                job.is_heavy = bool(one.refs.size.max() >= _HUGE_RECORD_BYTES)
+            return job
+
+        def close() -> None:
+            with ExitStack() as stack:
+                stack.callback(after_closing or tuple)
+                stack.callback(self.close)
+                stack.callback(getattr(drawn, "close", tuple))
+
+        needs_thread = after_closing is not None or self.root.traits.may_wait
+        kind = AheadOnThread if needs_thread else Ahead
+        return kind(map(submit, drawn), depth or self.equipment.read_ahead, close)
+
+    def run(
+        self,
+        work: Work[Value],
+        drawn: Drawn,
+        turn: Turn | None = None,
+        pace: Pace | None = None,
+        memory: Memory | None = None,
+    ) -> tuple[Value, Task, bool]:
+        scratch, turn = self.equipment.scratch, turn or self._line.join()
+        task = Task(memory or scratch, scratch, turn, [], [], singly=drawn.edges is None)
+        began = time.perf_counter()
+        with turn, Working(), Enclosing():
+            if self._jobs.is_closed:
+                raise CancelledError
+            value, has_rows, size = work(drawn, task)
+        if pace:
+            pace.note(drawn.count, time.perf_counter() - began - turn.waited, size)
+        return value, task, has_rows
+
+    def checked(self, result: tuple[Value, Task, bool]) -> Value:
+        """A result, once what it skipped has been counted."""
+        value, task, has_rows = result
+        for error, limit in task.skipped:
+            self.context.monitor.skip(error, limit)
+            # The same few faults could come round for ever without reaching the limit.
+            self._barren += 1
+            is_hopeless = self._barren > 10 * limit + len(task.skipped)
+            if is_hopeless and not has_rows and self.root.traits.endless:
+                raise _all_skipped(error)
+        self._barren *= not has_rows
+        return value
+
+    def close(self) -> None:
+        self._jobs.close()
+        self._resources.close()
 
 
-def items(
-    monitor: Monitor, plan: Plan, reader: Reader, epoch: int, mark: Any
-) -> Generator[Item, None, None]:
-    """The items of a plan inside another."""
-    reading = Reading(plan, reader, epoch, mark, monitor, Memory())
-    try:
-        for item in reading.items():
-            monitor.check_cancelled()
-            yield item
-    finally:
-        reading.pool.close(nested=True)
+def _all_skipped(last: Error) -> Error:
+    return last._as_last_of("every record is being skipped")
+
+
+def _cursor(counts: Callable[[int], Counts], origin: CursorAfter, rows: int) -> Cursor | None:
+    reached = counts(rows)
+    return Cursor(reached, origin(rows)) if reached else None

@@ -3,96 +3,31 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping
 from itertools import zip_longest
-from typing import Any, Protocol, runtime_checkable
+from typing import Any
 
 from tfbridge.errors import Error
 from tfbridge.forks import cached_property
-from tfbridge.order.deal import ENDLESS, Reader
-from tfbridge.order.records import Window
-from tfbridge.runtime.plan import (
-    Batch,
-    Flattened,
-    Map,
-    Mix,
-    Plan,
-    Repeat,
-    Shuffle,
-    Stage,
-    Transform,
-)
-from tfbridge.runtime.source import Source
+from tfbridge.order.shares import Reader
+from tfbridge.runtime.cursor import Position
+from tfbridge.runtime.node import Change
+from tfbridge.runtime.plan import Plan
 from tfbridge.storage.remote import is_remote
-from tfbridge.storage.sizes import sizes_of
 
-# Stored states must keep opening. Changing a mark, a description or an order needs a migration.
-VERSION = 2
+# Stored states must keep opening. Changing a cursor, a description or an order needs a migration.
+VERSION = 3
 _FILES_SAMPLED = 32
 _FILES_COMPARED = 1024
-_VALUE_STAGES = ("map", "random_map(", "transform(")
-
-
-@dataclass
-class Position:
-    """Just after the last delivered item. With no marks, the start of `epoch`."""
-
-    epoch: int
-    # One mark if readers share an order; one for each worker if they work alone.
-    marks: list[Any] = field(default_factory=list)
-    next_worker: int = 0
-    steps: int = 0  # that this rank has taken in the epoch; 0 if that is not known
-    # Whether the first of the two last steps, into which ranks have regrouped their rows, is past.
-    in_tail: bool = False
 
 
 def digest(parts: Iterable[object]) -> str:
     return hashlib.sha256(ascii(list(parts)).encode()).hexdigest()[:16]
 
 
-def _stage(stage: Stage) -> str:
-    """Functions and ops are left unnamed: they do not move the position, and may be mended."""
-    match stage:
-        case Shuffle(size, seed, files):
-            return f"shuffle({size}, seed={seed}, shuffle_files={files})"
-        case Repeat(count):
-            return f"repeat({count})"
-        case Window(start, stop):
-            return f"take({stop})" if stop < ENDLESS else f"skip({start})"
-        case Batch(_, drop_last):
-            return f"batch(drop_last={drop_last})"
-        case Map(_, seed):
-            return "map" if seed is None else f"random_map(seed={seed})"
-        case Transform(_, seed):
-            return f"transform(seed={seed})"
-
-
 def _chain(plan: Plan) -> list[str]:
-    source, inner = plan.source, [part for one in plan.inputs for part in _chain(one)]
-    if isinstance(source, Source):
-        head = [source.describe(), f"interleave({plan.cycle_length}, {plan.block_length})"]
-    elif isinstance(source, Flattened):
-        head = [*inner[:-1], source.name]
-    elif isinstance(source, Mix):
-        stop = "first" if source.sampler.stop_at_first else "all"
-        head = [*inner, f"mix({list(source.sampler.weights)}, {source.sampler.seed}, {stop})"]
-    else:
-        head = ["from_generator"]
-    return [*head, *map(_stage, plan.stages)]
-
-
-@runtime_checkable
-class Stored(Protocol):
-    """A source that knows how to reach its files, wherever they are."""
-
-    def file_sizes(self, files: Sequence[int]) -> list[int | None]: ...
-
-
-def _sizes(source: Source, files: Sequence[int]) -> list[int | None]:
-    if isinstance(source, Stored):
-        return source.file_sizes(files)
-    return sizes_of([name for file in files if not is_remote(name := source.files[file])])
+    """Functions and ops are left unnamed: they do not move the position, and may be mended."""
+    return [part for node in plan.root.walk() for part in node.describe()]
 
 
 def _names(plan: Plan) -> list[str]:
@@ -104,20 +39,25 @@ def terms_of(plan: Plan) -> dict[str, str]:
     sizes: list[object] = []
     for source in plan.sources:
         files = range(0, len(source.files), len(source.files) // _FILES_COMPARED + 1)
-        sizes += _sizes(source, [file for file in files if not is_remote(source.files[file])])
-    stages = [part for part in _chain(plan) if not part.startswith(_VALUE_STAGES)]
+        sizes += source.file_sizes([file for file in files if not is_remote(source.files[file])])
+    stages = [
+        part for one in plan.root.walk() if not isinstance(one, Change) for part in one.describe()
+    ]
+    batch = plan.traits.batch
     names = _names(plan)
     return {
         "files": f"{len(names)} files, whose names and sizes give {digest([names, sizes])}",
         "order": ", ".join(stages),
-        "sharing": f"by={plan.by}, even={plan.even}, batch size {plan.batch and plan.batch.size}",
+        "sharing": f"by={plan.by}, even={plan.even}, batch size {batch and batch.size}",
     }
 
 
 def _upgraded(state: Mapping[str, Any]) -> Mapping[str, Any]:
     if state["version"] == 1:
         files = {**state["files"], "sizes": None}
-        return {**state, "files": files, "steps": 0, "in_tail": False}
+        state = {**state, "version": 2, "files": files, "steps": 0, "in_tail": False}
+    if state["version"] == 2:
+        state = {**state, "version": 3, "cursors": state["marks"]}
     if state["version"] != VERSION:
         raise Error(f"this state has version {state['version']!r}; upgrade tfbridge to load it")
     return state
@@ -141,18 +81,18 @@ class States:
             "number": len(names),
             "names": digest(names),
             "contents": digest(samples),
-            "sizes": digest(_sizes(one, range(len(one.files))) for one in self._plan.sources),
+            "sizes": digest(one.file_sizes(range(len(one.files))) for one in self._plan.sources),
         }
 
     def _sharing(self, reader: Reader) -> dict[str, Any]:
         plan = self._plan
         return {
-            "by": "files" if plan.by_files else "records",
+            "by": "files" if plan.traits.by_files and plan.by != "records" else "records",
             "world_size": reader.world_size,
             "workers": reader.workers,
-            "batch_size": plan.batch.size if plan.batch else 1,
+            "batch_size": plan.traits.batch.size if plan.traits.batch else 1,
             "even": plan.even,
-            "rank": reader.rank if plan.is_alone(reader) else None,
+            "rank": reader.rank if plan.is_independent(reader) else None,
         }
 
     def save(self, position: Position, reader: Reader) -> dict[str, Any]:
@@ -161,16 +101,12 @@ class States:
             "files": dict(self._data),
             "chain": _chain(self._plan),
             "sharing": self._sharing(reader),
-            "epoch": position.epoch,
-            "marks": list(position.marks),
-            "next_worker": position.next_worker,
-            "steps": position.steps,
-            "in_tail": position.in_tail,
+            **position.stored(),
         }
 
     def load(self, state: Mapping[str, Any]) -> Position:
         """The position in a state, if it is of this data and this chain."""
-        if not isinstance(state, Mapping) or not {"version", "marks"} <= state.keys():
+        if not isinstance(state, Mapping) or not {"version", "chain"} <= state.keys():
             raise ValueError("this is not a state from tfbridge's state_dict()")
         state = _upgraded(state)
         saved, now = state["files"], self._data
@@ -183,19 +119,14 @@ class States:
         for before, after in zip_longest(state["chain"], _chain(self._plan), fillvalue="nothing"):
             if before != after:
                 _refuse(f"its chain had {before} where this one has {after}")
-        return Position(
-            state["epoch"],
-            list(state["marks"]),
-            state["next_worker"],
-            state["steps"],
-            state["in_tail"],
-        )
+        return Position.of(state)
 
     def check_sharing(self, state: Mapping[str, Any], reader: Reader, *, elastic: bool) -> None:
         """Only a global order, saved for all of a rank's workers at once, can be shared anew."""
         saved, now = state["sharing"], self._sharing(reader)
-        begun = any(state["marks"]) or state.get("steps")
-        if not begun or (elastic and saved["by"] == now["by"] == "records"):
+        begun = any(_upgraded(state)["cursors"]) or state.get("steps")
+        is_global = saved["by"] == now["by"] == "records" and not self._plan.traits.held
+        if not begun or (elastic and is_global):
             return
         for name, value in now.items():
             if saved[name] != value:

@@ -8,21 +8,16 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from tfbridge.forks import Waiting
-from tfbridge.runtime.plan import Map, Stage
-
-
-def is_in_order(stage: Stage) -> bool:
-    return isinstance(stage, Map) and stage.threads == 1
 
 
 class Line:
-    """One pool's tasks, in the order in which they were drawn. A reader's pools share `calls`."""
+    """One stream's tasks, in the order in which they were drawn. A reader's share `calls`."""
 
     def __init__(self, calls: threading.Lock) -> None:
         self.calls, self.changed = calls, threading.Condition()
         self.turns: dict[Turn, None] = {}
         self.waiting = 0
-        self.places: dict[int, threading.Semaphore] = {}  # for each concurrent function
+        self.places: dict[object, threading.Semaphore] = {}  # for each concurrent function
 
     def join(self) -> Turn:
         turn = Turn(self)
@@ -42,29 +37,26 @@ class Turn:
 
     def __init__(self, line: Line) -> None:
         self._line = line
-        self._held: int | None = None  # the stage at which it took the lock
-        self._passed: tuple[int, ...] = ()
+        self._held: object = None  # the function at which it took the lock
+        self._passed: tuple[object, ...] = ()
         self.waited = 0.0
 
     @contextmanager
-    def running(self, stage: Stage) -> Iterator[None]:
-        """Surrounds a stage. The turn is kept afterwards, for a function that comes next."""
-        if is_in_order(stage):
+    def running(self, function: object, threads: int) -> Iterator[None]:
+        """Surrounds a function's calls. The turn is kept afterwards, for one that comes next."""
+        if threads == 1:
             if self._held is None:
-                self._take(id(stage))
+                self._take(function)
             yield
             return
         self.release()
-        if isinstance(stage, Map):
-            places = self._line.places.setdefault(id(stage), threading.Semaphore(stage.threads))
-            with Waiting():
-                places.acquire()
-            try:
-                yield
-            finally:
-                places.release()
-        else:
+        places = self._line.places.setdefault(function, threading.Semaphore(threads))
+        with Waiting():
+            places.acquire()
+        try:
             yield
+        finally:
+            places.release()
 
     def release(self) -> None:
         if self._held is not None:
@@ -80,17 +72,17 @@ class Turn:
         del self._line.turns[self]
         self._line.wake()
 
-    def _take(self, stage: int) -> None:
+    def _take(self, function: object) -> None:
         line, began = self._line, time.perf_counter()
         with Waiting():
             with line.changed:
                 line.waiting += 1
-                line.changed.wait_for(lambda: self._is_next(stage))
+                line.changed.wait_for(lambda: self._is_next(function))
                 line.waiting -= 1
             line.calls.acquire()
-        self._held = stage
+        self._held = function
         self.waited += time.perf_counter() - began
 
-    def _is_next(self, stage: int) -> bool:
+    def _is_next(self, function: object) -> bool:
         turns = self._line.turns.copy()
-        return next(turn for turn in turns if turn is self or stage not in turn._passed) is self
+        return next(turn for turn in turns if turn is self or function not in turn._passed) is self

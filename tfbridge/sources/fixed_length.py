@@ -10,12 +10,12 @@ from itertools import accumulate
 import numpy as np
 
 from tfbridge import native
+from tfbridge.columns.kinds import Columns, Scattered
+from tfbridge.columns.memory import Memory, numpy_dtype
 from tfbridge.dataset import Dataset
 from tfbridge.errors import CorruptDataError, Error, whole_number
 from tfbridge.features import Raw
 from tfbridge.order.refs import Integers, Refs
-from tfbridge.runtime.columns import Columns, Scattered
-from tfbridge.runtime.memory import Memory, numpy_dtype
 from tfbridge.sources.stored import StoredSource, recompressed
 from tfbridge.storage import cache
 from tfbridge.storage.compression import BrokenStreamError, read_blocks
@@ -27,6 +27,8 @@ _RECORDS_IN_A_BLOCK = 8192
 
 
 class FixedLengthSource(StoredSource):
+    rowwise = True
+
     def __init__(
         self,
         files: tuple[str, ...],
@@ -48,7 +50,6 @@ class FixedLengthSource(StoredSource):
 
     def open(self) -> None:
         self._ranges, self._versions = RangeReader(self._data), Versions()
-        self._shelf = native.Shelf()
 
     def close(self) -> None:
         self._ranges.close()
@@ -79,8 +80,9 @@ class FixedLengthSource(StoredSource):
             end = reached if stop is None else min(reached, stop)
             for first in range(max(record, start), end, _RECORDS_IN_A_BLOCK):
                 bounds = np.arange(first, min(first + _RECORDS_IN_A_BLOCK, end) + 1)
-                held = self._shelf.hold(native.Spans.cut(pending, (bounds - record) * self._size))
-                yield Refs.of(file, bounds[:-1], size=self._size, held=held)
+                edges = (bounds - record) * self._size
+                held = native.Records.copies(native.Spans.cut(pending, edges))
+                yield Refs.of(file, bounds[:-1], size=self._size, data=held)
             if end == stop:
                 return
             del pending[: (reached - record) * self._size]
@@ -90,8 +92,8 @@ class FixedLengthSource(StoredSource):
         self._records_in(file, total)
 
     def load(self, refs: Refs, memory: Memory) -> Columns:
-        if refs.held is not None:
-            records = native.Spans.of(refs.held.tolist())
+        if refs.data is not None:
+            records = refs.data.spans()
         else:
             offsets = np.arange(len(refs) + 1) * self._size
             block = memory.scratch([len(refs) * self._size], np.uint8)

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
 
+from tfbridge.columns.images import Encoded
+from tfbridge.columns.kinds import Columns
+from tfbridge.columns.memory import Memory
 from tfbridge.errors import RowError, UnsupportedError
 from tfbridge.features import Image
 from tfbridge.order.refs import Integers, Refs
-from tfbridge.runtime.columns import Columns
-from tfbridge.runtime.images import Encoded
-from tfbridge.runtime.memory import Memory
 from tfbridge.sources.labelled import LabelledDataset, Labels, LabelsLike, labelled_files
 from tfbridge.sources.media_files import IMAGE_FILES
 from tfbridge.sources.stored import StoredSource
@@ -51,6 +51,9 @@ class ImageSource(StoredSource):
         image = self._image
         images = Encoded(contents, image.channels, image.dct == "accurate", image.dtype)
         return {"image": images, **self._labels.columns(refs)}
+
+    def load_fields(self, refs: Refs, fields: Collection[str], memory: Memory) -> Columns:
+        return self.load(refs, memory) if "image" in fields else self._labels.columns(refs)
 
     def describe(self) -> str:
         return "images"

@@ -9,13 +9,13 @@ from typing import Any, Self, TypeAlias
 
 import numpy as np
 
+from tfbridge.columns.kinds import Columns
+from tfbridge.columns.memory import Array
 from tfbridge.dataset import Dataset
 from tfbridge.encoding.values import fits_float32
 from tfbridge.errors import redacted
 from tfbridge.features import Feature, Float, Int
 from tfbridge.order.refs import Refs
-from tfbridge.runtime.columns import Columns
-from tfbridge.runtime.memory import Array
 from tfbridge.sources.class_folders import all_classes, folder_names
 from tfbridge.sources.file_list import FileList
 from tfbridge.sources.media_files import MediaKind

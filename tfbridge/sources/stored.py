@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from functools import cache
 
 from tfbridge.errors import FileChangedError
-from tfbridge.runtime.source import Source
+from tfbridge.source import Source
 from tfbridge.storage.files import DataFile, StorageOptions
 from tfbridge.storage.remote import is_remote
 from tfbridge.storage.sizes import sizes_of

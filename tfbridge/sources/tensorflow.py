@@ -12,10 +12,11 @@ from typing import Any
 import torch
 import torch.utils.dlpack
 
-from tfbridge.dataset import Dataset, checked_function
+from tfbridge.dataset import Dataset, dataset_of
 from tfbridge.errors import extra
 from tfbridge.ragged import Ragged
-from tfbridge.runtime.plan import Generated, Plan, Shard
+from tfbridge.stages.generate import Generate, Shard
+from tfbridge.stages.map import checked_function
 
 _forked_after_use = False
 
@@ -52,7 +53,7 @@ def from_tensorflow(fn: Callable[[Shard], Any]) -> Dataset:
     Strings become bytes, ragged tensors `tb.Ragged`, and sparse ones sparse COO tensors.
     """
     cpu_tensorflow()
-    return Dataset._of(Plan(Generated(partial(_elements, checked_function(fn)))))
+    return dataset_of(Generate(partial(_elements, checked_function(fn))))
 
 
 def _elements(build: Callable[[Shard], Any], shard: Shard) -> Iterator[Any]:

@@ -4,17 +4,16 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import replace
 
 import numpy as np
 
 from tfbridge import native
+from tfbridge.columns.kinds import Columns
+from tfbridge.columns.memory import Memory
 from tfbridge.dataset import Dataset
 from tfbridge.errors import CorruptDataError, Error, RowError, UnsupportedError, flag, whole_number
 from tfbridge.features import Bytes, Feature, FeatureList
 from tfbridge.order.refs import Integers, Refs
-from tfbridge.runtime.columns import Columns
-from tfbridge.runtime.memory import Memory
 from tfbridge.sources.example.absence import Unseen
 from tfbridge.sources.example.inference import Payloads, inferred_schema
 from tfbridge.sources.example.parser import ExampleParser
@@ -38,6 +37,8 @@ _FRAME_PROBLEMS = {
 
 class TFRecordSource(StoredSource):
     """Gives payloads as they are, until `declare` is called."""
+
+    rowwise = True
 
     def __init__(
         self,
@@ -85,7 +86,7 @@ class TFRecordSource(StoredSource):
         )
         self._ranges = RangeReader(self._data)
         self._offsets = native.OffsetTable(len(self.files))
-        self._versions, self._shelf = Versions(), native.Shelf()
+        self._versions = Versions()
         self._loaded_bytes = 0
 
     def after_pass(self) -> None:
@@ -147,10 +148,10 @@ class TFRecordSource(StoredSource):
                     kept = slice(low - first, high - first + 1)
                     starts, sizes = offsets[kept][:-1], np.diff(offsets[kept])
                     try:
-                        held = self._held(frames, kept)
+                        held = _held(frames, kept)
                     except MemoryError:
                         raise framing.out_of_memory(data.name, low, int(starts[0])) from None
-                    yield Refs.of(file, np.arange(low, high), offset=starts, size=sizes, held=held)
+                    yield Refs.of(file, np.arange(low, high), offset=starts, size=sizes, data=held)
                 held = frames = None  # type: ignore[assignment]  # release them while reading on
                 if high == stop:
                     return
@@ -161,18 +162,12 @@ class TFRecordSource(StoredSource):
         elif listed is not None and reached != len(listed) - 1:
             raise self._wrong_index(file, f"the file has only {reached} records")
 
-    def _held(self, frames: framing.Frames, kept: slice) -> list[object]:
-        """Copies, so that a record waiting in a buffer does not keep its block."""
-        if frames.is_lasting:
-            return [frames.block]
-        return self._shelf.hold(native.Spans.cut(frames.block, frames.bounds[kept]))
-
     def load(self, refs: Refs, memory: Memory) -> Columns:
         try:
-            if refs.held is None:
+            if refs.data is None:
                 payloads = self._ranges.payloads(self._offsets, refs.file, refs.record)
             else:
-                payloads = native.checked_payloads(native.Spans.of(refs.held.tolist()))
+                payloads = native.checked_payloads(refs.data.spans())
             if not self._parser:
                 return {"record": payloads.copies()}
         except native.Fault as fault:
@@ -254,6 +249,13 @@ class TFRecordSource(StoredSource):
 
     def _wrong_index(self, file: int, reason: str) -> Error:
         return record_index.wrong_index(self._listed[file], self._data[file], reason)
+
+
+def _held(frames: framing.Frames, kept: slice) -> native.Records:
+    """Copies, so that a record waiting in a buffer does not keep its block."""
+    if frames.is_lasting:
+        return native.Records.around(frames.block)
+    return native.Records.copies(native.Spans.cut(frames.block, frames.bounds[kept]))
 
 
 def _is_small(file: DataFile, stamp: Stamp) -> bool:
@@ -373,5 +375,5 @@ class TFRecordDataset(Dataset):
             source.declare(declared)
             first, name = source.first_payloads, source.files[0]
             source.unseen = Unseen(name, declared, absent, first, source.sample())
+        source.cycle_length, source.block_length = cycle_length, block_length
         super().__init__(source, on_error=on_error, max_errors=max_errors, with_key=with_key)
-        self._plan = replace(self._plan, cycle_length=cycle_length, block_length=block_length)

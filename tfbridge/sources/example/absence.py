@@ -9,9 +9,10 @@ from typing import Any
 
 import numpy as np
 
+from tfbridge.columns.kinds import Columns, Grouped
 from tfbridge.errors import ArgumentError, CorruptDataError, SchemaError, UnsupportedError
 from tfbridge.features import Feature, FeatureList, Image, ListFeature, cell_of
-from tfbridge.runtime.columns import Columns, Grouped, Rows
+from tfbridge.ragged import Ragged
 from tfbridge.sources.example.inference import Payloads, surveyed, widen
 from tfbridge.sources.example.sampling import Sample
 from tfbridge.sources.example.survey import Misspellings, Survey
@@ -116,7 +117,7 @@ def _holds_any(column: Any, feature: Feature) -> bool:
     """Whether some row surely did not come from a missing feature."""
     default = getattr(feature, "default", None)
     if isinstance(feature, FeatureList) or (feature.variable and not default):
-        if isinstance(column, Rows | Grouped):
+        if isinstance(column, Ragged | Grouped):
             return bool(column.offsets[-1])
         return any(map(len, column))
     # Rows that differ cannot all be the default.

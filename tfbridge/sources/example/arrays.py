@@ -11,10 +11,11 @@ import numpy as np
 import torch
 
 from tfbridge import native
+from tfbridge.columns.kinds import Column, Scattered, joined
+from tfbridge.columns.memory import Memory, numpy_dtype
 from tfbridge.errors import RowError, SchemaError
 from tfbridge.features import TENSOR_CODES, Raw, SerializedTensor, dtype_name
-from tfbridge.runtime.columns import Column, Rows, Scattered, joined
-from tfbridge.runtime.memory import Memory, numpy_dtype
+from tfbridge.ragged import Ragged
 
 # A typed field may stand for any number of repeats of its last value.
 MAX_EXPANDED_BYTES = 1 << 28
@@ -56,7 +57,7 @@ def raw_column(feature: Raw | SerializedTensor, spans: native.Spans, memory: Mem
         row = int(wrong.argmax())
         raise RowError(SchemaError, row, _wrong_size(feature, int(sizes[row])))
     offsets = np.concatenate([[0], np.cumsum(sizes // row_bytes)])
-    return Rows(joined(spans, (int(offsets[-1]), *shape), dtype, memory), offsets)
+    return Ragged(joined(spans, (int(offsets[-1]), *shape), dtype, memory), offsets)
 
 
 def _wrong_size(feature: Raw | SerializedTensor, size: int) -> str:

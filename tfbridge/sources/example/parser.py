@@ -10,6 +10,9 @@ import numpy as np
 import torch
 
 from tfbridge import native
+from tfbridge.columns.images import Encoded
+from tfbridge.columns.kinds import Blaming, Column, Columns, Deferred, Grouped, grouped, row_of
+from tfbridge.columns.memory import BFLOAT16, Array, Memory, numpy_dtype
 from tfbridge.encoding.example import encode_default
 from tfbridge.errors import RowError, SchemaError
 from tfbridge.features import (
@@ -27,9 +30,6 @@ from tfbridge.features import (
     cell_of,
     dtype_name,
 )
-from tfbridge.runtime.columns import Blaming, Column, Columns, Deferred, Grouped, grouped, row_of
-from tfbridge.runtime.images import Encoded
-from tfbridge.runtime.memory import BFLOAT16, Array, Memory, numpy_dtype
 from tfbridge.sources.example import arrays
 from tfbridge.sources.example.mismatch import explain
 from tfbridge.storage.framing import MAX_RECORD_BYTES

@@ -13,8 +13,8 @@ from itertools import product
 import h5py
 import numpy as np
 
+from tfbridge.columns.memory import Array
 from tfbridge.errors import UnsupportedError, extra
-from tfbridge.runtime.memory import Array
 from tfbridge.sources.hdf5.values import relabel, swapped_lists
 
 with extra("deflate", "hdf5"):

@@ -10,11 +10,12 @@ from typing import Any
 import h5py
 import numpy as np
 
+from tfbridge.columns.kinds import Column
+from tfbridge.columns.memory import Array, Memory
 from tfbridge.errors import RowError, SchemaError, UnsupportedError
 from tfbridge.features import TENSOR_CODES, Bytes, Feature, Raw, Text, dtype_name
 from tfbridge.forks import cached_property
-from tfbridge.runtime.columns import Column, Rows
-from tfbridge.runtime.memory import Array, Memory
+from tfbridge.ragged import Ragged
 from tfbridge.sources.hdf5.links import find, listing, why_broken
 from tfbridge.sources.hdf5.values import foreign_type
 
@@ -99,11 +100,11 @@ def _texts(item: Any, row: int) -> Any:
         ) from None
 
 
-def _ragged(rows: Array, dtype: np.dtype[Any]) -> Rows:
+def _ragged(rows: Array, dtype: np.dtype[Any]) -> Ragged:
     items = rows.ravel().tolist()
-    column = Rows(np.concatenate(items).astype(dtype), np.cumsum([0, *map(len, items)]))
+    column = Ragged(np.concatenate(items).astype(dtype), np.cumsum([0, *map(len, items)]))
     for axis in range(rows.ndim - 1, 0, -1):
-        column = Rows(column, np.arange(math.prod(rows.shape[:axis]) + 1) * rows.shape[axis])
+        column = Ragged(column, np.arange(math.prod(rows.shape[:axis]) + 1) * rows.shape[axis])
     return column
 
 

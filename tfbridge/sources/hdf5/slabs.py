@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from tfbridge.runtime.memory import Array
+from tfbridge.columns.memory import Array
 from tfbridge.sources.hdf5.filters import inflated_to
 from tfbridge.sources.hdf5.layout import Access, Storage
 from tfbridge.sources.hdf5.schema import Table

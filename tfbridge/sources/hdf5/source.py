@@ -12,10 +12,10 @@ from weakref import WeakValueDictionary
 import numpy as np
 
 from tfbridge import native
+from tfbridge.columns.kinds import Blaming, Columns, joined
+from tfbridge.columns.memory import Array, Memory
 from tfbridge.errors import ArgumentError, CorruptDataError, Error, RowError
 from tfbridge.order.refs import Integers, Refs
-from tfbridge.runtime.columns import Blaming, Columns, joined
-from tfbridge.runtime.memory import Array, Memory
 from tfbridge.sources.hdf5 import schema, slabs
 from tfbridge.sources.hdf5.handles import H5PY_ERRORS, Handles, inspecting, is_io_error
 from tfbridge.sources.hdf5.layout import Access, Layout, layout_of
@@ -36,6 +36,8 @@ class HDF5Source(StoredSource):
     Where it does, a reference holds the slabs that its rows lie in. So a chunk is inflated once,
     however far a shuffle buffer parts its rows.
     """
+
+    rowwise = True
 
     def __init__(
         self,

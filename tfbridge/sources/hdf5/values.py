@@ -9,7 +9,7 @@ from typing import Any
 import h5py
 import numpy as np
 
-from tfbridge.runtime.memory import Array
+from tfbridge.columns.memory import Array
 
 _CLASS_NAMES = {
     h5py.h5t.INTEGER: "integers",

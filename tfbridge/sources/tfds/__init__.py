@@ -7,6 +7,7 @@ from collections.abc import Iterable
 
 from tfbridge.dataset import Dataset
 from tfbridge.errors import UnsupportedError
+from tfbridge.sources.selection import Ranges, Selection
 from tfbridge.sources.tfds import schema
 from tfbridge.sources.tfds.absent_texts import AbsentTexts
 from tfbridge.sources.tfds.folder import Folder
@@ -49,7 +50,8 @@ class TFDSDataset(Dataset):
         storage_options: StorageOptions = None,
     ) -> None:
         folder = Folder(directory, storage_options)
-        source = TFDSSource(pieces_of(folder, split), storage_options, on_error == "skip")
+        pieces = pieces_of(folder, split)
+        source = TFDSSource(pieces, storage_options, on_error == "skip")
         found = schema.described_fields(folder)
         if found is None:
             found = recovered_fields(folder, source.survey)
@@ -59,7 +61,8 @@ class TFDSDataset(Dataset):
         layouts = [_layout(folder, field, decode_images) for field in kept]
         source.lay_out(layouts, {field.path: field for field in kept}, AbsentTexts(kept, found))
         self.class_names = schema.class_names(folder, kept)
-        super().__init__(source, on_error=on_error, max_errors=max_errors, with_key=with_key)
+        chosen = Selection(source, Ranges([p.start for p in pieces], [p.stop for p in pieces]))
+        super().__init__(chosen, on_error=on_error, max_errors=max_errors, with_key=with_key)
 
 
 def _layout(folder: Folder, field: schema.Field, decode_images: bool) -> Layout:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
+from tfbridge.columns.kinds import Columns
 from tfbridge.errors import ArgumentError, CorruptDataError, UnsupportedError
-from tfbridge.runtime.columns import Columns
 from tfbridge.sources.example.inference import Payloads, surveyed
 from tfbridge.sources.example.survey import Misspellings
 from tfbridge.sources.tfds.schema import FEATURES, Field

@@ -12,11 +12,11 @@ import torch
 from isal import igzip_lib, isal_zlib
 
 from tfbridge import native
+from tfbridge.columns.images import Encoded, KeptEncoded
+from tfbridge.columns.kinds import Column, Unequal
+from tfbridge.columns.memory import Array, Memory, numpy_dtype
 from tfbridge.errors import CorruptDataError, RowError, SchemaError, UnsupportedError
 from tfbridge.features import Raw, Shape
-from tfbridge.runtime.columns import Column, Unequal
-from tfbridge.runtime.images import Encoded, KeptEncoded
-from tfbridge.runtime.memory import Array, Memory, numpy_dtype
 from tfbridge.sources.example.arrays import raw_column
 from tfbridge.sources.tfds.schema import Field
 from tfbridge.vision.program import Clips

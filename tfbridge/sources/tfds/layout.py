@@ -9,12 +9,14 @@ from typing import Any
 import numpy as np
 import torch
 
+from tfbridge.columns.images import Encoded
+from tfbridge.columns.kinds import Column, Columns, Grouped, grouped, row_of
+from tfbridge.columns.memory import Memory
+from tfbridge.columns.names import Nested
 from tfbridge.errors import RowError, SchemaError
 from tfbridge.features import Bytes, Feature, Float, Image, Int, Raw, Shape
 from tfbridge.order.refs import Integers
-from tfbridge.runtime.columns import Column, Columns, Grouped, Nested, Rows, grouped, row_of
-from tfbridge.runtime.images import Encoded
-from tfbridge.runtime.memory import Memory
+from tfbridge.ragged import Ragged
 from tfbridge.sources.tfds import items
 from tfbridge.sources.tfds.schema import RAGGED_LENGTHS, RAGGED_VALUES, Field
 
@@ -110,8 +112,8 @@ class Layout:
             return column, None
         if isinstance(column, list):
             return [item for row in column for item in row], np.cumsum([0, *map(len, column)])
-        assert isinstance(column, Rows | Grouped)
-        return column.values if isinstance(column, Rows) else column.items, column.offsets
+        assert isinstance(column, Ragged | Grouped)
+        return column.values if isinstance(column, Ragged) else column.items, column.offsets
 
     def _converted(self, values: Any, shapes: Any, memory: Memory) -> Column:
         field = self._field
@@ -131,7 +133,7 @@ class Layout:
         levels = []
         for level in reversed(range(len(self._lengths) - 1)):
             lengths = parsed[f"{self._key}{_LENGTHS}{level}"]
-            assert isinstance(lengths, Rows)
+            assert isinstance(lengths, Ragged)
             sizes, fixed = np.asarray(lengths.values), self._lengths[level + 1]
             sound = (sizes >= 0) & (sizes <= offsets[-1]) if fixed is None else sizes == fixed
             _require(sound, "a nested sequence has an impossible length", lengths.offsets)

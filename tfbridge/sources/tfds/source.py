@@ -1,4 +1,4 @@
-"""Runs of TFRecord shards whose lengths the metadata gives."""
+"""TFRecord shards whose lengths the metadata gives."""
 
 from __future__ import annotations
 
@@ -7,12 +7,10 @@ import threading
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-import numpy as np
-
+from tfbridge.columns.kinds import Blaming, Columns
+from tfbridge.columns.memory import Memory
 from tfbridge.errors import CorruptDataError, Error
-from tfbridge.order.refs import Integers, Refs
-from tfbridge.runtime.columns import Blaming, Columns
-from tfbridge.runtime.memory import Memory
+from tfbridge.order.refs import Refs
 from tfbridge.sources.example.inference import surveyed
 from tfbridge.sources.example.parser import ExampleParser
 from tfbridge.sources.example.survey import Survey
@@ -32,7 +30,9 @@ class WrongCountError(CorruptDataError):
 
 
 class TFDSSource(TFRecordSource):
-    """Each of `files` stands for one piece, and its records are numbered from the piece's start."""
+    """The whole shard of each piece."""
+
+    rowwise = False  # whether items are stacked depends on the others in their batch
 
     def __init__(self, pieces: list[Piece], options: StorageOptions, skip_errors: bool) -> None:
         super().__init__(tuple(piece.path for piece in pieces), options, None, skip_errors)
@@ -54,33 +54,26 @@ class TFDSSource(TFRecordSource):
         self._indexes: dict[int, Index] = {}
         self._locks = [threading.Lock() for _ in self.files]
 
-    def first_record(self, file: int) -> int:
-        return self._pieces[file].start
-
     def count(self, file: int) -> int:
-        return self._pieces[file].stop - self._pieces[file].start
-
-    def known_counts(self) -> Integers:
-        return np.array([self.count(file) for file in range(len(self.files))], np.int64)
+        return self._pieces[file].length
 
     def scan(self, file: int, start: int, stop: int | None) -> Iterator[Refs]:
-        piece = self._pieces[file]
-        reached, end = piece.start + start, piece.stop if stop is None else piece.start + stop
+        length = self.count(file)
+        reached, end = start, length if stop is None else stop
         # At a shard's end, read on, to see that the count left nothing out.
-        for refs in super().scan(file, reached, None if end == piece.length else end):
+        for refs in super().scan(file, start, None if end == length else end):
             reached += len(refs)
             if reached > end:
                 raise self._wrong_count(file, "more")
-            refs.record[:] -= piece.start
             yield refs
         if reached < end:
             raise self._wrong_count(file, "fewer")
 
     def load(self, refs: Refs, memory: Memory) -> Columns:
-        if refs.held is None:
+        if refs.data is None:
             for file in set(refs.file.tolist()):
                 index = self._indexes.get(file) or self._attach(file)
-                intact = len(index.offsets) - 1 - self.first_record(file)
+                intact = len(index.offsets) - 1
                 if index.damage and refs.record[refs.file == file].max() >= intact:
                     raise copy.copy(index.damage)
         parsed = super().load(refs, memory)
@@ -91,14 +84,8 @@ class TFDSSource(TFRecordSource):
                 columns[layout.name] = layout.column(parsed, memory)
         return columns
 
-    def sizes(self, file: int) -> Integers:
-        return super().sizes(file)[self._pieces[file].start : self._pieces[file].stop]
-
     def describe(self) -> str:
         return "tfds"
-
-    def fingerprint(self, file: int) -> object:
-        return super().fingerprint(file), self._pieces[file].start, self._pieces[file].stop
 
     def _detect(self, file: DataFile) -> None:
         """TFDS never compresses a shard, so none is opened to see."""
@@ -111,8 +98,8 @@ class TFDSSource(TFRecordSource):
                 found = len(index.offsets) - 1
                 if found > piece.length or (found < piece.length and not index.damage):
                     raise self._wrong_count(file, f"{found:,}")
-                if found > piece.start:
-                    self._offsets.set(file, index.offsets[piece.start : piece.stop + 1])
+                if found:
+                    self._offsets.set(file, index.offsets)
                     self._ranges.attach(file, index.stamp)
                 self._indexes[file] = index
             return self._indexes[file]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 from tfbridge.errors import extra, one_of, whole_number
 from tfbridge.sources.labelled import LabelledDataset, LabelsLike, labelled_files
@@ -73,9 +72,9 @@ class VideoDataset(LabelledDataset):
             files, storage_options, wanted=VIDEO_FILES, labels=labels, classes=classes
         )
         source = VideoSource(paths, storage_options, sampling, size, self._labels)
-        super().__init__(source, on_error=on_error, max_errors=max_errors, with_key=with_key)
         if source.remote and clips == "all":  # or every reader would fetch every video
-            self._plan = replace(self._plan, by="files")
+            source.by = "files"
+        super().__init__(source, on_error=on_error, max_errors=max_errors, with_key=with_key)
 
 
 def _check_limits(sampling: Sampling, size: tuple[int, int] | None) -> None:

@@ -9,8 +9,8 @@ from typing import Any
 
 import av
 
+from tfbridge.columns.memory import Array
 from tfbridge.order.refs import Integers
-from tfbridge.runtime.memory import Array
 from tfbridge.sources.video.container import open_video, packets_of, straight_frames
 from tfbridge.sources.video.faults import BadVideoError
 from tfbridge.sources.video.pixels import checksum, orientation_of, turned, upright

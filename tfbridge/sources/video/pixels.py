@@ -12,7 +12,7 @@ from av.sidedata.sidedata import SideDataContainer
 from av.video.reformatter import VideoReformatter
 
 from tfbridge import native
-from tfbridge.runtime.memory import Array
+from tfbridge.columns.memory import Array
 from tfbridge.sources.video.faults import EXPORT, UnsupportedVideoError
 
 _MIRRORED = 4  # an orientation is this, or not, plus a number of quarter turns

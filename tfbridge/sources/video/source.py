@@ -4,18 +4,18 @@ from __future__ import annotations
 
 import errno
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import AbstractContextManager, closing, contextmanager
 
 import av
 import numpy as np
 
+from tfbridge.columns.kinds import Columns, Unequal
+from tfbridge.columns.memory import Array, Memory
 from tfbridge.errors import CorruptDataError, RowError, SchemaError, UnsupportedError
 from tfbridge.features import Image, Int, Raw
 from tfbridge.order.random import record_words
 from tfbridge.order.refs import Integers, Refs
-from tfbridge.runtime.columns import Columns, Unequal
-from tfbridge.runtime.memory import Array, Memory
 from tfbridge.sources.labelled import Labels
 from tfbridge.sources.stored import StoredSource
 from tfbridge.sources.video.clips import Sampling
@@ -115,6 +115,10 @@ class VideoSource(StoredSource):
             "timestamps": seconds,
         }
         return columns | self._labels.columns(refs)
+
+    def load_fields(self, refs: Refs, fields: Collection[str], memory: Memory) -> Columns:
+        are_listed = self._labels.features.keys() >= {*fields}
+        return self._labels.columns(refs) if are_listed else self.load(refs, memory)
 
     def describe(self) -> str:
         sampling = self._sampling

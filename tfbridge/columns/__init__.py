@@ -1,0 +1,1 @@
+"""Batches in memory: their allocation, their kinds of column, and moving their rows."""

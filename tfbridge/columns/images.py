@@ -1,0 +1,115 @@
+"""Columns of images: as input to `tb.vision`, and as its results."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from tfbridge import native
+from tfbridge.columns.kinds import Column, Deferred, Grouped, Scattered, Unequal, resolved
+from tfbridge.columns.memory import Array, Memory
+from tfbridge.errors import ArgumentError, RowError, SchemaError
+from tfbridge.ragged import Ragged
+from tfbridge.vision.decoding import encoded_clips, uint16_pixels
+from tfbridge.vision.program import Clips, Integers, Program, compile_ops, run
+
+
+@dataclass(frozen=True, slots=True)
+class Encoded(Deferred):
+    """One encoded image in each row."""
+
+    images: native.Spans | Sequence[bytes]
+    channels: int | None
+    accurate_dct: bool
+    dtype: str | None = None  # as in tb.Image
+
+    def spans(self) -> native.Spans:
+        images = self.images
+        return images if isinstance(images, native.Spans) else native.Spans.of([*images])
+
+    def take(self, rows: Integers) -> Deferred:
+        return replace(self, images=self.spans().take(rows))
+
+    def clips(self) -> Clips:
+        if self.dtype == "uint16":
+            problem = (
+                'transform does not take uint16 images: use dtype="uint8" to keep their high '
+                "byte, or make them float32 in a map before it"
+            )
+            raise RowError(ArgumentError, 0, problem)
+        return encoded_clips(self.images, self.channels, self.accurate_dct, self.dtype)
+
+    def resolve(self, memory: Memory) -> Column:
+        if self.dtype == "uint16":
+            wide = uint16_pixels(self.images, self.channels, self.accurate_dct, memory.empty)
+            return _stacked_if_alike(*wide)
+        clips = self.clips()
+        return computed(compile_ops((), [clips], ())[0], clips, self, memory)
+
+
+class KeptEncoded(Encoded):
+    """Images that are delivered as their bytes, unless a transform decodes them."""
+
+    def resolve(self, memory: Memory) -> Column:
+        return self.images.copies() if isinstance(self.images, native.Spans) else list(self.images)
+
+
+def holds_bytes(value: Any) -> bool:
+    """Whether this is bytes, or lists with nothing else in them."""
+    if isinstance(value, bytes):
+        return True
+    return type(value) in (list, tuple) and all(map(holds_bytes, value))
+
+
+def as_encoded(rows: Sequence[Any]) -> Deferred:
+    """Ragged of image bytes, or of lists of them. Lists of one length will be stacked."""
+    single = [isinstance(row, bytes) for row in rows]
+    if all(single):
+        return Encoded(rows, None, accurate_dct=False)
+    if any(single):
+        raise RowError(SchemaError, 0, "some rows hold one image, and others a list of them")
+    lengths = [len(row) for row in rows]
+    items = as_encoded([item for row in rows for item in row])
+    return Grouped(items, np.cumsum([0, *lengths]), fixed=min(lengths) == max(lengths))
+
+
+def as_clips(column: Column, memory: Memory) -> Clips:
+    if isinstance(column, Encoded):
+        return column.clips()
+    if isinstance(column, Scattered):
+        return Clips.alike(column.spans, column.shape, column.dtype)
+    column = resolved(column, memory)
+    if isinstance(column, np.ndarray):
+        offsets = np.arange(len(column) + 1) * column[:1].nbytes
+        spans = native.Spans.cut(np.ascontiguousarray(column), offsets)
+        return Clips.alike(spans, column.shape[1:], column.dtype)
+    if isinstance(column, Ragged) and isinstance(column.values, np.ndarray):
+        bounds = pairwise(column.offsets.tolist())
+        column = Unequal(column.values[start:stop] for start, stop in bounds)
+    if not isinstance(column, Unequal):
+        problem = "transform needs pixels; declare the field as tb.Image or tb.Raw"
+        raise RowError(SchemaError, 0, problem)
+    return Clips.of(column)
+
+
+def computed(program: Program, clips: Clips, before: Column, memory: Memory) -> Column:
+    """Run a program, and give its results the form that the column had `before`."""
+    values, shapes = run(program, clips, memory.empty, memory.scratch), program.shapes()
+    of_frames = clips.rank == 4 and len(shapes) and (shapes[:, 1:] == shapes[0, 1:]).all()
+    if isinstance(before, Ragged) and of_frames:
+        return Ragged(values.reshape(before.offsets[-1], *shapes[0, 1:]), before.offsets)
+    return _stacked_if_alike(values, shapes)
+
+
+def _stacked_if_alike(values: Array, shapes: Integers) -> Column:
+    """The column of the images that lie end to end in `values`."""
+    if not len(shapes):
+        return values.reshape([0] * (1 + shapes.shape[1]))
+    if (shapes == shapes[0]).all():
+        return values.reshape(len(shapes), *shapes[0].tolist())
+    parts: list[Array] = np.split(values, np.cumsum(shapes.prod(axis=1))[:-1])
+    return Unequal(part.reshape(shape) for part, shape in zip(parts, shapes, strict=True))

@@ -1,0 +1,129 @@
+"""Chooses, cuts and merges the rows of columns."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from tfbridge import native
+from tfbridge.columns.collate import collate, example_of
+from tfbridge.columns.images import Encoded
+from tfbridge.columns.kinds import (
+    Collated,
+    Column,
+    Columns,
+    Deferred,
+    Objects,
+    Unequal,
+    as_batch,
+    as_examples,
+    is_nested,
+    items_of,
+    sliced,
+)
+from tfbridge.columns.memory import Memory
+from tfbridge.columns.names import ROOT
+from tfbridge.columns.packing import Dense, Form, form_of
+from tfbridge.columns.tree import size_of
+from tfbridge.order.refs import Integers, inverse
+from tfbridge.ragged import Ragged
+
+
+def taken(column: Column, rows: Integers) -> Column:
+    """A copy of some rows."""
+    if isinstance(column, np.ndarray):
+        return column.take(rows, axis=0)
+    if isinstance(column, Deferred):
+        return column.take(rows)
+    if isinstance(column, Ragged):
+        items, offsets = items_of(column.offsets, rows)
+        return Ragged(taken(column.values, items), offsets)
+    if isinstance(column, Collated):
+        return Collated(collate([example_of(column.batch, row) for row in rows.tolist()]))
+    values = [column[row] for row in rows.tolist()]
+    return _stacked_if_alike(values) if isinstance(column, Unequal) else type(column)(values)
+
+
+def _stacked_if_alike(arrays: list[Any]) -> Column:
+    return np.stack(arrays) if len({array.shape for array in arrays}) == 1 else Unequal(arrays)
+
+
+def size_of_column(column: Column) -> int:
+    """Roughly, and at once. A user's values are taken to be like the first."""
+    if isinstance(column, Objects):
+        return len(column) * size_of(column[:1])
+    if isinstance(column, Encoded):
+        return int(column.spans().sizes().sum())
+    return size_of(column)
+
+
+def as_batches(columns: Columns, edges: Sequence[int], memory: Memory) -> list[Any]:
+    """A batch between each two edges, or None if that has no rows. No array is copied."""
+    bounds = [*pairwise(edges)]
+    if all(type(one) is np.ndarray for one in columns.values()) and not is_nested(columns):
+        parts = [slice(*pair) for pair in bounds]
+        arrays: Any = columns.values()
+        tensors = [memory.tensors(array, parts) for array in arrays]
+        if tensors and all(start < stop for start, stop in bounds):
+            return [dict(zip(columns, own, strict=True)) for own in zip(*tensors, strict=True)]
+    return [
+        as_batch({name: sliced(one, start, stop) for name, one in columns.items()}, memory)
+        if start < stop
+        else None
+        for start, stop in bounds
+    ]
+
+
+def merged(parts: Sequence[Columns], places: Sequence[Integers], memory: Memory) -> Columns | None:
+    """One table, with each part's rows at its `places`, which together are all of them.
+
+    None if the parts differ in their fields, types or shapes.
+    """
+    count, first = sum(map(len, places)), parts[0]
+    if any(part.keys() != first.keys() for part in parts):
+        return None
+    columns: dict[str, Any] = dict.fromkeys(first)
+    dense: list[str] = []
+    order = None
+    for name in first:
+        each: list[Any] = [part[name] for part in parts]
+        forms = {*map(form_of, each)}
+        form = forms.pop() if len(forms) == 1 else None
+        if isinstance(form, Dense):
+            columns[name] = memory.empty((count, *form.shape), form.dtype)
+            dense.append(name)
+            continue
+        order = inverse(np.concatenate(places)) if order is None else order
+        columns[name] = _merged_column(each, form, order, memory)
+        if columns[name] is None:
+            return None
+    outs = [columns[name] for name in dense]
+    for part, rows in zip(parts, places, strict=True):
+        native.scatter([np.ascontiguousarray(part[name]) for name in dense], rows, outs, count)
+    return columns
+
+
+def _merged_column(
+    parts: list[Any], form: Form | None, order: Integers, memory: Memory
+) -> Column | None:
+    if form is not None:
+        assert not isinstance(form, Dense)
+        return form.column(native.Spans.joined([*map(form.spans, parts)]).take(order), memory)
+    kind = type(parts[0])
+    if kind in (list, Objects) and all(type(part) is kind for part in parts):
+        return taken(kind(value for part in parts for value in part), order)
+    return None
+
+
+def as_whole_examples(
+    parts: Sequence[Columns], places: Sequence[Integers], memory: Memory
+) -> Columns:
+    """As `merged`, for any parts that have no deferred column."""
+    examples = Objects([None] * sum(map(len, places)))
+    for part, rows in zip(parts, places, strict=True):
+        for row, example in zip(rows.tolist(), as_examples(part, len(rows), memory), strict=True):
+            examples[row] = example
+    return {ROOT: examples}

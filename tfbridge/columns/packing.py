@@ -1,0 +1,196 @@
+"""Turns loaded rows into records that can wait in a buffer, each alone, and back.
+
+Numbers and encoded images become bytes, with no Python object for each row. A `Layout` says how
+to read them. What is left, such as text, is one tuple for each row.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+import torch
+
+from tfbridge import native
+from tfbridge.columns.collate import is_plain
+from tfbridge.columns.images import Encoded
+from tfbridge.columns.kinds import (
+    Column,
+    Columns,
+    Objects,
+    Unequal,
+    as_examples,
+    joined,
+)
+from tfbridge.columns.memory import Array, Memory
+from tfbridge.columns.names import ROOT, Nested
+from tfbridge.ragged import Ragged, is_variable
+
+# A user's larger arrays stay as they are: they may be overlapping views, and each costs little more
+# as an object. So do examples that come a few at a time.
+_LARGEST_PACKED_BYTES = 4096
+_FEWEST_PACKED = 4
+
+
+class Dense(NamedTuple):
+    dtype: np.dtype[Any]
+    shape: tuple[int, ...]
+
+
+class Variable(NamedTuple):
+    """A Ragged, whose items have this type and shape."""
+
+    dtype: np.dtype[Any]
+    shape: tuple[int, ...]
+    item_bytes: int
+
+    def spans(self, column: Ragged) -> native.Spans:
+        values = np.ascontiguousarray(column.values)
+        return native.Spans.cut(values, column.offsets * self.item_bytes)
+
+    def column(self, spans: native.Spans, memory: Memory) -> Column:
+        offsets = np.zeros(len(spans) + 1, np.int64)
+        np.cumsum(spans.sizes() // self.item_bytes, out=offsets[1:])
+        return Ragged(joined(spans, (int(offsets[-1]), *self.shape), self.dtype, memory), offsets)
+
+
+class Images(NamedTuple):
+    model: Encoded  # with no images
+
+    def spans(self, column: Encoded) -> native.Spans:
+        return column.spans()
+
+    def column(self, spans: native.Spans, memory: Memory) -> Column:
+        return replace(self.model, images=spans)
+
+
+Form: TypeAlias = Dense | Variable | Images
+
+
+def form_of(column: Column) -> Form | None:
+    """How a column's rows lie in bytes, if they do."""
+    if isinstance(column, np.ndarray):
+        return None if column.dtype.hasobject else Dense(column.dtype, column.shape[1:])
+    if isinstance(column, Encoded):
+        return Images(replace(column, images=()))
+    if isinstance(column, Ragged) and isinstance(items := form_of(column.values), Dense):
+        size = items.dtype.itemsize * math.prod(items.shape)
+        return Variable(*items, size) if size else None
+    return None
+
+
+class _Field(NamedTuple):
+    name: str
+    form: Form | type  # the class of a column that stays objects
+    kind: type | None = None  # of a user's values, if they were not tensors
+
+
+Layout: TypeAlias = tuple[_Field, ...]
+
+
+class Packed(NamedTuple):
+    layout: Layout
+    data: native.Records
+    objects: Sequence[tuple[Any, ...]] | None
+
+
+def packed(columns: Columns, count: int, memory: Memory) -> Packed:
+    """Only images are left encoded. Any other deferred column must have been resolved."""
+    kinds: dict[str, type | None] = {}
+    if ROOT in columns or not all(map(_is_packable, columns.values())):
+        examples = as_examples(columns, count, memory, own_rows=True)
+        columns = {}
+        for name, column, kinds[name] in _columns_of(examples, ()):
+            columns[name] = column
+    layout, dense, others, objects = [], [], [], []
+    for name, column in columns.items():
+        form: Any = form_of(column)
+        layout.append(_Field(name, form or type(column), kinds.get(name)))
+        if isinstance(form, Dense):
+            dense.append(np.ascontiguousarray(column))
+        elif form:
+            others.append(form.spans(column))
+        else:
+            objects.append([*map(np.array, column)] if isinstance(column, Unequal) else column)
+    data = native.Records.packed(count, dense, others)
+    return Packed(tuple(layout), data, [*zip(*objects, strict=True)] if objects else None)
+
+
+def _is_packable(column: Column) -> bool:
+    return isinstance(column, list) or form_of(column) is not None
+
+
+def unpacked(rows: Packed, memory: Memory, *, for_batch: bool) -> Columns:
+    """`for_batch` gives a user's values as `collate` would, and otherwise they are as they were."""
+    count = len(rows.data)
+    columns: dict[str, Any] = {
+        name: memory.empty((count, *form.shape), form.dtype) if type(form) is Dense else None
+        for name, form, _ in rows.layout
+    }
+    dense = [column for column in columns.values() if column is not None]
+    varying = sum(isinstance(field.form, Variable | Images) for field in rows.layout)
+    others = iter(rows.data.unpack(dense, varying))
+    objects = zip(*(() if rows.objects is None else rows.objects), strict=True)
+    for name, form, kind in rows.layout:
+        if isinstance(form, type):
+            columns[name] = form(next(objects))
+        elif not isinstance(form, Dense):
+            columns[name] = form.column(next(others), memory)
+        elif kind is float or (kind and not for_batch):  # collate makes those the default dtype
+            columns[name] = _as_given(columns[name], kind)
+    return columns
+
+
+def _columns_of(values: list[Any], keys: tuple[str, ...]) -> Iterator[tuple[str, Column, Any]]:
+    """Each field of some examples, with the class to give its values back as."""
+    first, name = values[0], keys[0] if len(keys) == 1 else Nested.of(keys)
+    kind = type(first) if len({*map(type, values)}) == 1 and len(values) >= _FEWEST_PACKED else None
+    if kind is dict and _have_same_names(values):
+        for key in first:
+            yield from _columns_of([value[key] for value in values], (*keys, key))
+    elif not keys:
+        yield ROOT, Objects(values), None
+    elif kind is None or (column := _as_column(values, kind)) is None:
+        yield name, Objects(values), None
+    else:
+        yield name, column, None if kind is torch.Tensor else kind
+
+
+def _have_same_names(dicts: list[dict[Any, Any]]) -> bool:
+    names = tuple(dicts[0])
+    are_plain = all(type(name) is str and "/" not in name for name in names)
+    return bool(names) and are_plain and all(tuple(one) == names for one in dicts)
+
+
+def _as_column(values: list[Any], kind: type) -> Column | None:
+    if kind in (bool, int, float) or issubclass(kind, np.number | np.bool_):
+        numbers = np.array(values)
+        return numbers if numbers.dtype == np.dtype(kind) and numbers.dtype.kind != "m" else None
+    if kind not in (np.ndarray, torch.Tensor):
+        return None
+    if kind is torch.Tensor and not all(map(is_plain, values)):
+        return None
+    forms = {(value.dtype, value.shape, is_variable(value)) for value in values}
+    if max(value.nbytes for value in values) > _LARGEST_PACKED_BYTES:
+        return None
+    if kind is np.ndarray:
+        is_sound = len(forms) == 1 and values[0].dtype.kind in "biufc" and values[0].dtype.isnative
+        return np.array(values) if is_sound else None
+    try:
+        if len({(dtype, shape[1:]) for dtype, shape, _ in forms}) > 1:
+            return None
+        if all(variable and shape for _, shape, variable in forms):
+            ragged = Ragged(torch.cat(values).numpy(), np.cumsum([0, *map(len, values)]))
+            return ragged if form_of(ragged) else None
+        return torch.stack(values).numpy() if len(forms) == 1 else None
+    except TypeError:  # NumPy has no such type
+        return None
+
+
+def _as_given(column: Array, kind: type) -> Objects:
+    if kind is np.ndarray:
+        return Objects(column[row, ...].copy() for row in range(len(column)))
+    return Objects(column if issubclass(kind, np.generic) else column.tolist())

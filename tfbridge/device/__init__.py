@@ -1,0 +1,1 @@
+"""Pinned memory, and copying batches to a device ahead of the step."""

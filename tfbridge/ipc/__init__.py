@@ -1,0 +1,1 @@
+"""Moving batches and errors between processes."""

@@ -1,0 +1,23 @@
+// Moves rows of many columns at once.
+#pragma once
+
+#include <vector>
+
+#include "base.h"
+
+namespace tfbridge {
+
+// A column whose rows are `width` bytes each, end to end.
+struct Dense {
+  uint8_t* data;
+  size_t width;
+};
+
+// Row i of `from` goes to row `rows[i]` of `to`.
+void scatter_rows(Dense from, Dense to, const std::vector<int64_t>& rows);
+
+// Record i starts with row i of each column, one after another.
+void write_rows(const std::vector<Dense>& columns, const std::vector<uint8_t*>& records);
+void read_rows(const std::vector<Span>& records, const std::vector<Dense>& columns);
+
+}  // namespace tfbridge

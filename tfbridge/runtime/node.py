@@ -1,0 +1,249 @@
+"""The one protocol of sources and stages. A dataset is a tree of nodes.
+
+A node is immutable. Each pass works on copies that `opened` makes, and which may keep state.
+Every method forwards to the node's input, so a stage overrides only what it changes.
+"""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeAlias
+
+from tfbridge.order.refs import Block, Blocks, Refs, joined
+from tfbridge.order.shares import Part, Share
+from tfbridge.source import Source
+
+if TYPE_CHECKING:
+    from tfbridge.order.files import FileShuffle
+    from tfbridge.runtime.context import Context
+    from tfbridge.runtime.task import Loaded, Task
+
+MAX_DEPTH = 150  # pickling and running a chain are recursive
+
+Counts: TypeAlias = tuple[int, ...]
+Step: TypeAlias = tuple[list[Block], Counts]
+CursorAfter: TypeAlias = Callable[[int], Any]
+
+
+class Batching(NamedTuple):
+    size: int
+    drop_last: bool
+
+
+@dataclass(frozen=True)
+class Traits:
+    """What is true of a node's output, before any of it is read."""
+
+    seeks: bool = False  # any row can be loaded by its reference alone
+    counted: bool = False  # the number of rows can be known beforehand
+    by_files: bool = True  # each reader takes its own run of the files, if it can know their counts
+    held: bool = False  # its rows were loaded or made by this reader
+    endless: bool = False
+    shuffled: bool = False  # any row may come last
+    reordered_by: str | None = None  # the stage that changes the order from epoch to epoch
+    sliced: bool = False  # `take` or `skip` has chosen among its rows
+    may_wait: bool = False  # a row may be long in coming, even until the last has been consumed
+    batch: Batching | None = None
+    calls: bool = False  # loading calls a user's function, so no row may be loaded twice
+    maps_batches: bool = False  # such a function follows `batch`
+    skips: bool = False  # some of its bad records are passed over
+    rowwise: bool = False  # several batches may be loaded as one, and cut apart
+    most_permuted: int = 0  # if there is a limit to the rows that can be put in any order
+    epochs_in_pass: int = 1
+    streams: int = 0  # how many of its stages have a stream of random draws
+    draws: frozenset[tuple[int, int]] = frozenset()  # the seed and stream of each that draws
+
+    def with_stream(self, seed: int, *, draws: bool) -> Traits:
+        own = {(seed, self.streams)} if draws else set()
+        return replace(self, streams=self.streams + 1, draws=self.draws | own)
+
+
+class Policy(NamedTuple):
+    """What to do about a source's bad records."""
+
+    skips: bool = False
+    max_errors: int = 100
+
+
+class Place(NamedTuple):
+    """Where a row came from. A generator's has no policy."""
+
+    file: str
+    record: int
+    policy: Policy | None = None
+    offsets: Callable[[], list[int] | None] = list  # only to be asked of a record that was read
+
+
+class Node:
+    name: str
+    """What users call it."""
+
+    level = "references"
+    """What it works on, for `explain`."""
+
+    is_random = False
+    """Whether it does something else in each epoch."""
+
+    epochs_in_pass = 1
+    """How many of its input's epochs one of its own uses."""
+
+    calls_at_once = 1
+    """How many threads its function asks for."""
+
+    source: Source | None = None
+    context: Context  # once opened
+
+    def __init__(self, *inputs: Node) -> None:
+        """A subclass sets its arguments first, since this asks for `own_traits`."""
+        self.inputs = inputs
+        self.depth: int = 1 + max((one.depth for one in inputs), default=0)
+        if self.depth > MAX_DEPTH:
+            raise ValueError(
+                f"a chain has at most {MAX_DEPTH} stages; join several functions into one map"
+            )
+        self.traits = self.own_traits()
+        # What `take` and `skip` have cut from this order. Stages that keep it share the set.
+        self.cuts: set[tuple[str, int]] = set()
+
+    @property
+    def input(self) -> Node:
+        return self.inputs[0]
+
+    # What it is.
+
+    def own_traits(self) -> Traits:
+        return self.input.traits
+
+    def describe(self) -> list[str]:
+        """The arguments that decide its order. Saved state must match them."""
+        return [self.name]
+
+    def title(self) -> str:
+        """For `explain`."""
+        return self.describe()[0]
+
+    def why_uncounted(self) -> str:
+        """For `explain`, of the stage that loses the count: why, and what would restore it."""
+        return f"{self.name} decides as it goes how many rows there are"
+
+    def why_by_files(self) -> str:
+        """Likewise, of the stage that ends the global order."""
+        return f"each reader runs {self.name} on its own rows"
+
+    def walk(self) -> Iterator[Node]:
+        """Every node, after its inputs."""
+        for one in self.inputs:
+            yield from one.walk()
+        yield self
+
+    def over(self, *inputs: Node) -> Self:
+        """The same stage on other inputs."""
+        node = copy.copy(self)
+        node.inputs = inputs
+        node.traits = node.own_traits()
+        return node
+
+    def with_sources(self, change: Callable[[Source], Source]) -> Node:
+        return self.over(*(one.with_sources(change) for one in self.inputs))
+
+    def as_stored(self) -> Node:
+        """The same rows, once, in the order in which they are stored."""
+        return self.over(*(one.as_stored() for one in self.inputs))
+
+    def file_count(self, readers: int) -> int:
+        """How many file numbers its references use."""
+        return sum(one.file_count(readers) for one in self.inputs)
+
+    def locate(self, ref: Refs, readers: int) -> Place:
+        """For errors. File numbers run on from one input's to the next."""
+        for one in self.inputs[:-1]:
+            if ref.file[0] < (files := one.file_count(readers)):
+                return one.locate(ref, readers)
+            ref = ref.moved(-files)
+        return self.inputs[-1].locate(ref, readers)
+
+    def opened(self, context: Context) -> Node:
+        """A copy for one reader. What must be closed goes to `context.resources`."""
+        node = copy.copy(self)
+        node.context, node.inputs = context, tuple(one.opened(context) for one in self.inputs)
+        return node
+
+    # Its order, once opened.
+
+    def count(self) -> int:
+        """Rows over all readers, or after `batch` this rank's steps. It may count every file."""
+        return self.input.count()
+
+    def order(self, epoch: int, share: Share | None, skipped: int) -> Blocks:
+        """One epoch: the global order, or with a `share`, one reader's own.
+
+        The first `skipped` rows will not be looked at, so `Skipped` may stand for them.
+        """
+        return self.input.order(epoch, share, skipped)
+
+    def block(self, epoch: int, share: Share | None) -> Block:
+        """The same order, to be read at any position."""
+        return joined(self.order(epoch, share, 0))
+
+    def sliced(self, part: Part) -> Node | None:
+        """An input that takes over a later `take` or `skip`, to choose alike for any readers."""
+        return None
+
+    def with_files_shuffled(self, shuffle: FileShuffle) -> Node | None:
+        """An input that shuffles its files for a later `shuffle`."""
+        return None
+
+    def dry_run(self, skipped: Callable[[], Blocks]) -> None:
+        """Shown what a resumed pass is about to skip, so that finished files need not be read."""
+        self.input.dry_run(skipped)
+
+    def origin_after(self, blocks: Sequence[Block]) -> CursorAfter:
+        """These rows leave the order now. Gives `Cursor.origin` after any number of them."""
+        return self.input.origin_after(blocks)
+
+    # After `batch`, an order is one of steps.
+
+    def steps(self, epoch: int, first: int, counts: Counts, needed: int) -> Iterator[Step]:
+        """Each of this rank's batches after `counts`, but empty where it is another worker's.
+
+        `first` is the place of the epoch's first step in the rank's whole pass, which fixes its
+        worker. At most `needed` will be read.
+        """
+        return self.input.steps(epoch, first, counts, needed)
+
+    def counts_after(self, steps: int) -> tuple[int, Counts]:
+        """How many of the first `steps` can be passed over by arithmetic, and the counts there."""
+        return self.input.counts_after(steps)
+
+    # Its values, once opened. Several threads call this at once.
+
+    def load(self, refs: Refs, task: Task) -> Loaded:
+        return self.input.load(refs, task)
+
+    @property
+    def loader(self) -> Node:
+        """The nearest node that does something to values."""
+        return self.input.loader if type(self).load is Node.load else self
+
+
+class Change(Node):
+    """A stage that changes values and leaves the order alone. It runs on delivered rows only."""
+
+    level = "columns"
+
+    def __init__(self, input: Node) -> None:
+        super().__init__(input)
+        self.cuts = input.cuts
+
+    def block(self, epoch: int, share: Share | None) -> Block:
+        return self.input.block(epoch, share)
+
+    def sliced(self, part: Part) -> Node | None:
+        inner = self.input.sliced(part)
+        return inner and self.over(inner)
+
+    def with_files_shuffled(self, shuffle: FileShuffle) -> Node | None:
+        inner = self.input.with_files_shuffled(shuffle)
+        return inner and self.over(inner)

@@ -1,0 +1,119 @@
+"""Turns an order of records into one rank's steps, and picks out one worker's."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import count
+
+import numpy as np
+
+from tfbridge.order.refs import BlockReader, Refs, concatenate, joined
+from tfbridge.order.shares import ENDLESS, Reader, Schedule
+from tfbridge.runtime.context import Context
+from tfbridge.runtime.node import Batching, Counts, Node, Step
+from tfbridge.runtime.plan import Sharing
+
+_SINGLE = Batching(1, drop_last=False)
+_MOST_LOOKED_AT = 1 << 20  # rows over all readers, to find one reader's
+
+
+class Steps:
+    """Its counts are the records used over all ranks, and the steps taken."""
+
+    def __init__(self, records: Node, context: Context, batch: Batching = _SINGLE) -> None:
+        self._records, self._in_runs = records, context.sharing is Sharing.RUNS
+        self._reader = reader = Reader() if context.is_independent else context.reader
+        self._schedule = Schedule(reader, *batch, context.even)
+        ends_alike = not (records.traits.shuffled or records.traits.endless)
+        self._may_lose_tail = ends_alike and context.even and reader.world_size > 1
+        self._may_lose_tail &= batch == _SINGLE
+
+    def count(self) -> int:
+        return self._schedule.steps(self._records.count())
+
+    def counts_after(self, steps: int) -> tuple[int, Counts]:
+        steps = min(steps, self._schedule.full_steps(self._records.count()))
+        return steps, (steps * self._schedule.full_step, steps)
+
+    def steps(self, epoch: int, first: int, counts: Counts, needed: int) -> Iterator[Step]:
+        schedule, reader = self._schedule, self._reader
+        used, done = counts or (0, 0)
+        order, total = self._open(epoch, first % reader.workers, used, needed)
+        lookahead, full = schedule.lookahead, schedule.own_batch(schedule.full_step)
+        for step in count(done):
+            own = (first + step) % reader.workers == reader.worker
+            left = order.available(lookahead) if total is None else total - used
+            step_size = schedule.step_size(max(left, 0))
+            start, size = full if left >= lookahead else schedule.own_batch(step_size)
+            if not size:
+                return
+            if total is None:
+                order.skip(start)
+                blocks = order.read(size)
+                order.skip(step_size - start - size)
+            else:
+                blocks = order.read(size * own)
+            used += step_size
+            yield blocks if own else [], (used, step + 1)
+
+    def rows(
+        self, epoch: int, counts: Counts, group_size: Callable[[], int]
+    ) -> Iterator[tuple[Refs, Callable[[int], Counts]]]:
+        """This reader's steps of one record, several at a time, with the counts after each."""
+        reader = self._reader
+        used, done = counts or (0, 0)
+        wait = (reader.worker - done) % reader.workers
+
+        def counts_after(earlier: int, rows: int) -> Counts:
+            if not (given := earlier + rows):
+                return counts
+            steps = wait + 1 + (given - 1) * reader.workers
+            return used + steps * reader.world_size, done + steps
+
+        given = 0
+        for refs in self._own_rows(epoch, used, wait, group_size):
+            yield refs, partial(counts_after, given)
+            given += len(refs)
+            del refs
+
+    def _own_rows(
+        self, epoch: int, used: int, wait: int, group_size: Callable[[], int]
+    ) -> Iterator[Refs]:
+        schedule, reader = self._schedule, self._reader
+        order, total = self._open(epoch, 0, used, ENDLESS)
+        if total is not None:
+            among, end = schedule.share(total).among, schedule.delivered(total)
+            order = BlockReader(order.stream(among(end)[1] - among(min(used, end))[1]))
+        if total is not None or reader.count == 1:
+            while size := min(group_size(), order.at_hand()):
+                yield concatenate(order.read(size))
+            return
+        place, most = wait * reader.world_size + reader.rank, _MOST_LOOKED_AT // reader.count + 1
+        while True:
+            size = schedule.delivered(order.available(min(group_size(), most) * reader.count))
+            if size <= place:
+                return
+            yield joined(order.read(size)).gather(np.arange(place, size, reader.count))
+
+    def _open(
+        self, epoch: int, first_worker: int, used: int, needed: int
+    ) -> tuple[BlockReader, int | None]:
+        """The order past what has been used; and, if it is this reader's own run, the total."""
+        schedule, records = self._schedule, self._records
+        if self._may_lose_tail:
+            schedule.check_tail(records.count(), used, needed)
+        share, total, skipped = None, None, used
+        if self._in_runs:
+            total = records.count()
+            share = schedule.share(total, first_worker)
+            skipped = share.among(min(used, total))[1]
+        if skipped:
+            records.dry_run(
+                lambda: BlockReader(records.order(epoch, share, skipped)).stream(skipped)
+            )
+        order = BlockReader(records.order(epoch, share, skipped))
+        order.skip(skipped)
+        if not used and (ranks := self._reader.world_size) > 1:
+            schedule.check_enough(order.available(ranks) if total is None else total)
+        return order, total

@@ -1,0 +1,1 @@
+"""One file for each stage: its arguments, and its effect on order, count, values and state."""

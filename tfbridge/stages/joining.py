@@ -1,0 +1,79 @@
+"""What the stages share that have several inputs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import accumulate
+
+import numpy as np
+
+from tfbridge.forks import cached_property
+from tfbridge.order.refs import Integers, Refs, grouped_rows
+from tfbridge.runtime.context import Context
+from tfbridge.runtime.node import Node, Traits
+from tfbridge.runtime.task import Loaded, Task
+
+
+class Joining(Node):
+    """File numbers run on from one input's to the next, and so do streams of random draws."""
+
+    def own_traits(self) -> Traits:
+        each = [one.traits for one in self.inputs]
+        reorderers = [one.reordered_by for one in each if one.reordered_by]
+        moves = zip(each, _stream_moves(each), strict=True)
+        return Traits(
+            seeks=all(one.seeks for one in each),
+            counted=all(one.counted for one in each),
+            by_files=any(one.by_files for one in each),
+            held=any(one.held for one in each),
+            endless=any(one.endless for one in each),
+            shuffled=all(one.shuffled for one in each),
+            reordered_by="shuffle" if "shuffle" in reorderers else next(iter(reorderers), None),
+            sliced=any(one.sliced for one in each),
+            may_wait=any(one.may_wait for one in each),
+            calls=any(one.calls for one in each),
+            skips=any(one.skips for one in each),
+            rowwise=all(one.rowwise for one in each),
+            epochs_in_pass=max(one.epochs_in_pass for one in each),
+            streams=sum(one.streams for one in each),
+            draws=frozenset(draw for one, move in moves for draw in _moved(one, move)),
+        )
+
+    def contexts(self, context: Context) -> list[Context]:
+        """One for each input."""
+        moves = _stream_moves([one.traits for one in self.inputs])
+        shared = replace(context, rows_at_once=1, is_weighed=False)
+        return [replace(shared, first_stream=context.first_stream + move) for move in moves]
+
+    @cached_property
+    def first_files(self) -> Integers:
+        readers = self.context.reader.count
+        return np.array([0, *accumulate(one.file_count(readers) for one in self.inputs)])
+
+    def load_by_input(self, refs: Refs, task: Task) -> Loaded:
+        """Where each row is one input's: load each one's rows together, and merge them."""
+        groups = [*grouped_rows(np.searchsorted(self.first_files, refs.file, side="right") - 1)]
+        own = task._replace(keeps_turn=False)
+        if len(groups) > 1:
+            own = own._replace(memory=task.scratch)
+        parts = []
+        for place, rows in groups:
+            first = int(self.first_files[place])
+            part = self.inputs[place].load(refs.gather(rows).moved(-first), own)
+            places, end = rows[part.places], int(rows[part.end])
+            parts.append(Loaded(part.refs.moved(first), part.columns, places, part.error, end))
+        return task.merged(self, parts)
+
+
+def _stream_moves(inputs: Sequence[Traits]) -> Iterator[int]:
+    """An input that would draw as an earlier one does gets the streams after theirs."""
+    taken, streams = set[tuple[int, int]](), 0
+    for traits in inputs:
+        yield (move := streams if traits.draws & taken else 0)
+        taken |= _moved(traits, move)
+        streams += traits.streams
+
+
+def _moved(traits: Traits, move: int) -> set[tuple[int, int]]:
+    return {(seed, stream + move) for seed, stream in traits.draws}

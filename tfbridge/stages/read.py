@@ -1,0 +1,145 @@
+"""The node that reads a source."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from tfbridge.columns.kinds import Columns
+from tfbridge.columns.names import is_among
+from tfbridge.order.files import Files, FileShuffle
+from tfbridge.order.refs import Block, Blocks, Refs
+from tfbridge.order.shares import Part, Share
+from tfbridge.runtime.catalog import OpenCatalog
+from tfbridge.runtime.context import Context
+from tfbridge.runtime.node import CursorAfter, Node, Place, Policy, Traits
+from tfbridge.runtime.task import Loaded, Task
+from tfbridge.source import Source
+from tfbridge.storage.files import DataFile
+
+_SIZED = (np.ndarray, list)
+
+
+class Read(Node):
+    """Its origin is the counts that it learnt by reading: see `OpenCatalog.learnt`."""
+
+    name = "source"
+    source: Source
+    _catalog: OpenCatalog | None = None
+    _files: Files
+
+    def __init__(self, source: Source, policy: Policy, with_key: bool) -> None:
+        self.source, self._policy, self._with_key = source, policy, with_key
+        self.is_random = source.random
+        super().__init__()
+
+    def own_traits(self) -> Traits:
+        source = self.source
+        return Traits(
+            seeks=source.seekable,
+            counted=source.countable,
+            by_files=source.by == "files" or (source.by == "auto" and not source.seekable),
+            skips=self._policy.skips,
+            rowwise=source.rowwise,
+        )
+
+    def describe(self) -> list[str]:
+        source = self.source
+        return [source.describe(), f"interleave({source.cycle_length}, {source.block_length})"]
+
+    def title(self) -> str:
+        files = len(self.source.files)
+        return f"{self.source.describe()}: {files:,} file{'s' * (files > 1)}"
+
+    def why_uncounted(self) -> str:
+        return "counting these files would fetch them all. Give index=, or copy them here"
+
+    def why_by_files(self) -> str:
+        if self.source.seekable:
+            return 'each reader takes its own files. Use shard(by="records")'
+        return (
+            "these files cannot seek, so each reader takes its own. Store them plain, and locally"
+        )
+
+    def with_sources(self, change: Callable[[Source], Source]) -> Node:
+        node = copy.copy(self)
+        node.source = change(self.source)
+        return node.over()
+
+    def as_stored(self) -> Node:
+        return self.with_sources(lambda source: source.changed(cycle_length=1))
+
+    def file_count(self, readers: int) -> int:
+        return len(self.source.files)
+
+    def locate(self, ref: Refs, readers: int) -> Place:
+        file, record = int(ref.file[0]), int(ref.record[0])
+        return Place(
+            DataFile.named(self.source.files[file]).name,  # without a URL's secrets
+            self.source.stored_number(file, record),
+            self._policy,
+            partial(self._catalog.source.offsets, ref) if self._catalog else list,
+        )
+
+    def opened(self, context: Context) -> Node:
+        node, source = copy.copy(self), self.source
+        node.context, node._catalog = context, OpenCatalog(source, self._policy, context)
+        context.resources.callback(node._catalog.close)
+        node._catalog.recall(context.origin)
+        own = context.reader if context.is_independent else None
+        node._files = Files(
+            node._catalog, source.cycle_length, source.block_length, whole_files_for=own
+        )
+        return node
+
+    def count(self) -> int:
+        return self._files.length()
+
+    def order(self, epoch: int, share: Share | None, skipped: int) -> Blocks:
+        return self._files.blocks(epoch, share)
+
+    def sliced(self, part: Part) -> Node:
+        return self._over_files(replace(self._files, part=self._files.part.then(part)))
+
+    def with_files_shuffled(self, shuffle: FileShuffle) -> Node | None:
+        is_taken = self._files.shuffle is not None
+        return None if is_taken else self._over_files(replace(self._files, shuffle=shuffle))
+
+    def dry_run(self, skipped: Callable[[], Blocks]) -> None:
+        assert self._catalog
+        self._catalog.dry_run(skipped)
+
+    def origin_after(self, blocks: Sequence[Block]) -> CursorAfter:
+        assert self._catalog
+        learnt = self._catalog.learnt
+        return lambda rows: learnt
+
+    def load(self, refs: Refs, task: Task) -> Loaded:
+        return task.sound(self, Loaded(refs, {}), lambda rows: self._columns(rows.refs, task)).only(
+            task.fields
+        )
+
+    def _columns(self, refs: Refs, task: Task) -> Columns:
+        assert self._catalog
+        source, count, fields = self._catalog.source, len(refs), task.fields
+        if fields is None:
+            columns = source.load(refs, task.memory)
+        else:
+            wanted = [name for name in source.features if is_among(name, fields)]
+            columns = source.load_fields(refs, wanted, task.memory)
+        for name, column in columns.items():
+            if isinstance(column, _SIZED) and len(column) != count:
+                rows = f"{len(column)} rows of {name!r} for {count} records"
+                raise ValueError(f"{type(source).__name__}.load gave {rows}")
+        if self._with_key and is_among("key", fields):
+            columns["key"] = source.keys(refs)
+        return columns
+
+    def _over_files(self, files: Files) -> Node:
+        node = copy.copy(self)
+        node._files = files
+        return node
