@@ -88,5 +88,8 @@ class Workload:
     # Raise this when `write` changes, so that data on disk is generated again.
     revision: int = 1
 
+    # A recipe's `dataset` is shuffled and endless already. It has no --extras.
+    is_recipe: bool = False
+
     def tolerance_for(self, contender: Contender) -> float:
         return self.tolerance if contender.tolerance is None else contender.tolerance

@@ -26,7 +26,7 @@ def contender(
     workers: int = 0,
     uniform: bool = False,
 ) -> Contender:
-    batches = partial(_batches, workload.dataset, threads, workers, uniform)
+    batches = partial(_batches, workload.dataset, workload.is_recipe, threads, workers, uniform)
     return Contender(OURS, batches, IMPORTS, PACKAGES, variant)
 
 
@@ -44,12 +44,19 @@ def numeric_dataset(records: Records, job: Job) -> Any:
 
 
 def _batches(
-    dataset: Callable[[Job], Any], threads: int | None, workers: int, uniform: bool, job: Job
+    dataset: Callable[[Job], Any],
+    is_recipe: bool,
+    threads: int | None,
+    workers: int,
+    uniform: bool,
+    job: Job,
 ) -> Iterable[Batch]:
     from torch.utils.data import DataLoader
 
-    data = dataset(job).shuffle(None if uniform else job.buffer, seed=job.seed)
-    data = data.repeat().batch(job.batch)
+    data = dataset(job)
+    if not is_recipe:
+        data = data.shuffle(None if uniform else job.buffer, seed=job.seed).repeat()
+    data = data.batch(job.batch)
     if threads:
         data = data.options(threads=threads)
     return DataLoader(data, batch_size=None, num_workers=workers)

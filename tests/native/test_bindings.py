@@ -73,7 +73,9 @@ def test_held_records_keep_their_bytes_while_others_come_and_go():
     for _ in range(4):
         records = [rng.bytes(size) for size in rng.permutation(sizes)]
         kept += records[::3]
-        held.append(native.Records.copies(native.Spans.of(records))[::3])
+        held.append(
+            native.Records.copies(native.Spans.of(records)).take(np.arange(0, len(sizes), 3))
+        )
     spans = native.Records.joined(held).spans()
     del held
     native.Records.copies(native.Spans.of([bytes(size) for size in sizes]))

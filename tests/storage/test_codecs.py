@@ -46,7 +46,6 @@ def test_damage_at_a_files_start_is_not_taken_for_a_codec(tmp_path):
 
 @pytest.fixture
 def all_large(monkeypatch):
-    monkeypatch.setattr(framing, "LARGE_RECORD_BYTES", 1 << 20)
     monkeypatch.setattr(reading, "_HUGE_RECORD_BYTES", 1 << 20)
 
 

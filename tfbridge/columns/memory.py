@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache
 from typing import Any, TypeAlias
 
@@ -50,10 +50,11 @@ class Memory:
             return np.empty(shape, dtype)
         return self._blocks.lend(count, dtype).reshape(shape)
 
-    def tensors(self, array: Array, parts: Sequence[slice]) -> list[torch.Tensor]:
-        """As `tensor`, for each part of an array."""
-        is_plain = type(self).tensor is Memory.tensor and array.dtype is not BFLOAT16
-        return [*map(torch.from_numpy if is_plain else self.tensor, map(array.__getitem__, parts))]
+    def tensor_maker(self, arrays: Iterable[Array]) -> Callable[[Array], torch.Tensor]:
+        """What does the work of `tensor` fastest, for parts of these."""
+        is_plain = type(self).tensor is Memory.tensor
+        has_bits = any(array.dtype is BFLOAT16 for array in arrays)
+        return torch.from_numpy if is_plain and not has_bits else self.tensor
 
     def tensor(self, array: Array) -> torch.Tensor:
         """The tensor over an array's memory."""

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import pairwise
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -53,6 +54,8 @@ def _stacked_if_alike(arrays: list[Any]) -> Column:
 
 def size_of_column(column: Column) -> int:
     """Roughly, and at once. A user's values are taken to be like the first."""
+    if isinstance(column, np.ndarray):
+        return column.nbytes
     if isinstance(column, Objects):
         return len(column) * size_of(column[:1])
     if isinstance(column, Encoded):
@@ -60,21 +63,27 @@ def size_of_column(column: Column) -> int:
     return size_of(column)
 
 
-def as_batches(columns: Columns, edges: Sequence[int], memory: Memory) -> list[Any]:
-    """A batch between each two edges, or None if that has no rows. No array is copied."""
+def as_batches(columns: Columns, edges: Sequence[int], memory: Memory) -> Iterator[Any]:
+    """A batch between each two edges, or None if that has no rows. No array is copied.
+
+    Making hundreds of tensors at once would set off the garbage collector, so plain arrays wait
+    until they are asked for. Anything that can fail is done now.
+    """
     bounds = [*pairwise(edges)]
-    if all(type(one) is np.ndarray for one in columns.values()) and not is_nested(columns):
-        parts = [slice(*pair) for pair in bounds]
-        arrays: Any = columns.values()
-        tensors = [memory.tensors(array, parts) for array in arrays]
-        if tensors and all(start < stop for start, stop in bounds):
-            return [dict(zip(columns, own, strict=True)) for own in zip(*tensors, strict=True)]
-    return [
-        as_batch({name: sliced(one, start, stop) for name, one in columns.items()}, memory)
-        if start < stop
-        else None
-        for start, stop in bounds
-    ]
+    arrays: Any = columns.values()
+    if all(type(one) is np.ndarray for one in arrays) and not is_nested(columns):
+        tensor = memory.tensor_maker(arrays)
+        return (
+            dict(
+                zip(columns, map(tensor, map(itemgetter(slice(start, stop)), arrays)), strict=True)
+            )
+            if start < stop
+            else None
+            for start, stop in bounds
+        )
+    cuts = [{name: sliced(one, *pair) for name, one in columns.items()} for pair in bounds]
+    pairs = zip(cuts, bounds, strict=True)
+    return iter([as_batch(cut, memory) if start < stop else None for cut, (start, stop) in pairs])
 
 
 def merged(parts: Sequence[Columns], places: Sequence[Integers], memory: Memory) -> Columns | None:

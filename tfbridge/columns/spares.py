@@ -5,12 +5,20 @@ from __future__ import annotations
 import threading
 import weakref
 from collections.abc import Callable
+from itertools import cycle
 from typing import Any, Generic, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-_ALIGNMENT = 64
+LINE_BYTES, _PAGE_BYTES = 64, 4096
+_lines = cycle(range(LINE_BYTES, _PAGE_BYTES, LINE_BYTES))
+
+
+def next_stagger() -> int:
+    """Where in its page a block starts. Columns that are filled side by side would otherwise
+    compete for the same few lines of the processor's cache."""
+    return next(_lines)
 
 
 class Block:
@@ -22,8 +30,8 @@ class Block:
 
     @staticmethod
     def on_heap(capacity: int) -> Block:
-        room = np.empty(capacity + _ALIGNMENT, np.uint8)
-        return Block(room[-room.ctypes.data % _ALIGNMENT :][:capacity].data)
+        room = np.empty(capacity + _PAGE_BYTES, np.uint8)
+        return Block(room[(next_stagger() - room.ctypes.data) % _PAGE_BYTES :][:capacity].data)
 
     def lend(self, count: int, dtype: np.dtype[Any]) -> NDArray[Any]:
         # Every view of this refers to it, and not to the block, because a memoryview lies between.

@@ -11,6 +11,7 @@ import torch
 from numpy.typing import DTypeLike
 
 from tfbridge.columns.memory import Array, Memory
+from tfbridge.columns.spares import LINE_BYTES
 
 
 class PinnedMemory(Memory):
@@ -28,7 +29,8 @@ class PinnedMemory(Memory):
 
     def empties(self, count: int, shape: Sequence[int], dtype: DTypeLike) -> list[Array]:
         # Pinned blocks are slow to get, and nobody keeps these once they are copied.
-        return list(self.empty((count, *shape), dtype))
+        size, spare = math.prod(shape), LINE_BYTES // np.dtype(dtype).itemsize  # see next_stagger
+        return [row[:size].reshape(shape) for row in self.empty((count, size + spare), dtype)]
 
     def tensor(self, array: Array) -> torch.Tensor:
         """torch's allocator only knows its memory again through its own storage."""

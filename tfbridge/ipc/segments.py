@@ -20,9 +20,8 @@ from numpy.typing import DTypeLike
 
 from tfbridge import native
 from tfbridge.columns.memory import LARGE_BYTES, Array, Memory
-from tfbridge.columns.spares import Block, Spares
+from tfbridge.columns.spares import Block, Spares, next_stagger
 
-_HEADER_BYTES = 64  # starts with the number of tickets that have been redeemed
 _MOST_SEGMENTS = 64
 
 
@@ -52,9 +51,10 @@ class _Segment(Block):
     def __init__(self, capacity: int) -> None:
         self._descriptor = descriptor = os.memfd_create("tfbridge")
         weakref.finalize(self, os.close, descriptor).atexit = False
-        os.ftruncate(descriptor, _HEADER_BYTES + capacity)
-        mapped = native.map_file(descriptor, _HEADER_BYTES + capacity, True)
-        super().__init__(mapped[_HEADER_BYTES:].data)
+        self.start = next_stagger()  # before it lies the number of tickets that were redeemed
+        os.ftruncate(descriptor, self.start + capacity)
+        mapped = native.map_file(descriptor, self.start + capacity, True)
+        super().__init__(mapped[self.start :].data)
         self._name = f"/proc/{os.getpid()}/fd/{descriptor}", os.fstat(descriptor).st_ino
         self._issued, self._redeemed = 0, mapped[:8].data.cast("q")
         self.address = mapped.ctypes.data
@@ -102,7 +102,7 @@ class Segments(Spares[_Segment]):
 
     def _find(self, address: int) -> _Segment | None:
         for segment in self._known:
-            if 0 <= address - segment.address - _HEADER_BYTES < segment.capacity:
+            if 0 <= address - segment.address - segment.start < segment.capacity:
                 return segment
         return None
 

@@ -37,11 +37,8 @@ class Spans:
 class Records:
     """Byte strings that each have their own memory, shared among the arrays that hold them."""
 
-    def __init__(self, blanks: int, /) -> None: ...
     @staticmethod
-    def around(buffer: _Buffer, /) -> Records:
-        """One record, without a copy."""
-
+    def blanks(count: int, /) -> Records: ...
     @staticmethod
     def copies(spans: Spans, /) -> Records: ...
     @staticmethod
@@ -52,11 +49,29 @@ class Records:
     def joined(parts: Sequence[Records], /) -> Records: ...
     def __len__(self) -> int: ...
     def __getitem__(self, rows: slice, /) -> Records: ...
-    def __setitem__(self, rows: _Integers, values: Records | None) -> None: ...
+    def __setitem__(self, rows: _Integers, values: Records, /) -> None: ...
+    def pop(self, rows: _Integers, /) -> Records:
+        """As `take`, leaving blanks."""
+
     def take(self, rows: _Integers, /) -> Records: ...
     def spans(self) -> Spans: ...
     def unpack(self, arrays: list[NDArray[Any]], others: int, /) -> list[Spans]:
         """Undo `packed`: fill the arrays, and return the other columns."""
+
+class Framer:
+    """Copies each TFRecord frame out of a stream's pieces as they come."""
+
+    def __init__(self, max_payload: int, most_bytes: int, /) -> None: ...
+    @property
+    def ready_bytes(self) -> int: ...
+    def feed(self, piece: _Buffer, /) -> bool:
+        """False once a header is damaged, or claims too much."""
+
+    def take(self) -> tuple[Records, _Integers]:
+        """The whole frames; and where each starts and the last ends, from the first fed."""
+
+    def rest(self) -> bytes:
+        """The start of what follows them."""
 
 def scatter(
     arrays: list[NDArray[Any]], rows: _Integers, outs: list[NDArray[Any]], out_rows: int, /
@@ -71,6 +86,13 @@ def find_frames(block: _Buffer, start: int, max_payload: int, /) -> tuple[_Integ
 def next_header(block: _Buffer, /) -> int: ...
 def checked_payloads(frames: Spans, /) -> Spans: ...
 def map_file(descriptor: int, size: int, writable: bool, /) -> NDArray[np.uint8]: ...
+
+class Feed:
+    """Checked payloads that are read as they are parsed."""
+
+    def __len__(self) -> int: ...
+
+def frame_feed(frames: Spans, /) -> Feed: ...
 
 class FileTable:
     def __init__(self, count: int, /) -> None: ...
@@ -88,6 +110,8 @@ class FileTable:
     def read_one(self, file: int, start: int, size: int, /) -> bytes: ...
     def payloads(self, offsets: OffsetTable, files: _Integers, records: _Integers, /) -> Spans:
         """Read these TFRecord frames, and check them as `checked_payloads` does."""
+
+    def feed(self, offsets: OffsetTable, files: _Integers, records: _Integers, /) -> Feed: ...
 
 class OffsetTable:
     def __init__(self, count: int, /) -> None: ...
@@ -107,6 +131,8 @@ class Parser:
         """Each column is (key, kind, sequence, variable, count, fallback): see example.h."""
 
     def parse(self, records: Spans, direct_outputs: list[NDArray[Any]], /) -> Parsed: ...
+    def parse_feed(self, feed: Feed, direct_outputs: list[NDArray[Any]], /) -> bool:
+        """Only direct columns are kept. False at any fault, which `parse` can then explain."""
 
 def describe_record(record: bytes, /) -> list[tuple[bool, bytes, list[tuple[int, int]]]] | None:
     """(is a feature list, key, (kind, count) of each cell) for each entry; None if malformed."""

@@ -9,6 +9,7 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include <functional>
 #include <memory>
 #include <vector>
 
@@ -85,6 +86,16 @@ struct Spans {
     for (const Span& item : items) total += item.size;
     return total;
   }
+};
+
+// Checked payloads, a few at a time, so that each is parsed while it is in the processor's cache.
+struct Feed {
+  static constexpr size_t kBytesAtOnce = 1 << 20;
+
+  using Visit = std::function<void(const std::vector<Span>&, const std::vector<int64_t>& rows)>;
+
+  size_t size;
+  std::function<void(const Visit&)> run;  // needs no GIL, and goes in any order
 };
 
 void copy_each(const Spans& spans, const std::vector<uint8_t*>& targets);

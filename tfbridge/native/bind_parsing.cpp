@@ -51,23 +51,45 @@ struct Parsed {
   }
 };
 
-Parsed parse(const SharedParser& shared, const Spans& records, const nb::list& arrays) {
-  std::vector<Buffer> buffers;
-  buffers.reserve(arrays.size());
-  std::vector<uint8_t*> outputs;
-  for (const Column& column : shared.parser->columns()) {
-    outputs.push_back(nullptr);
-    if (!column.direct()) continue;
-    expect(buffers.size() < arrays.size(), "an output is missing");
-    const Buffer& out = buffers.emplace_back(arrays[buffers.size()], true);
-    expect(out.size() == records.items.size() * column.count * item_size(column.kind),
-           "an output has another size");
-    outputs.back() = out.data();
+// Where each direct column goes.
+struct Outputs {
+  Outputs(const Parser& parser, const nb::list& arrays, size_t rows) : held(arrays, rows, true) {
+    auto next = held.columns.begin();
+    for (const Column& column : parser.columns()) {
+      starts.push_back(nullptr);
+      if (!column.direct()) continue;
+      expect(next != held.columns.end(), "an output is missing");
+      expect(!rows || next->width == column.count * item_size(column.kind),
+             "an output has another size");
+      starts.back() = next++->data;
+    }
   }
+
+  DenseColumns held;
+  std::vector<uint8_t*> starts;
+};
+
+Parsed parse(const SharedParser& shared, const Spans& records, const nb::list& arrays) {
+  const Outputs outputs(*shared.parser, arrays, records.items.size());
   Parsed parsed{{}, shared.parser, records.owner};
   WithoutGil released;
-  parsed.cells = shared.parser->parse(records.items, outputs);
+  parsed.cells = shared.parser->parse(records.items, outputs.starts);
   return parsed;
+}
+
+bool parse_feed(const SharedParser& shared, const Feed& feed, const nb::list& arrays) {
+  const Outputs outputs(*shared.parser, arrays, feed.size);
+  WithoutGil released;
+  try {
+    feed.run([&](const std::vector<Span>& records, const std::vector<int64_t>& rows) {
+      shared.parser->parse(records, outputs.starts, rows.data());
+    });
+  } catch (const Fault&) {
+    return false;
+  } catch (const std::bad_alloc&) {
+    return false;
+  }
+  return true;
 }
 
 nb::object describe(const nb::bytes& record) {
@@ -141,7 +163,8 @@ void bind_parsing(nb::module_& module) {
       .def("strings", &Parsed::strings);
   nb::class_<SharedParser>(module, "Parser")
       .def(nb::init<const std::vector<ColumnSpec>&, bool>())
-      .def("parse", parse);
+      .def("parse", parse)
+      .def("parse_feed", parse_feed);
   module.def("describe_record", describe);
   module.def("tensor_contents", tensor_contents);
   module.def("tensor_header", tensor_header);

@@ -144,7 +144,39 @@ struct FileTable {
     workspace->arrange(ranges);
     return {read_payloads(files, *cache, std::move(ranges), workspace->lent), workspace};
   }
+
+  // This table and `table` must outlive the result.
+  Feed feed(const OffsetTable& table, const Integers& indexes, const Integers& records) {
+    expect(table.offsets.size() == files.size(), "the tables are of different files");
+    const std::shared_ptr<Workspace> workspace = workspaces.take();
+    return {indexes.size(), [=, &table](const Feed::Visit& visit) {
+              std::vector<Range> all = table.ranges(indexes, records);
+              // This many lie close together in their files, even after a shuffle buffer.
+              if (all.size() >= 8192) sort_by_place(all);
+              for (auto next = all.begin(); next != all.end();) {
+                std::vector<Range> ranges;
+                std::vector<int64_t> rows;
+                for (size_t bytes = 0; next != all.end() && bytes < Feed::kBytesAtOnce; ++next) {
+                  bytes += ranges.emplace_back(*next).size;
+                  rows.push_back(std::exchange(ranges.back().row, rows.size()));
+                }
+                workspace->lent.clear();
+                workspace->arrange(ranges);
+                visit(read_payloads(files, *cache, std::move(ranges), workspace->lent), rows);
+              }
+            }};
+  }
 };
+
+// Those of the frames from `first` on, until they come to `most_bytes`.
+std::vector<Span> checked_payloads(const std::vector<Span>& frames, size_t first, size_t most_bytes) {
+  std::vector<Span> payloads;
+  for (size_t i = first, bytes = 0; i < frames.size() && bytes < most_bytes; ++i) {
+    if (i + 1 < frames.size()) prefetch(frames[i + 1]);
+    bytes += payloads.emplace_back(checked_payload(frames[i], static_cast<int64_t>(i))).size;
+  }
+  return payloads;
+}
 
 // Python's own mmap keeps a descriptor open for each mapping.
 nb::object map_file(int descriptor, size_t size, bool writable) {
@@ -193,13 +225,20 @@ void bind_storage(nb::module_& module) {
     return next_header(block.span());
   });
   module.def("checked_payloads", [](const Spans& frames) {
-    Spans payloads{std::vector<Span>(frames.items.size()), frames.owner};
+    Spans payloads{{}, frames.owner};
     WithoutGil released;
-    for (size_t i = 0; i < frames.items.size(); ++i) {
-      if (i + 1 < frames.items.size()) prefetch(frames.items[i + 1]);
-      payloads.items[i] = checked_payload(frames.items[i], static_cast<int64_t>(i));
-    }
+    payloads.items = checked_payloads(frames.items, 0, SIZE_MAX);
     return payloads;
+  });
+  module.def("frame_feed", [](const Spans& frames) {
+    return Feed{frames.items.size(), [frames](const Feed::Visit& visit) {
+                  for (size_t first = 0; first < frames.items.size();) {
+                    const auto some = checked_payloads(frames.items, first, Feed::kBytesAtOnce);
+                    std::vector<int64_t> rows(some.size());
+                    for (int64_t& row : rows) row = static_cast<int64_t>(first++);
+                    visit(some, rows);
+                  }
+                }};
   });
   module.def("map_file", map_file);
 
@@ -210,7 +249,9 @@ void bind_storage(nb::module_& module) {
       .def("read", &FileTable::read)
       .def("read_rows", &FileTable::read_rows)
       .def("read_one", &FileTable::read_one)
-      .def("payloads", &FileTable::payloads);
+      .def("payloads", &FileTable::payloads)
+      .def("feed", &FileTable::feed, nb::keep_alive<0, 1>(), nb::keep_alive<0, 2>());
+  nb::class_<Feed>(module, "Feed").def("__len__", [](const Feed& feed) { return feed.size; });
   nb::class_<OffsetTable>(module, "OffsetTable")
       .def("__init__",
            [](OffsetTable* self, size_t count) { (new (self) OffsetTable)->offsets.resize(count); })

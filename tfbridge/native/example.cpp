@@ -158,7 +158,8 @@ __attribute__((flatten)) void Parser::locate(Span record, int64_t row, Span* fou
 }
 
 std::vector<Cells> Parser::parse(const std::vector<Span>& records,
-                                 const std::vector<uint8_t*>& outputs) const {
+                                 const std::vector<uint8_t*>& outputs,
+                                 const int64_t* places) const {
   std::vector<Cells> cells(columns_.size());
   std::vector<Span> found(columns_.size());
   Slot previous[kRemembered];
@@ -172,18 +173,19 @@ std::vector<Cells> Parser::parse(const std::vector<Span>& records,
     // Locate first and decode after: the last entry of a key wins, and earlier ones go unchecked.
     std::fill(found.begin(), found.end(), Span{});
     locate(records[row], row, found.data(), previous);
+    const int64_t place = places ? places[row] : row;
     for (const int64_t c : floats) {
-      uint8_t* out = outputs[c] + 4 * row;
+      uint8_t* out = outputs[c] + 4 * place;
       if (!decode_one_float(found[c], out)) decode_direct(columns_[c], found[c], {row, c}, out);
     }
     for (const int64_t c : integers) {
-      uint8_t* out = outputs[c] + 8 * row;
+      uint8_t* out = outputs[c] + 8 * place;
       if (!decode_one_int(found[c], out)) decode_direct(columns_[c], found[c], {row, c}, out);
     }
     for (const int64_t c : others) {
       const Column& column = columns_[c];
       if (column.direct()) {
-        uint8_t* out = outputs[c] + row * column.count * item_size(column.kind);
+        uint8_t* out = outputs[c] + place * column.count * item_size(column.kind);
         decode_direct(column, found[c], {row, c}, out);
         continue;
       }

@@ -39,8 +39,10 @@ class Parser {
   const std::vector<Column>& columns() const { return columns_; }
 
   // Fills `outputs[c]` for each direct column and returns the cells of the rest. Throws Fault.
+  // With `places`, record i goes to that row of the outputs.
   std::vector<Cells> parse(const std::vector<Span>& records,
-                           const std::vector<uint8_t*>& outputs) const;
+                           const std::vector<uint8_t*>& outputs,
+                           const int64_t* places = nullptr) const;
 
  private:
   // A key's first and last eight bytes, which with its length identify any key up to 16 bytes.

@@ -108,9 +108,7 @@ Range* read_neighbours(int descriptor, Range* first, Range* end) {
 template <class Visit>
 void read_runs(const std::vector<File>& files, BlockCache& cache, std::vector<Range>& ranges,
                std::vector<Block>* lent, Visit visit) {
-  std::sort(ranges.begin(), ranges.end(), [](const Range& a, const Range& b) {
-    return std::tie(a.file, a.start) < std::tie(b.file, b.start);
-  });
+  sort_by_place(ranges);
   // A damaged file can give any address, and a far one would overflow sums and the cache's keys.
   for (const Range& range : ranges) {
     if (range.size > files[range.file].size - range.start) throw Fault{range.row, "short"};
@@ -177,8 +175,9 @@ Range* BlockCache::serve(int descriptor, Range* first, Range* end, std::vector<B
   } else {
     // Ranges that lie side by side are read best straight into their place.
     const bool scattered = last - first >= 3 && 2 * wanted < last[-1].start - first->start;
-    if (!scattered || credit_ < kCallsInBlock || (place = vacate(lock)) == kSlots) return first;
+    if (!scattered || credit_ < kCallsInBlock) return first;
     credit_ -= kCallsInBlock;
+    if ((place = vacate(lock)) == kSlots) return first;
     keys_[place] = key;
     slots_[place].size =
         read_at(descriptor, slots_[place].bytes.get(), kBlockBytes + kSmallRecord, start);
@@ -197,6 +196,14 @@ Range* BlockCache::serve(int descriptor, Range* first, Range* end, std::vector<B
   }
   earn(next - first);
   return next;
+}
+
+void sort_by_place(std::vector<Range>& ranges) {
+  const auto is_before = [](const Range& a, const Range& b) {
+    return std::tie(a.file, a.start) < std::tie(b.file, b.start);
+  };
+  if (std::is_sorted(ranges.begin(), ranges.end(), is_before)) return;
+  std::sort(ranges.begin(), ranges.end(), is_before);
 }
 
 void read_ranges(const std::vector<File>& files, BlockCache& cache, std::vector<Range> ranges) {

@@ -58,6 +58,8 @@ class BlockCache {
   std::atomic<int64_t> credit_{1024};
 };
 
+void sort_by_place(std::vector<Range>& ranges);
+
 // Both throw Fault: "short", "changed", or "errno" with the number in `found`.
 void read_ranges(const std::vector<File>& files, BlockCache& cache, std::vector<Range> ranges);
 

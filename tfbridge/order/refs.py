@@ -17,7 +17,6 @@ Integers: TypeAlias = NDArray[np.int64]
 
 FILE, RECORD, EPOCH, OFFSET, SIZE = range(5)
 COLUMNS = 5
-ROW = np.dtype((np.void, 8 * COLUMNS))  # NumPy moves whole rows faster as single items
 
 
 @dataclass(slots=True)
@@ -44,9 +43,10 @@ class Refs:
         data: native.Records | None = None,
     ) -> Refs:
         """Build references from columns; a single number fills its column."""
-        refs = Refs(np.empty((len(record), COLUMNS), np.int64))
+        refs = Refs(np.zeros((len(record), COLUMNS), np.int64))
         for column, values in enumerate((file, record, epoch, offset, size)):
-            refs.table[:, column] = values
+            if not isinstance(values, int) or values:
+                refs.table[:, column] = values
         if held is not None:
             refs.carried["held"] = np.fromiter(held, object, len(record))
         if data is not None:
@@ -143,7 +143,7 @@ class Skipped(Computed):
 def blanks_like(values: Any, count: int) -> Any:
     """Room for `count` rows of something carried."""
     if isinstance(values, native.Records):
-        return native.Records(count)
+        return native.Records.blanks(count)
     return (np.empty if values.dtype.hasobject else np.zeros)(count, values.dtype)
 
 
@@ -222,36 +222,60 @@ class BlockReader:
     def __init__(self, blocks: Iterable[Block]) -> None:
         self._blocks = iter(blocks)
         self._ahead: deque[Block] = deque()
+        self._used = 0  # of the first of those
         self.ready = 0
         """How many references can be had without reading another block."""
 
     def available(self, limit: int) -> int:
         """How many of the next `limit` references exist."""
-        while self.ready < limit and (block := next(self._blocks, None)) is not None:
-            if len(block):
+        while self.ready < limit:
+            if (block := next(self._blocks, None)) is None:
+                return self.ready
+            if size := len(block):
                 self._ahead.append(block)
-                self.ready += len(block)
-        return min(self.ready, limit)
+                self.ready += size
+        return limit
 
-    def at_hand(self) -> int:
-        """How many references can be had without reading more than one block."""
-        self.available(1)
+    def at_hand(self, wanted: int = 1) -> int:
+        """How many can be had once `wanted` are read, or all that come before an error."""
+        try:
+            self.available(wanted)
+        except Exception as error:
+            if not self.ready:
+                raise
+            self._blocks = map(_raise, [error])
         return self.ready
 
-    def stream(self, count: int) -> Blocks:
-        """Yield the next `count` references, or all that are left."""
-        while count and self.available(1):
-            block = self._ahead.popleft()
-            if len(block) > count:
-                self._ahead.appendleft(block.slice(count, len(block)))
-                block = block.slice(0, count)
-            self.ready -= len(block)
-            count -= len(block)
-            yield block
-
     def read(self, count: int) -> list[Block]:
-        return list(self.stream(count))
+        """The next `count` references, or all that are left."""
+        blocks = []
+        while count and (self.ready or self.available(1)):
+            block, size = self._next(count)
+            blocks.append(block)
+            count -= size
+        return blocks
+
+    def stream(self, count: int) -> Blocks:
+        """As `read`, a block at a time."""
+        while count and self.available(1):
+            blocks = [self._next(count)]
+            count -= blocks[0][1]
+            yield blocks.pop()[0]
 
     def skip(self, count: int) -> int:
         """Pass over references, and return how many there were."""
-        return sum(map(len, self.stream(count))) if count else 0
+        return sum(map(len, self.stream(count)))
+
+    def _next(self, most: int) -> tuple[Block, int]:
+        block, start = self._ahead[0], self._used
+        length = len(block)
+        self._used = stop = min(start + most, length)
+        self.ready -= stop - start
+        if stop == length:
+            self._ahead.popleft()
+            self._used = 0
+        return block if stop - start == length else block.slice(start, stop), stop - start
+
+
+def _raise(error: Exception) -> Block:
+    raise error

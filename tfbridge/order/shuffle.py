@@ -10,7 +10,6 @@ from tfbridge import native
 from tfbridge.order.random import epoch_pair
 from tfbridge.order.refs import (
     COLUMNS,
-    ROW,
     Block,
     BlockReader,
     Blocks,
@@ -21,9 +20,10 @@ from tfbridge.order.refs import (
     concatenate,
 )
 
-_BLOCK = 8192
+_BLOCK = 16384
 _ONES = np.ones(_BLOCK, np.int64)
-_HELD_BLOCK = 64  # a block keeps its records' objects until the last of them is read
+# A block keeps what its records carry until the last of them is read.
+_HELD_BLOCK, _DRAINED_BYTES = 64, 4 << 20
 _BOOKKEEPING_BYTES = 128  # what a buffered record costs beyond its own bytes
 
 
@@ -38,22 +38,26 @@ class _Slots:
             room = Refs(np.empty((needed - len(self._kept) + needed // 2, COLUMNS), np.int64))
             self._kept = concatenate([self._kept, room])
         kept = self._kept
-        kept.table.view(ROW).put(slots, refs.table.view(ROW))
+        native.scatter([refs.table], slots, [kept.table], len(kept))
         for name, values in refs.carried.items():
             if name not in kept.carried:
                 kept.carried[name] = blanks_like(values, len(kept))
             kept.carried[name][slots] = values
 
     def take(self, slots: Integers) -> Refs:
-        refs = self._kept.gather(slots)
-        for values in self._kept.carried.values():
-            if isinstance(values, native.Records) or values.dtype.hasobject:
+        refs = Refs(self._kept.table.take(slots, axis=0))
+        for name, values in self._kept.carried.items():
+            is_native = isinstance(values, native.Records)
+            refs.carried[name] = values.pop(slots) if is_native else values.take(slots)
+            if not is_native and values.dtype.hasobject:
                 values[slots] = None
         return refs
 
-    @property
-    def drain_size(self) -> int:
-        return _BLOCK if self._kept.held is None else _HELD_BLOCK
+    def drain_size(self, latest: Refs) -> int:
+        if self._kept.held is not None:
+            return _HELD_BLOCK
+        size = int(latest.size.max(initial=0)) if self._kept.carried else 0
+        return min(_DRAINED_BYTES // (size + 1) + 1, _BLOCK)
 
 
 def buffered(
@@ -76,10 +80,13 @@ def buffered(
         # One large record can push out many small ones.
         drawn = buffer.draw(buffer.slots if in_bytes else count, False)
         watch(1.0 if len(drawn) else buffer.weight / capacity)
+        del refs
         yield kept.take(drawn)
-    while len(slots := buffer.draw(kept.drain_size, True)):
+    most = 1
+    while len(slots := buffer.draw(most, True)):
         watch(min(buffer.weight / capacity, 1.0))
-        yield kept.take(slots)
+        most = kept.drain_size(refs := kept.take(slots))
+        yield refs
 
 
 def shuffled_range(count: int, seed: int, epoch: int) -> Integers:

@@ -8,7 +8,8 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, contextmanager, suppress
 from functools import partial
-from itertools import pairwise
+from itertools import count, pairwise
+from operator import sub
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -66,9 +67,17 @@ class Item(NamedTuple):
 
 
 class _Items(NamedTuple):
-    items: list[Item]
+    items: Iterator[Item]
+    has_rows: bool
+    size: int = 0  # in bytes, roughly
     error: BaseException | None = None  # which comes after them
     drawn: Drawn | None = None  # kept only where a stand-in may load it again
+
+    @staticmethod
+    def of(items: list[Item], size: int, error: BaseException | None = None) -> _Items:
+        has_rows = any(item.value is not None for item in items)
+        items.reverse()  # so that each is freed when its consumer has done with it
+        return _Items((items.pop() for _ in range(len(items))), has_rows, size, error)
 
 
 @contextmanager
@@ -108,7 +117,7 @@ def finished(plan: Plan, reader: Reader, rows: Unfinished) -> Any:
     return batch
 
 
-def _examples(root: Node, drawn: Drawn, task: Task) -> tuple[_Items, int]:
+def _examples(root: Node, drawn: Drawn, task: Task) -> _Items:
     loaded = root.load(drawn.refs, task)
     task.turn.release()
     loaded, examples = task.examples(root, loaded)
@@ -116,10 +125,10 @@ def _examples(root: Node, drawn: Drawn, task: Task) -> tuple[_Items, int]:
     for place, example in zip(loaded.places.tolist(), examples, strict=True):
         values[place] = example
     items = [Item(value, drawn.cursor_after(row), 1) for row, value in enumerate(values, 1)]
-    return _Items(items, loaded.error), task.size(loaded)
+    return _Items.of(items, task.size(loaded), loaded.error)
 
 
-def _batches(root: Node, drawn: Drawn, task: Task) -> tuple[_Items, int]:
+def _batches(root: Node, drawn: Drawn, task: Task) -> _Items:
     assert drawn.edges
     if drawn.count > 1:
         with suppress(Exception):  # one at a time, it will come in its place
@@ -131,23 +140,20 @@ def _batches(root: Node, drawn: Drawn, task: Task) -> tuple[_Items, int]:
         try:
             loaded, batch = own.batch(root, drawn.refs.slice(start, stop))
         except Exception as error:
-            return _Items(items, error), 0
+            return _Items.of(items, 0, error)
         unfinished = own.unfinished[0] if own.unfinished else None
         items.append(Item(batch, drawn.cursor_after(number), len(loaded), unfinished))
-    return _Items(items), size_of(batch) * len(items) if root.traits.rowwise else 0
+    return _Items.of(items, loaded.size() * len(items) if root.traits.rowwise else 0)
 
 
-def _batches_together(root: Node, drawn: Drawn, task: Task) -> tuple[_Items, int]:
+def _batches_together(root: Node, drawn: Drawn, task: Task) -> _Items:
     loaded = task.resolved(root, root.load(drawn.refs, task))
     edges: Any = drawn.edges
     if loaded.kept is not None:
         edges = np.searchsorted(loaded.kept, edges).tolist()
     batches = moving.as_batches(loaded.columns, edges, task.memory)
-    items = [
-        Item(batch, drawn.cursor_after(number), edges[number] - edges[number - 1])
-        for number, batch in enumerate(batches, 1)
-    ]
-    return _Items(items), size_of(batches[0]) * len(items)
+    cursors, sizes = map(drawn.cursor_after, count(1)), map(sub, edges[1:], edges)
+    return _Items(map(Item, batches, cursors, sizes), len(loaded) > 0, loaded.size())
 
 
 def _flagging_last(drawn: Iterator[Drawn], count: int) -> Iterator[Drawn]:
@@ -192,9 +198,8 @@ class ReaderPass(Iterator[Item]):
         load = _batches if traits.batch else _examples
 
         def work(drawn: Drawn, task: Task) -> tuple[_Items, bool, int]:
-            items, size = load(stream.root, drawn, task)
-            has_rows = any(item.value is not None for item in items.items)
-            return items._replace(drawn=drawn) if in_step else items, has_rows, size
+            items = load(stream.root, drawn, task)
+            return items._replace(drawn=drawn) if in_step else items, items.has_rows, items.size
 
         if traits.batch:
             several = traits.rowwise and not (traits.may_wait or plan.read_ahead)
@@ -242,12 +247,11 @@ def _shut_down(monitor: Monitor, ahead: AheadOnThread[Any]) -> None:
 
 def _flattened(results: Iterator[_Items]) -> Iterator[Item]:
     for result in results:
-        items = result.items
-        items.reverse()
-        while items:
-            yield items.pop()  # so that each is freed when its consumer has done with it
-        if result.error is not None:
-            raise result.error
+        yield from result.items
+        error = result.error
+        del result
+        if error is not None:
+            raise error
 
 
 def _with_stand_ins(
@@ -268,7 +272,7 @@ def _with_stand_ins(
                 again = load(_one_of(*sound))[0]
                 if again.error is not None:
                     raise again.error
-                yield owed.pop(0)._replace(value=again.items[0].value)
+                yield owed.pop(0)._replace(value=next(again.items).value)
             if item.value is not None:
                 yield item
             del item

@@ -29,8 +29,8 @@ Value = TypeVar("Value")
 
 _HUGE_RECORD_BYTES = 128 << 20  # such records are loaded one ahead
 # A task takes rows or batches up to the first of these limits.
-_TASK_SECONDS = 0.02
-_TASK_BYTES = 4 << 20
+_TASK_SECONDS = 0.08
+_TASK_BYTES = 20 << 20
 
 
 class Pace:
@@ -41,7 +41,11 @@ class Pace:
 
     def note(self, count: int, seconds: float, size: int) -> None:
         fitting = count * min(_TASK_SECONDS / max(seconds, 1e-6), _TASK_BYTES / max(size, 1))
-        self.size = max(1, min(int(fitting), 2 * self.size, self._most))
+        # Few sizes, and seldom another, so that tasks can use each other's memory again.
+        if fitting >= 2 * self.size:
+            self.size = min(2 * self.size, self._most)
+        while self.size > max(1.5 * fitting, 1):
+            self.size //= 2
 
 
 class Drawn(NamedTuple):

@@ -40,20 +40,21 @@ class Steps:
         schedule, reader = self._schedule, self._reader
         used, done = counts or (0, 0)
         order, total = self._open(epoch, first % reader.workers, used, needed)
-        lookahead, full = schedule.lookahead, schedule.own_batch(schedule.full_step)
+        lookahead, full_step = schedule.lookahead, schedule.full_step
+        full = schedule.own_batch(full_step)
         for step in count(done):
             own = (first + step) % reader.workers == reader.worker
             left = order.available(lookahead) if total is None else total - used
-            step_size = schedule.step_size(max(left, 0))
-            start, size = full if left >= lookahead else schedule.own_batch(step_size)
+            step_size = full_step if left >= lookahead else schedule.step_size(max(left, 0))
+            start, size = full if step_size == full_step else schedule.own_batch(step_size)
             if not size:
                 return
-            if total is None:
+            if total is None and size < step_size:
                 order.skip(start)
                 blocks = order.read(size)
                 order.skip(step_size - start - size)
             else:
-                blocks = order.read(size * own)
+                blocks = order.read(size if total is None else size * own)
             used += step_size
             yield blocks if own else [], (used, step + 1)
 
@@ -86,7 +87,8 @@ class Steps:
             among, end = schedule.share(total).among, schedule.delivered(total)
             order = BlockReader(order.stream(among(end)[1] - among(min(used, end))[1]))
         if total is not None or reader.count == 1:
-            while size := min(group_size(), order.at_hand()):
+            is_cheap = not self._records.traits.held  # to read further ahead
+            while size := min(size := group_size(), order.at_hand(size if is_cheap else 1)):
                 yield concatenate(order.read(size))
             return
         place, most = wait * reader.world_size + reader.rank, _MOST_LOOKED_AT // reader.count + 1

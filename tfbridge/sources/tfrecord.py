@@ -137,7 +137,7 @@ class TFRecordSource(StoredSource):
             stream.seek(offset)
             for frames in framing.walk(data.name, stream, stamp.size, compression, reached, offset):
                 data.check_unchanged(stamp)
-                first, offsets = frames.first_record, frames.bounds + frames.block_offset
+                first, offsets = frames.first_record, frames.offsets
                 reached = first + len(offsets) - 1
                 if listed is None:
                     ends.append(offsets[1:])
@@ -147,12 +147,12 @@ class TFRecordSource(StoredSource):
                 if low < high:
                     kept = slice(low - first, high - first + 1)
                     starts, sizes = offsets[kept][:-1], np.diff(offsets[kept])
-                    try:
-                        held = _held(frames, kept)
-                    except MemoryError:
-                        raise framing.out_of_memory(data.name, low, int(starts[0])) from None
-                    yield Refs.of(file, np.arange(low, high), offset=starts, size=sizes, data=held)
-                held = frames = None  # type: ignore[assignment]  # release them while reading on
+                    own = frames.records[low - first : high - first]
+                    ready = [
+                        Refs.of(file, np.arange(low, high), offset=starts, size=sizes, data=own)
+                    ]
+                    del own, frames  # or they would be kept while it reads on
+                    yield ready.pop()
                 if high == stop:
                     return
         if listed is None and not (len(self.files) >= _MANY_FILES and _is_small(data, stamp)):
@@ -163,6 +163,17 @@ class TFRecordSource(StoredSource):
             raise self._wrong_index(file, f"the file has only {reached} records")
 
     def load(self, refs: Refs, memory: Memory) -> Columns:
+        if (
+            self._parser
+            and self._parser.has_fixed_sizes
+            and not (self.unseen and self.unseen.names)
+        ):
+            if refs.data is None:
+                feed = self._ranges.feed(self._offsets, refs.file, refs.record)
+            else:
+                feed = native.frame_feed(refs.data.spans())
+            if (fed := self._parser.parse_feed(feed, memory)) is not None:
+                return fed
         try:
             if refs.data is None:
                 payloads = self._ranges.payloads(self._offsets, refs.file, refs.record)
@@ -251,13 +262,6 @@ class TFRecordSource(StoredSource):
         return record_index.wrong_index(self._listed[file], self._data[file], reason)
 
 
-def _held(frames: framing.Frames, kept: slice) -> native.Records:
-    """Copies, so that a record waiting in a buffer does not keep its block."""
-    if frames.is_lasting:
-        return native.Records.around(frames.block)
-    return native.Records.copies(native.Spans.cut(frames.block, frames.bounds[kept]))
-
-
 def _is_small(file: DataFile, stamp: Stamp) -> bool:
     return stamp.size <= _SMALL_FILE_BYTES and not file.remote
 
@@ -279,15 +283,12 @@ def _bad_frame(fault: native.Fault) -> RowError:
 def _payloads(file: DataFile, compression: str | None) -> Iterator[tuple[int, bytes | Error]]:
     with file.open() as stream:
         for frames in framing.walk(file.name, stream, file.stamp().size, compression):
-            for row in range(len(frames.bounds) - 1):
-                record, bounds = frames.first_record + row, frames.bounds[row : row + 2]
+            for row, offset in enumerate(frames.offsets[:-1].tolist()):
+                record, frame = frames.first_record + row, frames.records[row : row + 1].spans()
                 try:
-                    yield record, native.checked_payloads(native.Spans.cut(frames.block, bounds))[0]
+                    yield record, native.checked_payloads(frame)[0]
                 except native.Fault as fault:
-                    offset, problem = (
-                        frames.block_offset + int(bounds[0]),
-                        _bad_frame(fault).problem,
-                    )
+                    problem = _bad_frame(fault).problem
                     yield (
                         record,
                         CorruptDataError.at(file.name, problem, record=record, offset=offset),

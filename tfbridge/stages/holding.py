@@ -26,7 +26,7 @@ from tfbridge.runtime.node import CursorAfter, Node, Traits
 from tfbridge.runtime.reading import Drawn, Pace, Stream
 from tfbridge.runtime.task import Loaded, Task
 
-MOST_ROWS = 16384  # in one task, where no function sees them singly
+MOST_ROWS = 32768  # in one task, where no function sees them singly
 
 
 class Replay(NamedTuple):

@@ -229,6 +229,12 @@ class RangeReader:
         except native.Fault as fault:
             raise self._explained(fault, files) from None
 
+    def feed(
+        self, offsets: native.OffsetTable, files: NDArray[np.int64], records: NDArray[np.int64]
+    ) -> native.Feed:
+        """As `payloads`, to be read while they are parsed."""
+        return self._table.feed(offsets, files, records)
+
     def _explained(self, fault: native.Fault, files: NDArray[np.int64]) -> Exception:
         row, problem, _, number, _ = fault.args
         file = self._files[int(files[row])]

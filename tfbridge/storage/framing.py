@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from itertools import chain
 from typing import BinaryIO, NamedTuple
 
 import numpy as np
@@ -19,7 +18,7 @@ HEADER_BYTES = 12
 FOOTER_BYTES = 4
 OVERHEAD_BYTES = HEADER_BYTES + FOOTER_BYTES
 REMEDY = 'restore the file, or pass on_error="skip" to read what is intact'
-LARGE_RECORD_BYTES = 16 << 20
+_GROUP_BYTES = 6 << 20
 _BEST_DEFLATE_RATIO = 1032
 
 
@@ -35,13 +34,11 @@ def out_of_memory(name: str, record: int, offset: int) -> OutOfMemoryError:
 
 
 class Frames(NamedTuple):
-    """Consecutive whole records: the i-th is `block[bounds[i]:bounds[i + 1]]`."""
+    """Consecutive whole records, with the offset at which each starts and the last ends."""
 
     first_record: int
-    block_offset: int
-    block: NDArray[np.uint8]
-    bounds: NDArray[np.int64]
-    is_lasting: bool = False  # one large record, in a block that is not used again
+    records: native.Records
+    offsets: NDArray[np.int64]
 
 
 def declared_length(head: bytes) -> int | None:
@@ -103,18 +100,6 @@ def hop(name: str, stream: BinaryIO, size: int) -> Iterator[NDArray[np.int64]]:
         record, offset = record + len(ends), int(ends[-1])
 
 
-def _gathered(pieces: list[bytes], rest: Iterator[bytes], size: int) -> NDArray[np.uint8] | None:
-    """`size` bytes, copied as they come, with what is left over put in `pieces`. None if short."""
-    whole, filled = np.empty(size, np.uint8), 0
-    for piece in chain(pieces, rest):
-        count = min(len(piece), size - filled)
-        whole[filled : filled + count] = np.frombuffer(piece, np.uint8, count)
-        if (filled := filled + count) == size:
-            pieces[:] = [piece[count:]]
-            return whole
-    return None
-
-
 def walk(
     name: str,
     stream: BinaryIO,
@@ -123,52 +108,34 @@ def walk(
     record: int = 0,
     offset: int = 0,
 ) -> Iterator[Frames]:
-    """Every record from where `stream` stands, which is at this `record` and `offset`.
-
-    Each block overwrites the one before, unless it `is_lasting`.
-    """
+    """Every record from where `stream` stands, which is at this `record` and `offset`."""
     most = size * (_BEST_DEFLATE_RATIO if compression else 1)
-    held = 0
-    needed = HEADER_BYTES
-    pieces: list[bytes] = []
-    room = np.empty(0, np.uint8)
+    framer = native.Framer(MAX_RECORD_BYTES, min(max(most - offset, 0), 2**63))
+    start = offset
+
+    def taken() -> Frames:
+        nonlocal record, offset
+        records, ends = framer.take()
+        record, offset = record + len(records), start + int(ends[-1])
+        return Frames(record - len(records), records, ends + start)
+
+    failure: type[Exception] | str | None = None
     try:
-        blocks = read_blocks(stream, compression)
-        for piece in blocks:
-            pieces.append(piece)
-            held += len(piece)
-            if needed >= LARGE_RECORD_BYTES:
-                large = _gathered(pieces, blocks, needed)
-                if large is None:
-                    break
-                # Yielded from a list, so that this frame does not keep it while it waits.
-                ready, large = [Frames(record, offset, large, np.array([0, needed]), True)], None
-                record, offset = record + 1, offset + needed
-                held, needed = len(pieces[0]), HEADER_BYTES
-                yield ready.pop()
-            if held < needed:
-                continue
-            if not held <= len(room) <= 2 * max(held, BLOCK_BYTES):
-                room = np.empty(held + min(held, BLOCK_BYTES) // 8, np.uint8)
-            block = room[:held]
-            native.Spans.of(pieces).join_into(block)  # unlike bytes.join, without the GIL
-            pieces.clear()
-            bounds, problem = native.find_frames(block, 0, MAX_RECORD_BYTES)
-            whole = bounds if bounds[-1] <= len(block) else bounds[:-1]
-            used = int(whole[-1])
-            needed = max(int(bounds[-1]) - used, HEADER_BYTES)
-            if used:
-                yield Frames(record, offset, block, whole)
-            record, offset = record + len(whole) - 1, offset + used
-            pieces, held = [block[used:].tobytes()], len(block) - used
-            if problem or (held and offset + needed > most):
+        for piece in read_blocks(stream, compression):
+            if not framer.feed(piece):
                 break
+            # The first come at once, and later ones in larger groups, which cost less.
+            if framer.ready_bytes > min(offset - start, _GROUP_BYTES):
+                yield taken()
     except BrokenStreamError as error:
-        raise CorruptDataError.at(
-            name, f"{error}; {REMEDY}", record=record, offset=offset
-        ) from None
+        failure = str(error)
     except MemoryError:
-        pieces.clear()
-        raise out_of_memory(name, record, offset) from None
-    if held:
-        raise broken(name, record, offset, b"".join(piece[:1024] for piece in pieces))
+        failure = MemoryError
+    if framer.ready_bytes:
+        yield taken()
+    if failure is MemoryError:
+        raise out_of_memory(name, record, offset)
+    if failure:
+        raise CorruptDataError.at(name, f"{failure}; {REMEDY}", record=record, offset=offset)
+    if rest := framer.rest():
+        raise broken(name, record, offset, rest)

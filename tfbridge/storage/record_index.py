@@ -52,7 +52,7 @@ def scanned(file: DataFile, compression: str | None) -> Index:
         try:
             if compression or file.remote:
                 walk = framing.walk(file.name, stream, stamp.size, compression)
-                ends.extend(frames.bounds[1:] + frames.block_offset for frames in walk)
+                ends.extend(frames.offsets[1:] for frames in walk)
             else:
                 ends.extend(framing.hop(file.name, stream, stamp.size))
         except CorruptDataError as error:

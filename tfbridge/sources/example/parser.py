@@ -78,6 +78,7 @@ class ExampleParser:
         self._features, self._inferred, self._declarable = features, inferred, declarable
         self._fields = [_Field(name, one, declarable) for name, one in features.items()]
         self._direct = [field.name for field in self._fields if field.direct]
+        self.has_fixed_sizes = len(self._direct) == len(self._fields)
         self._alike: dict[tuple[tuple[int, ...], np.dtype[Any]], list[str]] = {}
         for field in self._fields:
             if field.direct:
@@ -90,10 +91,7 @@ class ExampleParser:
         self._native = native.Parser([field.spec for field in self._fields], inferred)
 
     def parse(self, records: native.Spans, memory: Memory) -> Columns:
-        columns: dict[str, Any] = dict.fromkeys(self._features)
-        for (shape, dtype), names in self._alike.items():
-            outputs = memory.empties(len(names), (len(records), *shape), dtype)
-            columns.update(zip(names, outputs, strict=True))
+        columns = self._outputs(len(records), memory)
         try:
             parsed = self._native.parse(records, [*map(columns.__getitem__, self._direct)])
             for index, field in self._unfinished:
@@ -115,6 +113,23 @@ class ExampleParser:
                 self._inferred,
                 self._declarable,
             ) from None
+        return columns
+
+    def parse_feed(self, feed: native.Feed, memory: Memory) -> Columns | None:
+        """Read, check and parse in one call, if `has_fixed_sizes`. None at any fault."""
+        columns = self._outputs(len(feed), memory)
+        if not self._native.parse_feed(feed, [*columns.values()]):
+            return None
+        for _, field in self._unfinished:
+            columns[field.name] = _converted(field, columns[field.name], memory)
+        return columns
+
+    def _outputs(self, rows: int, memory: Memory) -> dict[str, Any]:
+        columns: dict[str, Any] = dict.fromkeys(self._features)
+        for (shape, dtype), names in self._alike.items():
+            columns.update(
+                zip(names, memory.empties(len(names), (rows, *shape), dtype), strict=True)
+            )
         return columns
 
     def first_misfit(self, records: native.Spans) -> int | None:

@@ -89,9 +89,9 @@ def _stretch(
         start = stream.seek(start + found)
     try:
         for frames in framing.walk(file.name, stream, size, compression, 0, start):
-            if frames.block_offset - start > limit:
+            if frames.offsets[0] - start > limit:
                 return False
-            yield native.checked_payloads(native.Spans.cut(frames.block, frames.bounds))
+            yield native.checked_payloads(frames.records.spans())
     except (CorruptDataError, UnsupportedError, native.Fault):
         return False
     return True

@@ -1,0 +1,67 @@
+// Records that wait in buffers. Each has memory of its own, so that it keeps no other alive, and
+// none is a Python object.
+#pragma once
+
+#include <deque>
+#include <mutex>
+
+#include "bind.h"
+
+namespace tfbridge {
+
+// Apart from its bytes, so that counting its holders misses fewer caches. The GIL guards the count.
+struct Record {
+  uint8_t* data;
+  size_t size, holders;
+};
+
+// Keeps released memory by size, for the next records. It needs no GIL.
+class Shelf {
+ public:
+  static Shelf& get();
+
+  Record* take(size_t size);
+  // Each loses a holder. They may be null.
+  void release(const std::vector<Record*>& records) noexcept;
+
+ private:
+  std::mutex mutex_;
+  std::deque<Record> all_;
+  std::vector<Record*> blanks_, spares_[16 * 60];
+  size_t spare_bytes_ = 0;
+};
+
+// As with an array, a slice is a view, which keeps all of its base. So do `spans`, which are only
+// good until the next `pop` or `put`.
+class Records {
+ public:
+  // Takes over one holder of each.
+  explicit Records(std::vector<Record*> items = {})
+      : base_(std::make_shared<Base>()), size_(items.size()) {
+    base_->items = std::move(items);
+  }
+
+  size_t size() const { return size_; }
+  Record*& at(size_t row) const {
+    expect(row < size_, "there is no such record");
+    return base_->items[start_ + row];
+  }
+
+  Records slice(const nb::slice& rows) const;
+  static Records joined(const std::vector<Records>& parts);
+  Records take(const Integers& rows) const;
+  Records pop(const Integers& rows);
+  void put(const Integers& rows, const Records& values);
+  Spans spans() const;
+
+ private:
+  struct Base {
+    std::vector<Record*> items;
+    ~Base() { Shelf::get().release(items); }
+  };
+
+  std::shared_ptr<Base> base_;
+  size_t start_ = 0, size_;
+};
+
+}  // namespace tfbridge
