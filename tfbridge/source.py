@@ -102,6 +102,10 @@ class Source(ABC):
         """As `load`, when only these of the `features` will be read. Others may be left out."""
         return self.load(refs, memory)
 
+    def bytes_read(self, refs: Refs) -> int:
+        """About how much memory loading these takes beside its result, to bound a task."""
+        return int(refs.size.sum()) if refs.carried else 0
+
     def sizes(self, file: int) -> Integers:
         """For a source that cannot seek: the `size` that `scan` gives each record.
 

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
+from itertools import accumulate, pairwise
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -16,6 +17,7 @@ from tfbridge.columns.spares import Block, Spares
 Array: TypeAlias = NDArray[Any]
 
 LARGE_BYTES = 1 << 17
+_COPIED_BYTES = 1 << 15
 _MOST_BLOCKS = 256
 
 # NumPy has no bfloat16, so its bits travel under this type until they become a tensor.
@@ -50,11 +52,17 @@ class Memory:
             return np.empty(shape, dtype)
         return self._blocks.lend(count, dtype).reshape(shape)
 
-    def tensor_maker(self, arrays: Iterable[Array]) -> Callable[[Array], torch.Tensor]:
-        """What does the work of `tensor` fastest, for parts of these."""
-        is_plain = type(self).tensor is Memory.tensor
-        has_bits = any(array.dtype is BFLOAT16 for array in arrays)
-        return torch.from_numpy if is_plain and not has_bits else self.tensor
+    def split(self, array: Array, sizes: Sequence[int]) -> Sequence[torch.Tensor]:
+        """A tensor for each run of rows. Small ones are copies, made without the GIL."""
+        if array.nbytes < len(sizes) * _COPIED_BYTES:
+            split: Any = torch.split_with_sizes_copy  # whose stub has no result
+            copies: Sequence[torch.Tensor] = split(self.tensor(array), sizes)
+            return copies
+        return self.views(array, sizes)
+
+    def views(self, array: Array, sizes: Sequence[int]) -> Sequence[torch.Tensor]:
+        bounds = pairwise(accumulate(sizes, initial=0))
+        return [self.tensor(array[start:stop]) for start, stop in bounds]
 
     def tensor(self, array: Array) -> torch.Tensor:
         """The tensor over an array's memory."""

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from itertools import pairwise
-from operator import itemgetter
+from operator import sub
 from typing import Any
 
 import numpy as np
@@ -63,27 +63,19 @@ def size_of_column(column: Column) -> int:
     return size_of(column)
 
 
-def as_batches(columns: Columns, edges: Sequence[int], memory: Memory) -> Iterator[Any]:
-    """A batch between each two edges, or None if that has no rows. No array is copied.
-
-    Making hundreds of tensors at once would set off the garbage collector, so plain arrays wait
-    until they are asked for. Anything that can fail is done now.
-    """
-    bounds = [*pairwise(edges)]
+def as_batches(columns: Columns, edges: Sequence[int], memory: Memory) -> list[Any]:
+    """A batch between each two edges, or None if that has no rows."""
+    bounds, sizes = [*pairwise(edges)], [*map(sub, edges[1:], edges)]
     arrays: Any = columns.values()
-    if all(type(one) is np.ndarray for one in arrays) and not is_nested(columns):
-        tensor = memory.tensor_maker(arrays)
-        return (
-            dict(
-                zip(columns, map(tensor, map(itemgetter(slice(start, stop)), arrays)), strict=True)
-            )
-            if start < stop
-            else None
-            for start, stop in bounds
-        )
-    cuts = [{name: sliced(one, *pair) for name, one in columns.items()} for pair in bounds]
-    pairs = zip(cuts, bounds, strict=True)
-    return iter([as_batch(cut, memory) if start < stop else None for cut, (start, stop) in pairs])
+    if all(sizes) and {*map(type, arrays)} == {np.ndarray} and not is_nested(columns):
+        tensors = [memory.split(array, sizes) for array in arrays]
+        return [dict(zip(columns, own, strict=True)) for own in zip(*tensors, strict=True)]
+    return [
+        as_batch({name: sliced(one, start, stop) for name, one in columns.items()}, memory)
+        if start < stop
+        else None
+        for start, stop in bounds
+    ]
 
 
 def merged(parts: Sequence[Columns], places: Sequence[Integers], memory: Memory) -> Columns | None:

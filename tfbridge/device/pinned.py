@@ -32,6 +32,9 @@ class PinnedMemory(Memory):
         size, spare = math.prod(shape), LINE_BYTES // np.dtype(dtype).itemsize  # see next_stagger
         return [row[:size].reshape(shape) for row in self.empty((count, size + spare), dtype)]
 
+    def split(self, array: Array, sizes: Sequence[int]) -> Sequence[torch.Tensor]:
+        return self.views(array, sizes)
+
     def tensor(self, array: Array) -> torch.Tensor:
         """torch's allocator only knows its memory again through its own storage."""
         plain = super().tensor(array)

@@ -13,11 +13,14 @@ class Framer {
  public:
   // A frame that claims to end after `most_bytes` of the stream stops it, as a bad header does.
   Framer(uint64_t max_payload, uint64_t most_bytes)
-      : max_payload_(max_payload), most_bytes_(most_bytes) {}
+      : max_payload_(max_payload), most_bytes_(most_bytes) {
+    Shelf::get().count_streams(1);
+  }
   Framer(const Framer&) = delete;
   ~Framer() {
     whole_.push_back(open_);
-    Shelf::get().release(whole_);
+    Shelf::get().release(std::move(whole_));
+    Shelf::get().count_streams(-1);
   }
 
   bool feed(nb::handle object) {

@@ -8,8 +8,8 @@
 namespace tfbridge {
 namespace {
 
-constexpr size_t kMostSpareBytes = 1 << 25;
-constexpr size_t kLookAhead = 16;
+constexpr size_t kMostSpareBytes = 1 << 26, kIdleBytes = 1 << 23;
+constexpr size_t kLookAhead = 16, kMany = 256;
 
 // Sixteen capacities for each power of two.
 std::pair<size_t, size_t> size_class(size_t size) {
@@ -28,7 +28,9 @@ void each_record(Record* const* records, size_t count, Visit visit) {
 }
 
 Records shared(std::vector<Record*> items) {
-  each_record(items.data(), items.size(), [](Record& record) { ++record.holders; });
+  GilRelease released(items.size() > kMany);
+  Shelf::get().share(items);
+  released.end();
   return Records(std::move(items));
 }
 
@@ -47,6 +49,7 @@ Shelf& Shelf::get() {
 Record* Shelf::take(size_t size) {
   const auto [place, capacity] = size_class(size);
   std::unique_lock lock(mutex_);
+  if (!released_.empty()) settle();
   std::vector<Record*>& spares = spares_[place];
   if (spares.empty()) {
     lock.unlock();  // tracemalloc would take the GIL
@@ -61,14 +64,32 @@ Record* Shelf::take(size_t size) {
   Record* const record = spares.back();
   spares.pop_back();
   spare_bytes_ -= capacity;
-  record->size = size, record->holders = 1;
+  record->size = size, record->holders = 1, ++in_use_;
   return record;
 }
 
-void Shelf::release(const std::vector<Record*>& records) noexcept {
+void Shelf::share(const std::vector<Record*>& records) {
   const std::lock_guard lock(mutex_);
-  each_record(records.data(), records.size(), [this](Record& record) {
+  each_record(records.data(), records.size(), [](Record& record) { ++record.holders; });
+}
+
+void Shelf::release(std::vector<Record*> records) noexcept {
+  const std::lock_guard lock(mutex_);
+  const bool may_wait = streams_ && records.size() > kMany;
+  released_.push_back(std::move(records));
+  if (!may_wait) settle();
+}
+
+void Shelf::count_streams(int more) noexcept {
+  const std::lock_guard lock(mutex_);
+  streams_ += more;
+  settle();
+}
+
+void Shelf::settle() noexcept {
+  const auto drop = [this](Record& record) {
     if (--record.holders) return;
+    --in_use_;
     const auto [place, capacity] = size_class(record.size);
     if (spare_bytes_ + capacity > kMostSpareBytes) {
       PyMem_RawFree(record.data);
@@ -77,7 +98,15 @@ void Shelf::release(const std::vector<Record*>& records) noexcept {
       spares_[place].push_back(&record);
       spare_bytes_ += capacity;
     }
-  });
+  };
+  for (const auto& records : released_) each_record(records.data(), records.size(), drop);
+  released_.clear();
+  if (in_use_ || spare_bytes_ < kIdleBytes) return;
+  for (std::vector<Record*>& spares : spares_) {
+    for (Record* const spare : spares) PyMem_RawFree(spare->data), blanks_.push_back(spare);
+    spares.clear();
+  }
+  spare_bytes_ = 0;
 }
 
 Records Records::slice(const nb::slice& rows) const {

@@ -9,7 +9,7 @@
 
 namespace tfbridge {
 
-// Apart from its bytes, so that counting its holders misses fewer caches. The GIL guards the count.
+// Apart from its bytes, so that counting its holders misses fewer caches.
 struct Record {
   uint8_t* data;
   size_t size, holders;
@@ -21,14 +21,21 @@ class Shelf {
   static Shelf& get();
 
   Record* take(size_t size);
-  // Each loses a holder. They may be null.
-  void release(const std::vector<Record*>& records) noexcept;
+  // Each gains a holder, or loses one. They may be null.
+  void share(const std::vector<Record*>& records);
+  void release(std::vector<Record*> records) noexcept;
+  // While a stream is being read, releasing many is left to its next `take`, which holds no GIL.
+  void count_streams(int more) noexcept;
 
  private:
+  void settle() noexcept;
+
+  int streams_ = 0;
+  std::vector<std::vector<Record*>> released_;
   std::mutex mutex_;
   std::deque<Record> all_;
   std::vector<Record*> blanks_, spares_[16 * 60];
-  size_t spare_bytes_ = 0;
+  size_t spare_bytes_ = 0, in_use_ = 0;
 };
 
 // As with an array, a slice is a view, which keeps all of its base. So do `spans`, which are only
@@ -57,7 +64,7 @@ class Records {
  private:
   struct Base {
     std::vector<Record*> items;
-    ~Base() { Shelf::get().release(items); }
+    ~Base() { Shelf::get().release(std::move(items)); }
   };
 
   std::shared_ptr<Base> base_;

@@ -2,7 +2,7 @@
 
 #include <utility>
 
-#include "bind.h"
+#include "bind_shelf.h"
 #include "crc32c.h"
 #include "files.h"
 #include "framing.h"
@@ -32,6 +32,12 @@ struct OffsetTable {
       found[i] = {files(i), start, stop - start, nullptr, static_cast<int64_t>(i)};
     }
     return found;
+  }
+
+  int64_t total_size(const Integers& files, const Integers& records) const {
+    int64_t total = 0;
+    for (const Range& range : ranges(files, records)) total += range.size;
+    return total;
   }
 
   auto starts(const Integers& files, const Integers& records) const {
@@ -230,8 +236,9 @@ void bind_storage(nb::module_& module) {
     payloads.items = checked_payloads(frames.items, 0, SIZE_MAX);
     return payloads;
   });
-  module.def("frame_feed", [](const Spans& frames) {
-    return Feed{frames.items.size(), [frames](const Feed::Visit& visit) {
+  module.def("frame_feed", [](const Records& records) {
+    return Feed{records.size(), [records](const Feed::Visit& visit) {
+                  const Spans frames = records.spans();
                   for (size_t first = 0; first < frames.items.size();) {
                     const auto some = checked_payloads(frames.items, first, Feed::kBytesAtOnce);
                     std::vector<int64_t> rows(some.size());
@@ -259,6 +266,7 @@ void bind_storage(nb::module_& module) {
            [](OffsetTable& table, size_t file, nb::handle offsets) {
              table.offsets.at(file) = std::make_shared<Buffer>(offsets);
            })
+      .def("total_size", &OffsetTable::total_size)
       .def("starts", &OffsetTable::starts);
 }
 

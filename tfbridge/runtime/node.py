@@ -223,6 +223,11 @@ class Node:
         return self.input.load(refs, task)
 
     @property
+    def origin(self) -> Node:
+        """The nearest node that begins an order."""
+        return self.input.origin if type(self).origin_after is Node.origin_after else self
+
+    @property
     def loader(self) -> Node:
         """The nearest node that does something to values."""
         return self.input.loader if type(self).load is Node.load else self

@@ -67,17 +67,10 @@ class Item(NamedTuple):
 
 
 class _Items(NamedTuple):
-    items: Iterator[Item]
-    has_rows: bool
+    items: list[Item]
     size: int = 0  # in bytes, roughly
     error: BaseException | None = None  # which comes after them
     drawn: Drawn | None = None  # kept only where a stand-in may load it again
-
-    @staticmethod
-    def of(items: list[Item], size: int, error: BaseException | None = None) -> _Items:
-        has_rows = any(item.value is not None for item in items)
-        items.reverse()  # so that each is freed when its consumer has done with it
-        return _Items((items.pop() for _ in range(len(items))), has_rows, size, error)
 
 
 @contextmanager
@@ -125,12 +118,12 @@ def _examples(root: Node, drawn: Drawn, task: Task) -> _Items:
     for place, example in zip(loaded.places.tolist(), examples, strict=True):
         values[place] = example
     items = [Item(value, drawn.cursor_after(row), 1) for row, value in enumerate(values, 1)]
-    return _Items.of(items, task.size(loaded), loaded.error)
+    return _Items(items, task.size(loaded), loaded.error)
 
 
 def _batches(root: Node, drawn: Drawn, task: Task) -> _Items:
     assert drawn.edges
-    if drawn.count > 1:
+    if drawn.count > 1 and root.traits.rowwise:
         with suppress(Exception):  # one at a time, it will come in its place
             return _batches_together(root, drawn, task)
         task.skipped.clear()
@@ -140,10 +133,10 @@ def _batches(root: Node, drawn: Drawn, task: Task) -> _Items:
         try:
             loaded, batch = own.batch(root, drawn.refs.slice(start, stop))
         except Exception as error:
-            return _Items.of(items, 0, error)
+            return _Items(items, 0, error)
         unfinished = own.unfinished[0] if own.unfinished else None
         items.append(Item(batch, drawn.cursor_after(number), len(loaded), unfinished))
-    return _Items.of(items, loaded.size() * len(items) if root.traits.rowwise else 0)
+    return _Items(items, 0 if root.traits.calls else task.size(loaded) * len(items))
 
 
 def _batches_together(root: Node, drawn: Drawn, task: Task) -> _Items:
@@ -153,7 +146,7 @@ def _batches_together(root: Node, drawn: Drawn, task: Task) -> _Items:
         edges = np.searchsorted(loaded.kept, edges).tolist()
     batches = moving.as_batches(loaded.columns, edges, task.memory)
     cursors, sizes = map(drawn.cursor_after, count(1)), map(sub, edges[1:], edges)
-    return _Items(map(Item, batches, cursors, sizes), len(loaded) > 0, loaded.size())
+    return _Items([*map(Item, batches, cursors, sizes)], task.size(loaded))
 
 
 def _flagging_last(drawn: Iterator[Drawn], count: int) -> Iterator[Drawn]:
@@ -199,10 +192,12 @@ class ReaderPass(Iterator[Item]):
 
         def work(drawn: Drawn, task: Task) -> tuple[_Items, bool, int]:
             items = load(stream.root, drawn, task)
-            return items._replace(drawn=drawn) if in_step else items, items.has_rows, items.size
+            has_rows = any(item.value is not None for item in items.items)
+            return items._replace(drawn=drawn) if in_step else items, has_rows, items.size
 
         if traits.batch:
-            several = traits.rowwise and not (traits.may_wait or plan.read_ahead)
+            # Functions take turns batch by batch, and would keep a longer task's loads waiting.
+            several = not (traits.calls or traits.may_wait or plan.read_ahead)
             pace = Pace(_MOST_BATCHES if several else 1)
             drawn = _flagging_last(stream.batches(epoch, pace), unfinished)
         else:
@@ -247,11 +242,11 @@ def _shut_down(monitor: Monitor, ahead: AheadOnThread[Any]) -> None:
 
 def _flattened(results: Iterator[_Items]) -> Iterator[Item]:
     for result in results:
-        yield from result.items
-        error = result.error
-        del result
-        if error is not None:
-            raise error
+        result.items.reverse()
+        while result.items:
+            yield result.items.pop()  # so that each is freed when its consumer has done with it
+        if result.error is not None:
+            raise result.error
 
 
 def _with_stand_ins(
@@ -272,7 +267,7 @@ def _with_stand_ins(
                 again = load(_one_of(*sound))[0]
                 if again.error is not None:
                     raise again.error
-                yield owed.pop(0)._replace(value=next(again.items).value)
+                yield owed.pop(0)._replace(value=again.items[0].value)
             if item.value is not None:
                 yield item
             del item

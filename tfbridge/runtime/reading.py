@@ -106,13 +106,14 @@ class Stream(Generic[Value]):
         """For a tree with no `batch`."""
         root = self.root
         for refs, counts in Steps(root, self.context).rows(epoch, self._counts, lambda: pace.size):
-            yield Drawn(refs, partial(_cursor, counts, root.origin_after([refs])))
+            yield Drawn(refs, partial(_cursor, counts, root.origin.origin_after([refs])))
             del refs
 
     def batches(self, epoch: int, pace: Pace) -> Iterator[Drawn]:
         *counts, done = self._counts or (0,)
         steps = self.root.steps(epoch, 0, tuple(counts), ENDLESS)
         blocks: list[Block] = []
+        origin_after = self.root.origin.origin_after
         cursors: list[Cursor | None] = [None]
         edges, deadline = [0], 0.0
         try:
@@ -121,7 +122,7 @@ class Stream(Generic[Value]):
                     continue
                 blocks += own
                 edges.append(edges[-1] + (size := sum(map(len, own))))
-                cursors.append(Cursor((*reached, step), self.root.origin_after(own)(size)))
+                cursors.append(Cursor((*reached, step), origin_after(own)(size)))
                 del own
                 if len(edges) == 2:
                     deadline = time.monotonic() + _TASK_SECONDS

@@ -82,7 +82,7 @@ class Task(NamedTuple):
     scratch: Memory
     turn: Turn
     skipped: list[tuple[Error, int]]  # each with its max_errors
-    sizes: list[int]  # of what functions were given
+    sizes: list[int]  # in bytes, of what was read or given to functions
     singly: bool  # whether the rows are delivered one at a time
     for_batch: bool = False  # whether they reach a batch with no function between
     fields: Collection[str] | None = None  # the only ones that will be read

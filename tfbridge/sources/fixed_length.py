@@ -105,6 +105,9 @@ class FixedLengthSource(StoredSource):
             columns[name] = Scattered(spans, numpy_dtype(raw.dtype), raw.fixed_shape)
         return columns
 
+    def bytes_read(self, refs: Refs) -> int:
+        return len(refs) * self._size
+
     def offsets(self, refs: Refs) -> list[int]:
         return [self._header + record * self._size for record in refs.record.tolist()]
 

@@ -73,6 +73,9 @@ class Selection(Source):
     def load_fields(self, refs: Refs, fields: Collection[str], memory: Memory) -> Columns:
         return self._source.load_fields(self._stored(refs), fields, memory)
 
+    def bytes_read(self, refs: Refs) -> int:
+        return self._source.bytes_read(self._stored(refs))
+
     def sizes(self, file: int) -> Integers:
         return self._source.sizes(file)[self._chosen.stored(file, np.arange(self.count(file)))]
 

@@ -163,15 +163,11 @@ class TFRecordSource(StoredSource):
             raise self._wrong_index(file, f"the file has only {reached} records")
 
     def load(self, refs: Refs, memory: Memory) -> Columns:
-        if (
-            self._parser
-            and self._parser.has_fixed_sizes
-            and not (self.unseen and self.unseen.names)
-        ):
+        if self._parser and self._is_fed:
             if refs.data is None:
                 feed = self._ranges.feed(self._offsets, refs.file, refs.record)
             else:
-                feed = native.frame_feed(refs.data.spans())
+                feed = native.frame_feed(refs.data)
             if (fed := self._parser.parse_feed(feed, memory)) is not None:
                 return fed
         try:
@@ -192,6 +188,17 @@ class TFRecordSource(StoredSource):
             by_all = self._loaded_bytes * self.reader.count if self.reader.index == 0 else 0
             self.unseen.watch(columns, by_all, self.sample())
         return columns
+
+    def bytes_read(self, refs: Refs) -> int:
+        if refs.data is not None or self._is_fed:
+            return super().bytes_read(refs)
+        return self._offsets.total_size(refs.file, refs.record)
+
+    @property
+    def _is_fed(self) -> bool:
+        """Whether records can be read and parsed a few at a time, as no column refers to them."""
+        is_fixed = bool(self._parser and self._parser.has_fixed_sizes)
+        return is_fixed and not (self.unseen and self.unseen.names)
 
     def sizes(self, file: int) -> Integers:
         return np.diff(self._index(file).offsets)

@@ -131,6 +131,7 @@ class Read(Node):
         else:
             wanted = [name for name in source.features if is_among(name, fields)]
             columns = source.load_fields(refs, wanted, task.memory)
+        task.sizes.append(source.bytes_read(refs))
         for name, column in columns.items():
             if isinstance(column, _SIZED) and len(column) != count:
                 rows = f"{len(column)} rows of {name!r} for {count} records"

@@ -18,7 +18,7 @@ HEADER_BYTES = 12
 FOOTER_BYTES = 4
 OVERHEAD_BYTES = HEADER_BYTES + FOOTER_BYTES
 REMEDY = 'restore the file, or pass on_error="skip" to read what is intact'
-_GROUP_BYTES = 6 << 20
+_GROUP_BYTES = 8 << 20
 _BEST_DEFLATE_RATIO = 1032
 
 
@@ -125,7 +125,7 @@ def walk(
             if not framer.feed(piece):
                 break
             # The first come at once, and later ones in larger groups, which cost less.
-            if framer.ready_bytes > min(offset - start, _GROUP_BYTES):
+            if framer.ready_bytes > (_GROUP_BYTES if offset > start else 0):
                 yield taken()
     except BrokenStreamError as error:
         failure = str(error)
