@@ -15,8 +15,7 @@ import numpy as np
 
 import tfbridge as tb
 from benchmarks import machine
-from tfbridge.columns.memory import Memory
-from tfbridge.order.refs import Integers, Refs
+from tfbridge.source import Integers, Memory, Refs
 
 BATCH_SIZE, FILES, SIMULATED_FILES = 256, 100, 4096
 ALLOWED_RATIO = 2
@@ -105,12 +104,34 @@ def measure_ordering(records: int, readers: int, steps: int) -> None:
         print(f"{name:18}{by:10}{1000 * first:16.1f}{1000 * each:14.3f}")
 
 
+def measure_mixing(records: int, readers: int) -> None:
+    def loader() -> tb.Loader:
+        parts = [tb.Dataset(Numbers(records * tenths // 10)).shuffle() for tenths in (6, 3, 1)]
+        data = tb.mix(parts, [6, 3, 1]).shard(rank=readers // 2, world_size=readers)
+        return tb.Loader(data.batch(BATCH_SIZE).options(threads=1))
+
+    print(f"\nOne of {readers:,} ranks of a 6:3:1 mix of {records:,} records")
+    with loader() as whole:
+        steps, start = round(0.9 * len(whole)), time.process_time()
+        batches = iter(whole)
+        sum(1 for _ in itertools.islice(batches, steps))
+        each, state = (time.process_time() - start) / steps, whole.state_dict()
+    print(f"{'CPU for a step':18}{1000 * each:10.2f} ms")
+    for name, saved in (("fresh", None), ("resumed at 90%", state)):
+        with loader() as resumed:
+            start = time.perf_counter()
+            if saved:
+                resumed.load_state_dict(saved)
+            next(batches := iter(resumed))
+            print(f"{name:18}{1000 * (time.perf_counter() - start):10.1f} ms")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--records", type=int, default=10_000_000, help="on disk, for resuming")
     parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--simulated-records", type=int, default=1_000_000_000)
-    parser.add_argument("--readers", type=int, default=512)
+    parser.add_argument("--readers", type=int, default=1000)
     parser.add_argument("--steps", type=int, default=1000)
     options = parser.parse_args()
     if min(vars(options).values()) <= 0 or options.records % (FILES * 1000):
@@ -120,6 +141,7 @@ def main() -> None:
         print(f"{name}: {fact}")
     ratio = measure_resuming(options.records, options.rounds)
     measure_ordering(options.simulated_records, options.readers, options.steps)
+    measure_mixing(options.simulated_records, options.readers)
     if ratio > ALLOWED_RATIO:
         raise SystemExit(f"Resuming took more than {ALLOWED_RATIO} times a fresh start.")
 

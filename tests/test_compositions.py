@@ -86,7 +86,9 @@ def transform(data, model, draw):
 def filter_(data, model, draw):
     divisor = draw.choice([3, 5])
     kept = [value for value in model.pool if value % divisor]
-    return data.filter(lambda one: one["id"] % divisor != 0), model.rewritten(kept).uncounted()
+    options = {"batched": draw.random() < 0.5, "fields": draw.choice([None, "id"])}
+    data = data.filter(lambda one: one["id"] % divisor != 0, **options)
+    return data, model.rewritten(kept).uncounted()
 
 
 def flat_map(data, model, draw):

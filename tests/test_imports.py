@@ -1,6 +1,7 @@
 """Imports point one way, as docs/architecture.md lays out."""
 
 import ast
+import re
 from pathlib import Path
 
 import pytest
@@ -76,3 +77,11 @@ def test_imports_point_one_way():
 )
 def test_a_wrong_import_is_seen(part, source):
     assert wrong_imports(part, source)
+
+
+def test_only_the_dataset_reaches_its_plan_and_only_compat_torchs_private_names():
+    texts = {path.relative_to(PACKAGE): path.read_text() for path in PACKAGE.rglob("*.py")}
+    reaching = [path.name for path, text in texts.items() if re.search(r"(?<!self)\._plan\b", text)]
+    assert reaching == ["dataset.py"]
+    private = re.compile(r"torch[\w.]*\._(?!_)")
+    assert {path.parts[0] for path, text in texts.items() if private.search(text)} == {"compat"}

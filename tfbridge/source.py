@@ -57,6 +57,9 @@ class Source(ABC):
     reader = Reader()
     """Whose copy this is, from just before `open`."""
 
+    scan_bytes = 0
+    """About how many bytes `scan` should give at a time, from just before it is called."""
+
     _shared_names: set[str] | None = None
 
     def open(self) -> None:  # noqa: B027

@@ -4,6 +4,7 @@ import json
 import multiprocessing
 import os
 import pickle
+import weakref
 from itertools import islice
 
 import numpy as np
@@ -236,3 +237,11 @@ def test_dropped_datasets_leave_nothing_behind():
     assert len(shared._retired) <= ledger._MOST_RETIRED + 2
     gc.collect()
     assert set().union(*ledger_entries(shared)) <= before
+
+
+def test_set_epoch_keeps_none_of_its_callers_values_alive():
+    batch = torch.zeros(1)
+    watched = weakref.ref(batch)
+    noise().set_epoch(1)
+    del batch
+    assert watched() is None

@@ -118,13 +118,13 @@ def test_a_program_may_end_in_the_middle_of_a_pass(tmp_path):
 @pytest.mark.parametrize("workers", [0, 2])
 def test_keeping_every_label_keeps_no_image_and_no_descriptor(images, workers):
     process, labels, samples = psutil.Process(), [], []
-    for batch in loader(images.batch(4), workers):
+    for batch in loader(images.repeat(4).batch(4), workers):
         labels.append(batch["id"])
         samples.append((process.memory_info().rss, process.num_fds()))
-    (early_bytes, early_fds), (late_bytes, late_fds) = samples[30], samples[-30]
-    assert late_bytes - early_bytes < 15e6  # the images in between take 63 MB
+    (early_bytes, early_fds), (late_bytes, late_fds) = samples[500], samples[-200]
+    assert late_bytes - early_bytes < 15e6  # the images in between take 131 MB
     assert late_fds - early_fds < 8
-    assert sorted(torch.cat(labels).tolist()) == list(range(1200))
+    assert sorted(torch.cat(labels).tolist()) == sorted([*range(1200)] * 4)
 
 
 @pytest.mark.parametrize("workers", [0, 2])
@@ -209,6 +209,7 @@ def test_single_examples_are_loaded_a_few_megabytes_at_a_time(images, monkeypatc
 
 def test_the_default_shuffle_of_a_stream_is_bounded_in_bytes(tmp_path, monkeypatch):
     monkeypatch.setattr(shuffle, "SHUFFLE_BYTES", 4 << 20)
+    monkeypatch.setattr(reading, "_TASK_BYTES", 1 << 20)
     monkeypatch.setattr(scans, "READ_AHEAD_BYTES", 4 << 20)
     with tb.TFRecordWriter(tmp_path / "data.gz") as writer:
         for size in [10] * 2000 + [100_000] * 1500:

@@ -63,9 +63,15 @@ class Framer:
 
     def __init__(self, max_payload: int, most_bytes: int, /) -> None: ...
     @property
-    def ready_bytes(self) -> int: ...
-    def feed(self, piece: _Buffer, /) -> bool:
-        """False once a header is damaged, or claims too much."""
+    def ready_bytes(self) -> int:
+        """The memory that the whole frames take."""
+
+    @property
+    def is_stuck(self) -> bool:
+        """Whether a header is damaged, or claims too much."""
+
+    def feed(self, piece: _Buffer, /) -> int:
+        """How many of its bytes were used. It stops after a large frame."""
 
     def take(self) -> tuple[Records, _Integers]:
         """The whole frames; and where each starts and the last ends, from the first fed."""

@@ -23,10 +23,11 @@ class Framer {
     Shelf::get().count_streams(-1);
   }
 
-  bool feed(nb::handle object) {
+  size_t feed(nb::handle object) {
     const Buffer buffer(object);
     WithoutGil released;
-    for (Span piece = buffer.span(); piece.size && !is_stuck_;) {
+    Span piece = buffer.span();
+    while (piece.size && !is_stuck_) {
       if (!open_ && !open(piece)) break;
       const size_t count = std::min(open_->size - filled_, piece.size);
       std::memcpy(open_->data + filled_, piece.data, count);
@@ -35,11 +36,13 @@ class Framer {
       ends_.push_back(ends_.back() + static_cast<int64_t>(filled_));
       whole_.push_back(open_);
       open_ = nullptr, head_.clear();
+      if (filled_ >= kLargeBytes) break;  // it may be taken before the next needs room
     }
-    return !is_stuck_;
+    return is_stuck_ ? buffer.size() : buffer.size() - piece.size;
   }
 
-  int64_t ready_bytes() const { return ends_.back() - ends_.front(); }
+  bool is_stuck() const { return is_stuck_; }
+  size_t ready_bytes() const { return ends_.back() - ends_.front() + kOverhead * whole_.size(); }
   nb::bytes rest() const { return nb::bytes(head_.data(), head_.size()); }
 
   auto take() {
@@ -48,6 +51,7 @@ class Framer {
   }
 
  private:
+  static constexpr size_t kLargeBytes = 1 << 22, kOverhead = 128;
   static constexpr size_t kShownBytes = 1024;  // enough to tell what else a file is
 
   bool open(Span& piece) {
@@ -170,6 +174,7 @@ void bind_records(nb::module_& module) {
   nb::class_<Framer>(module, "Framer")
       .def(nb::init<uint64_t, uint64_t>())
       .def_prop_ro("ready_bytes", &Framer::ready_bytes)
+      .def_prop_ro("is_stuck", &Framer::is_stuck)
       .def("feed", &Framer::feed)
       .def("take", &Framer::take)
       .def("rest", &Framer::rest);

@@ -8,7 +8,7 @@
 namespace tfbridge {
 namespace {
 
-constexpr size_t kMostSpareBytes = 1 << 26, kIdleBytes = 1 << 23;
+constexpr size_t kMostSpareBytes = 1 << 26, kIdleBytes = 1 << 23, kLargestSpare = 1 << 22;
 constexpr size_t kLookAhead = 16, kMany = 256;
 
 // Sixteen capacities for each power of two.
@@ -91,7 +91,7 @@ void Shelf::settle() noexcept {
     if (--record.holders) return;
     --in_use_;
     const auto [place, capacity] = size_class(record.size);
-    if (spare_bytes_ + capacity > kMostSpareBytes) {
+    if (capacity > kLargestSpare || spare_bytes_ + capacity > kMostSpareBytes) {
       PyMem_RawFree(record.data);
       blanks_.push_back(&record);
     } else {

@@ -1,5 +1,6 @@
 #include <sys/mman.h>
 
+#include <thread>
 #include <utility>
 
 #include "bind_shelf.h"
@@ -52,6 +53,7 @@ struct Workspace {
   std::unique_ptr<uint8_t[]> bytes;
   size_t capacity = 0;
   std::vector<Block> lent;
+  std::thread::id user;  // in whose core's cache it probably is
 
   // Gives each range a place. Sizes vary from batch to batch, so there is room to spare.
   void arrange(std::vector<Range>& ranges) {
@@ -72,7 +74,11 @@ class Workspaces {
  public:
   std::shared_ptr<Workspace> take() {
     if (spare_->empty()) spare_->push_back(std::make_unique<Workspace>());
+    for (auto& spare : *spare_) {
+      if (spare->user == std::this_thread::get_id()) std::swap(spare, spare_->back());
+    }
     Workspace* const taken = spare_->back().release();
+    taken->user = std::this_thread::get_id();
     spare_->pop_back();
     return {taken, [spare = spare_](Workspace* returned) {
               returned->lent.clear();

@@ -153,6 +153,7 @@ class OpenCatalog:
             for file, start, stop, done in rows
             if not (done or self._is_tiny(file))
         )
+        self.source.scan_bytes = self._scans.budget(at_a_time) // 4
         started = self._scans.start(scans, at_a_time)
         for file, start, stop, done in rows:
             if done:

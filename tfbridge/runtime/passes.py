@@ -31,9 +31,6 @@ from tfbridge.runtime.reading import Drawn, Pace, Stream
 from tfbridge.runtime.takes import Outcome
 from tfbridge.runtime.task import Task, Unfinished
 
-MOST_EXAMPLES = 512  # in one task
-_MOST_BATCHES = 32
-
 
 class Report(NamedTuple):
     """One reader's counts so far, and how full its buffers are."""
@@ -198,10 +195,10 @@ class ReaderPass(Iterator[Item]):
         if traits.batch:
             # Functions take turns batch by batch, and would keep a longer task's loads waiting.
             several = not (traits.calls or traits.may_wait or plan.read_ahead)
-            pace = Pace(_MOST_BATCHES if several else 1)
+            pace = Pace.of_batches() if several else Pace()
             drawn = _flagging_last(stream.batches(epoch, pace), unfinished)
         else:
-            drawn, memory = stream.rows(epoch, pace := Pace(MOST_EXAMPLES)), None
+            drawn, memory = stream.rows(epoch, pace := Pace.of_rows(as_examples=True)), None
         ahead = stream.ahead(drawn, work, pace, memory=memory, after_closing=equipment.close)
         assert isinstance(ahead, AheadOnThread)
         results = map(stream.checked, ahead)

@@ -30,17 +30,29 @@ Value = TypeVar("Value")
 _HUGE_RECORD_BYTES = 128 << 20  # such records are loaded one ahead
 # A task takes rows or batches up to the first of these limits.
 _TASK_SECONDS = 0.08
-_TASK_BYTES = 20 << 20
+_TASK_BYTES, _EXAMPLES_BYTES = 20 << 20, 4 << 20
+_MOST_EXAMPLES, _MOST_ROWS, _MOST_BATCHES = 512, 32768, 32
 
 
 class Pace:
     """How many rows or batches the next task takes. It follows what the last ones cost."""
 
-    def __init__(self, most: int) -> None:
-        self._most, self.size = most, 1
+    def __init__(self, most: int = 1, most_bytes: int = 0) -> None:
+        self._most, self._most_bytes, self.size = most, most_bytes, 1
+
+    @staticmethod
+    def of_rows(*, as_examples: bool) -> Pace:
+        """Examples cost so much each that larger tasks would gain nothing."""
+        return (
+            Pace(_MOST_EXAMPLES, _EXAMPLES_BYTES) if as_examples else Pace(_MOST_ROWS, _TASK_BYTES)
+        )
+
+    @staticmethod
+    def of_batches() -> Pace:
+        return Pace(_MOST_BATCHES, _TASK_BYTES)
 
     def note(self, count: int, seconds: float, size: int) -> None:
-        fitting = count * min(_TASK_SECONDS / max(seconds, 1e-6), _TASK_BYTES / max(size, 1))
+        fitting = count * min(_TASK_SECONDS / max(seconds, 1e-6), self._most_bytes / max(size, 1))
         # Few sizes, and seldom another, so that tasks can use each other's memory again.
         if fitting >= 2 * self.size:
             self.size = min(2 * self.size, self._most)

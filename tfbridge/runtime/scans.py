@@ -27,9 +27,13 @@ class Scans:
         self._files_ahead = min(threads - 1, _MOST_FILES_AHEAD) or 1
         self._jobs = Jobs(pool)
 
+    def budget(self, at_a_time: int) -> int:
+        """The bytes that each scan may read ahead."""
+        return READ_AHEAD_BYTES // (at_a_time + self._files_ahead)
+
     def start(self, scans: Iterable[Scan], at_a_time: int) -> Iterator[Iterator[Refs]]:
         """Each scan's blocks, for a caller that reads `at_a_time` of them side by side."""
-        budget = READ_AHEAD_BYTES // (at_a_time + self._files_ahead)
+        budget = self.budget(at_a_time)
         buffers = (_Buffer(scan, self._jobs, budget) for scan in scans)
         waiting = deque(islice(buffers, at_a_time + self._files_ahead))
         opened = 0

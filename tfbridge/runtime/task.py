@@ -12,15 +12,25 @@ from tfbridge.columns import moving
 from tfbridge.columns.collate import has_rows
 from tfbridge.columns.copying import copied
 from tfbridge.columns.images import Encoded
-from tfbridge.columns.kinds import Blaming, Collated, Columns, Deferred, as_batch, as_examples
+from tfbridge.columns.kinds import (
+    Blaming,
+    Collated,
+    Columns,
+    Deferred,
+    Objects,
+    as_batch,
+    as_examples,
+)
 from tfbridge.columns.memory import Memory
-from tfbridge.columns.names import ROOT, is_among
+from tfbridge.columns.names import ROOT, is_among, keys_to, picked
 from tfbridge.errors import Error, RowError
 from tfbridge.order.refs import Integers, Refs, concatenate, inverse
 from tfbridge.runtime.node import Node, Policy
 from tfbridge.runtime.turns import Turn
 
 Value = TypeVar("Value")
+
+_ROW_BYTES = 128  # what a row costs beyond its values
 
 
 @dataclass(slots=True)
@@ -52,10 +62,15 @@ class Loaded:
 
     def only(self, fields: Collection[str] | None) -> Loaded:
         """Without the columns that will not be read, which so are never decoded."""
-        if fields is None or ROOT in self.columns:
+        if fields is None:
             return self
         own = {name: one for name, one in self.columns.items() if is_among(name, fields)}
-        return self.holding(own)
+        if isinstance(examples := self.columns.get(ROOT), Objects):
+            are_there = all(keys_to(one, field) for one in examples for field in fields)
+            own[ROOT] = Objects(picked(one, fields, "") for one in examples if are_there)
+        else:
+            are_there = all(any(is_among(name, [field]) for name in own) for field in fields)
+        return self.holding(own) if are_there else self  # whoever reads them says what is missing
 
     def take(self, rows: Integers) -> Loaded:
         columns = self.columns.items() if len(rows) else ()
@@ -167,7 +182,9 @@ class Task(NamedTuple):
         loaded = self.resolved(node, loaded)
         return loaded, as_examples(loaded.columns, len(loaded), self.memory, own_rows=self.own_rows)
 
-    def batch(self, node: Node, refs: Refs) -> tuple[Loaded, Any]:
+    def batch(
+        self, node: Node, refs: Refs, fields: Collection[str] | None = None
+    ) -> tuple[Loaded, Any]:
         """Load a node's rows as one batch: None if all were skipped."""
         is_first = not node.traits.maps_batches
         if is_first and self.regrouped:
@@ -175,14 +192,14 @@ class Task(NamedTuple):
         loaded = self.resolved(node, node.load(refs, self))
         if not len(loaded):
             return loaded, None
-        batch = self.placed(node, loaded.refs, as_batch, loaded.columns, self.memory)
+        batch = self.placed(node, loaded.refs, as_batch, loaded.only(fields).columns, self.memory)
         if is_first and self.unfinished is not None:
             self.unfinished.append(Unfinished(copied(batch), loaded.refs.table))
         return loaded, batch
 
     def size(self, loaded: Loaded) -> int:
         """About how many bytes a load takes. A map may keep what it was given out of sight."""
-        return max([loaded.size(), *self.sizes])
+        return max([loaded.size(), *self.sizes]) + _ROW_BYTES * len(loaded)
 
     @staticmethod
     def placed(node: Node, refs: Refs, action: Callable[..., Value], *arguments: Any) -> Value:

@@ -58,6 +58,7 @@ class Selection(Source):
         )
         if not len(wanted):
             return
+        self._source.scan_bytes = self.scan_bytes
         for refs in self._source.scan(file, int(wanted[0]), int(wanted[-1]) + 1):
             if not len(refs):
                 continue

@@ -135,7 +135,8 @@ class TFRecordSource(StoredSource):
         ends = [np.zeros(1, np.int64)]
         with data.open(end) as stream:
             stream.seek(offset)
-            for frames in framing.walk(data.name, stream, stamp.size, compression, reached, offset):
+            place = reached, offset, self.scan_bytes
+            for frames in framing.walk(data.name, stream, stamp.size, compression, *place):
                 data.check_unchanged(stamp)
                 first, offsets = frames.first_record, frames.offsets
                 reached = first + len(offsets) - 1

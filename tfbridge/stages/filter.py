@@ -15,7 +15,6 @@ from tfbridge.order.refs import Refs
 from tfbridge.runtime.node import Node
 from tfbridge.runtime.task import Loaded, Task
 from tfbridge.stages.flat_map import Calling, Flattening
-from tfbridge.stages.holding import MOST_ROWS
 from tfbridge.stages.map import Map, checked_function
 
 
@@ -31,8 +30,7 @@ class Filter(Flattening):
         threads: int,
     ) -> None:
         self._is_batched, self._fields = flag("batched", batched), _checked_fields(fields)
-        if self._is_batched and not input.traits.calls:
-            self.most_at_once = MOST_ROWS
+        self.sees_examples = input.traits.calls or not self._is_batched
         self.level = "columns" if self._is_batched else "examples"
         test = partial(_mask if self._is_batched else _verdict, checked_function(function))
         super().__init__(Calling(input, self.name, test, threads))

@@ -16,7 +16,6 @@ from tfbridge.columns.names import ROOT
 from tfbridge.order.refs import Integers, Refs
 from tfbridge.runtime.cursor import Cursor
 from tfbridge.runtime.node import Node, Traits
-from tfbridge.runtime.passes import MOST_EXAMPLES
 from tfbridge.runtime.task import Loaded, Task
 from tfbridge.stages.holding import Holding, Lot
 from tfbridge.stages.map import Map, checked_function
@@ -38,7 +37,7 @@ class Calling(Map):
 class Flattening(Holding):
     """Makes any number of rows of each of its input's. Its cursor is its input's."""
 
-    most_at_once = MOST_EXAMPLES
+    sees_examples = True
 
     def children(self, calling: Map, refs: Refs, task: Task) -> Loaded:
         """Each has its parent's reference and place."""
@@ -48,7 +47,9 @@ class Flattening(Holding):
         return self.held_traits(self.input.traits)
 
     def lots(self, epoch: int, cursor: Any) -> Generator[Lot, None, None]:
-        own = self.groups(self.input, self.context, epoch, cursor, self.children, self.most_at_once)
+        own = self.groups(
+            self.input, self.context, epoch, cursor, self.children, as_examples=self.sees_examples
+        )
         with closing(own):
             for refs, parents, asked, cursor_after, _ in own:
                 # Each child gets random draws of its own, as if from an epoch of its own.

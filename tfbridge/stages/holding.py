@@ -26,8 +26,6 @@ from tfbridge.runtime.node import CursorAfter, Node, Traits
 from tfbridge.runtime.reading import Drawn, Pace, Stream
 from tfbridge.runtime.task import Loaded, Task
 
-MOST_ROWS = 32768  # in one task, where no function sees them singly
-
 
 class Replay(NamedTuple):
     """The origin: from where rows must be made again, to refill every later buffer.
@@ -157,8 +155,8 @@ class Holding(Node):
         epoch: int,
         cursor: Any,
         make: Callable[[Any, Refs, Task], Loaded],
-        most: int,
         *,
+        as_examples: bool,
         reader: Reader | None = None,
         depth: int | None = None,
     ) -> Generator[Group, None, None]:
@@ -175,7 +173,7 @@ class Holding(Node):
             group = Group(refs, loaded.places, asked, drawn.cursor_after, loaded.error)
             return group, len(task.skipped) < asked, task.size(loaded)
 
-        pace = Pace(most)
+        pace = Pace.of_rows(as_examples=as_examples)
         with closing(stream.ahead(stream.rows(epoch, pace), work, pace, depth=depth)) as results:
             for group in map(stream.checked, results):
                 error = group.error

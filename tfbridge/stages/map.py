@@ -75,7 +75,7 @@ class Map(Change):
         self, refs: Refs, task: Task, fields: Collection[str] | None = None
     ) -> tuple[Loaded, Any]:
         """What the function was given, and its result."""
-        given, batch = self._asking(task, fields).batch(self.input, refs)
+        given, batch = self._asking(task, fields).batch(self.input, refs, fields)
         if batch is None:
             return given, None
         with task.turn.running(self._guard, self.calls_at_once):

@@ -31,12 +31,12 @@ from tfbridge.order.refs import (
 from tfbridge.order.shares import ENDLESS, Reader, Share
 from tfbridge.runtime.context import Context
 from tfbridge.runtime.node import CursorAfter, Node, Traits
-from tfbridge.runtime.passes import MOST_EXAMPLES
 from tfbridge.runtime.task import Loaded, Task
-from tfbridge.stages.holding import MOST_ROWS, Group, Holding, Lot
+from tfbridge.stages.holding import Group, Holding, Lot
 from tfbridge.stages.joining import Joining
 
 MAX_PERMUTED = 100_000_000
+_FEW_INPUTS = 4
 _WHOLE = "whole"  # starts the cursor of an input that a reader reads all of
 
 
@@ -234,9 +234,10 @@ class _OwnMix(Holding, Joining):
     ) -> Generator[Group, None, None]:
         """An endless input ends only for a reader whose share is empty. That one reads all of it,
         so that it does not train on other proportions."""
-        most = MOST_EXAMPLES if input.traits.calls else MOST_ROWS
+        # With many inputs, large tasks would take too much memory.
+        small = input.traits.calls or len(self.inputs) > _FEW_INPUTS
         depth = max(context.equipment.read_ahead // len(self.inputs), 2)
-        groups = partial(self.groups, input, context, make=_loaded, most=most, depth=depth)
+        groups = partial(self.groups, input, context, make=_loaded, as_examples=small, depth=depth)
         is_whole, reader = bool(cursor) and cursor[0] == _WHOLE, context.reader
         if not is_whole:
             yield from groups(epoch, cursor)

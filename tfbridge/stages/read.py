@@ -126,10 +126,10 @@ class Read(Node):
     def _columns(self, refs: Refs, task: Task) -> Columns:
         assert self._catalog
         source, count, fields = self._catalog.source, len(refs), task.fields
-        if fields is None:
+        wanted = [name for name in source.features if is_among(name, fields)] if fields else []
+        if not wanted:
             columns = source.load(refs, task.memory)
         else:
-            wanted = [name for name in source.features if is_among(name, fields)]
             columns = source.load_fields(refs, wanted, task.memory)
         task.sizes.append(source.bytes_read(refs))
         for name, column in columns.items():

@@ -18,7 +18,6 @@ HEADER_BYTES = 12
 FOOTER_BYTES = 4
 OVERHEAD_BYTES = HEADER_BYTES + FOOTER_BYTES
 REMEDY = 'restore the file, or pass on_error="skip" to read what is intact'
-_GROUP_BYTES = 8 << 20
 _BEST_DEFLATE_RATIO = 1032
 
 
@@ -107,6 +106,7 @@ def walk(
     compression: str | None,
     record: int = 0,
     offset: int = 0,
+    group_bytes: int = 0,
 ) -> Iterator[Frames]:
     """Every record from where `stream` stands, which is at this `record` and `offset`."""
     most = size * (_BEST_DEFLATE_RATIO if compression else 1)
@@ -121,12 +121,15 @@ def walk(
 
     failure: type[Exception] | str | None = None
     try:
-        for piece in read_blocks(stream, compression):
-            if not framer.feed(piece):
+        for block in read_blocks(stream, compression):
+            piece = memoryview(block)
+            while piece:
+                piece = piece[framer.feed(piece) :]
+                # The first come at once, and later ones in larger groups, which cost less.
+                if framer.ready_bytes > (group_bytes if offset > start else 0):
+                    yield taken()
+            if framer.is_stuck:
                 break
-            # The first come at once, and later ones in larger groups, which cost less.
-            if framer.ready_bytes > (_GROUP_BYTES if offset > start else 0):
-                yield taken()
     except BrokenStreamError as error:
         failure = str(error)
     except MemoryError:

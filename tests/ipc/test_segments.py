@@ -1,3 +1,5 @@
+import copy
+import gc
 import multiprocessing
 import os
 import pickle
@@ -191,3 +193,24 @@ def test_collating_in_a_worker_gives_what_it_gives_here(rows, collate):
         torch.testing.assert_close(batch, expected, rtol=0, atol=0)
         assert segment_of(batch["x"].data_ptr())
     assert step == 1
+
+
+class Beside(IterableDataset):
+    """Reads a dataset, and sends tensors of its own."""
+
+    def __init__(self, data):
+        self.data = data
+
+    def __iter__(self):
+        for example in self.data:
+            own = torch.zeros(3)
+            facts = gc.get_freeze_count(), default_collate([own, own]).is_shared()
+            yield example["x"][:3].clone(), example["x"], copy.deepcopy(example["x"]), facts
+
+
+def test_other_tensors_in_a_dataloaders_worker_are_left_to_torch(rows):
+    frozen = gc.get_freeze_count()
+    ((own, ours, copied, facts),) = loader(Beside(rows.take(1)), 1)
+    assert {type(own), type(ours), type(copied)} == {torch.Tensor}
+    assert (own.is_shared(), ours.is_shared(), copied.is_shared()) == (True, False, True)
+    assert facts == [frozen, True]
