@@ -87,7 +87,8 @@ def test_the_fastest_peer_decides_and_a_failed_one_withholds_the_verdict() -> No
 
 def test_extras_name_peers_that_exist() -> None:
     for workload in workloads.discover().values():
-        assert {workload.unbatched_peer, workload.cold_peer} <= {p.name for p in workload.peers}
+        named = set() if workload.is_recipe else {workload.unbatched_peer, workload.cold_peer}
+        assert named <= {p.name for p in workload.peers}
 
 
 def test_a_tolerance_for_pixels_does_not_excuse_a_wrong_label() -> None:

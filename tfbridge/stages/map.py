@@ -78,6 +78,7 @@ class Map(Change):
         given, batch = self._asking(task, fields).batch(self.input, refs, fields)
         if batch is None:
             return given, None
+        task.sizes.append(given.size())
         with task.turn.running(self._guard, self.calls_at_once):
             batch = batch if fields is None else picked(batch, fields, self.name)
             result = self._call(batch, given.refs, 0, self._generators(given.refs.slice(0, 1)))
