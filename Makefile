@@ -40,6 +40,7 @@ bench: $(VENV)/.has-reference
 	$(INSTALL) --quiet --requirement benchmarks/requirements.txt \
 		|| echo "Some optional peers could not be installed; measuring without them."
 	$(BIN)/python -m benchmarks.scale
+	$(BIN)/python -m benchmarks.choosing
 	$(BIN)/python -m benchmarks $(ARGS)
 
 soak: $(VENV)/.has-dev

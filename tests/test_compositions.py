@@ -6,17 +6,19 @@ import random
 import re
 from collections import Counter
 from dataclasses import dataclass, replace
+from functools import wraps
 from itertools import islice
 
+import numpy as np
 import pytest
 import torch
 from formats import FORMATS, IDS
-from helpers import chained
+from helpers import Arrays, chained
 
 import tfbridge as tb
 from tfbridge.vision import RandomFlip
 
-SEEDS = range(300)
+SEEDS = range(2000)
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,7 @@ class Model:
     in_order: bool = True  # whether a take chooses the first of `pool`
     reordered: bool = False
     counted: bool = True
+    plain: bool = False  # sure to seek, and to have no random stage and no record twice
     refusals: tuple = ()  # what the manual says may be refused
 
     @property
@@ -55,7 +58,7 @@ def shuffle(data, model, draw):
 def repeat(data, model, draw):
     count = draw.randint(1, 3)
     size = None if model.size is None else model.size * count
-    return data.repeat(count), replace(model, pool=model.pool * count, size=size)
+    return data.repeat(count), replace(model, pool=model.pool * count, size=size, plain=False)
 
 
 def take(data, model, draw):
@@ -76,11 +79,13 @@ def map_(data, model, draw):
 
 
 def random_map(data, model, draw):
-    return data.random_map(lambda one, rng: {**one, "draw": int(rng.integers(2**40))}), model
+    return data.random_map(lambda one, rng: {**one, "draw": int(rng.integers(2**40))}), replace(
+        model, plain=False
+    )
 
 
 def transform(data, model, draw):
-    return data.transform({"pixels": [RandomFlip()]}), model
+    return data.transform({"pixels": [RandomFlip()]}), replace(model, plain=False)
 
 
 def filter_(data, model, draw):
@@ -106,14 +111,72 @@ def mix(data, model, draw):
     return mixed, replace(model.uncounted(), pool=pool, size=size, in_order=False, reordered=True)
 
 
-STAGES = [shuffle, repeat, take, skip, map_, random_map, transform, filter_, flat_map, mix]
-NOT_STAGES = {
-    "batch",
-    "shard",
-    "options",
-    "set_epoch",
-    "explain",
-}  # every composition ends with these
+def by_position(stage):
+    """For a stage that needs positions. The model says when it must not be refused."""
+
+    @wraps(stage)
+    def guarded(data, model, draw):
+        if len(model.pool) < 4 or not model.is_whole or not (model.in_order or model.reordered):
+            return data, model
+        try:
+            return stage(data, model, draw)
+        except ValueError as error:
+            reasons = "follow (shuffle|mix|sample|random_map|transform|repeat|select)|cache|clips="
+            assert re.search(reasons, str(error)), error
+            assert model.reordered or not model.counted or not model.plain, error
+            return data, model
+
+    return guarded
+
+
+@by_position
+def select(data, model, draw):
+    mask = [draw.random() < 0.7 for _ in model.pool]
+    rows = draw.choice([mask, slice(1, None), [draw.randrange(len(mask)) for _ in mask]])
+    pool = np.array(model.pool)[rows].tolist()
+    return data.select(rows), replace(model, pool=pool, size=len(pool), plain=False)
+
+
+@by_position
+def split(data, model, draw):
+    parts = data.split([0.75, 0.25], seed=draw.randrange(9))
+    pools = [[one["id"] for one in iter(part)] for part in parts]
+    assert sorted(chained(pools)) == sorted(model.pool)
+    return parts[0], replace(model, pool=pools[0], size=len(pools[0]))
+
+
+@by_position
+def sample(data, model, draw):
+    weights = [1, *(draw.choice([0, 1, 5]) for _ in model.pool[1:])]
+    pool = [value for value, weight in zip(model.pool, weights, strict=True) if weight]
+    model = replace(model, pool=pool, size=len(pool), in_order=False, reordered=True)
+    return data.sample(weights, replacement=False), model
+
+
+@by_position
+def cache(data, model, draw):
+    data = data.cache(draw.folder, version=draw.random().hex())
+    return data, replace(model, counted=True, plain=True)
+
+
+@by_position
+def zip_(data, model, draw):
+    numbers = tb.Dataset(Arrays(n=np.arange(len(model.pool))))
+    return tb.zip({"own": data, "other": numbers}).map(lambda one: one["own"]), model
+
+
+def concatenate(data, model, draw):
+    other = draw.source().map(lambda one: {**one, "id": one["id"] + 2000})
+    size = None if model.size is None else model.size + len(IDS)
+    pool = model.pool + [value + 2000 for value in IDS]
+    in_order = model.in_order and model.is_whole
+    return data + other, replace(model, pool=pool, size=size, in_order=in_order, plain=False)
+
+
+STAGES = [select, split, sample, cache, zip_, concatenate]
+STAGES += [shuffle, repeat, take, skip, map_, random_map, transform, filter_, flat_map, mix]
+NOT_STAGES = {"batch", "shard", "options", "set_epoch"}  # every composition ends with these
+NOT_STAGES |= {"explain", "count", "column", "lengths", "indexed"}  # and these give no dataset
 
 
 def with_common_fields(example):
@@ -126,8 +189,9 @@ def sources(tmp_path_factory):
     return [data.map(with_common_fields) for data in made.values()]
 
 
-def composed(seed, sources, readers):
+def composed(seed, sources, readers, folder):
     draw = random.Random(seed)
+    draw.folder = folder
     draw.source = lambda: draw.choice(sources)
     data, model = draw.source(), Model(IDS, len(IDS), readers)
     if draw.random() < 0.15:
@@ -146,10 +210,10 @@ def rows(batches):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-def test_a_composition_gives_what_plain_python_gives(seed, sources):
+def test_a_composition_gives_what_plain_python_gives(seed, sources, tmp_path):
     draw = random.Random(f"readers {seed}")
     ranks, workers = draw.choice([1, 1, 2, 3]), 2 * (draw.random() < 0.12)
-    data, model = composed(seed, sources, ranks * max(workers, 1))
+    data, model = composed(seed, sources, ranks * max(workers, 1), tmp_path)
     even = model.counted and model.size is not None and model.size >= ranks
     epoch = draw.randrange(3)
 

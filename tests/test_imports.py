@@ -15,6 +15,7 @@ LAYERS = [
     ["queues"],
     ["sources", "loader", "writer", "combine"],
     ["dataset"],
+    ["indexed"],
     ["stages"],
     ["runtime"],
     ["source", "device", "ipc"],

@@ -8,7 +8,7 @@ from tfbridge import native as _native  # noqa: F401  (at once, so an unbuilt ch
 if TYPE_CHECKING:
     from tfbridge import parity, queues, vision
     from tfbridge.columns.collate import collate
-    from tfbridge.combine import from_generator, mix
+    from tfbridge.combine import concatenate, from_generator, mix, zip
     from tfbridge.dataset import Dataset
     from tfbridge.errors import CorruptDataError, Error, SchemaError, UnsupportedError
     from tfbridge.features import Bytes, Float, Image, Int, Raw, SerializedTensor, Text
@@ -49,6 +49,7 @@ __all__ = [
     "UnsupportedError",
     "VideoDataset",
     "collate",
+    "concatenate",
     "from_generator",
     "from_tensorflow",
     "mix",
@@ -56,12 +57,13 @@ __all__ = [
     "prefetch_to_device",
     "queues",
     "vision",
+    "zip",
 ]
 
 # Names load on first use, so that `tfbridge --help` does not wait for torch.
 _HOMES = {
     "columns.collate": ["collate"],
-    "combine": ["from_generator", "mix"],
+    "combine": ["concatenate", "from_generator", "mix", "zip"],
     "dataset": ["Dataset"],
     "errors": ["CorruptDataError", "Error", "SchemaError", "UnsupportedError"],
     "features": ["Bytes", "Float", "Image", "Int", "Raw", "SerializedTensor", "Text"],

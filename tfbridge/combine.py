@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from tfbridge.dataset import Dataset, dataset_of, plan_of
+from tfbridge.runtime.node import Node
+from tfbridge.stages.concatenate import Concatenate
 from tfbridge.stages.generate import Generate, Shard
 from tfbridge.stages.mix import Mix
+from tfbridge.stages.zip import Zip
 
 
 def from_generator(fn: Callable[[Shard], Iterable[Any]]) -> Dataset:
@@ -32,7 +35,31 @@ def mix(
     With `stop="all"` an exhausted input is retired, and with `"first"` it ends the mix. The order
     is global if every input can seek; otherwise each reader mixes its own shares.
     """
-    if isinstance(datasets, Dataset) or not all(isinstance(one, Dataset) for one in datasets):
-        raise TypeError(f"mix takes a list of tfbridge datasets, not {datasets!r}")
-    node = Mix([plan_of(one).root for one in datasets], weights, seed, stop)
+    node = Mix(_roots(datasets, "mix"), weights, seed, stop)
     return dataset_of(node, [datasets[place] for place in node.used])
+
+
+def concatenate(datasets: Sequence[Dataset]) -> Dataset:
+    """One after another, as one dataset; `a + b` is the same. They must have the same fields."""
+    return dataset_of(Concatenate(_roots(datasets, "concatenate")), datasets)
+
+
+def zip(datasets: Sequence[Dataset] | Mapping[str, Dataset]) -> Dataset:
+    """Row i of each, as one dict. They must seek, and have equally many rows.
+
+    A list joins their fields, which must differ. A dict nests each dataset under its key.
+    """
+    keys = [*datasets] if isinstance(datasets, Mapping) else None
+    if keys and not all(isinstance(key, str) for key in keys):
+        raise TypeError(f"zip's keys are text, not {keys}")
+    inputs = [*datasets.values()] if isinstance(datasets, Mapping) else datasets
+    return dataset_of(Zip(_roots(inputs, "zip"), keys), inputs)
+
+
+def _roots(datasets: Sequence[Dataset], asker: str) -> list[Node]:
+    is_list = isinstance(datasets, Collection) and not isinstance(datasets, Dataset)
+    if not (is_list and all(isinstance(one, Dataset) for one in datasets)):
+        raise TypeError(f"{asker} takes a list of tfbridge datasets, not {datasets!r}")
+    if not len(datasets):
+        raise ValueError(f"{asker} needs at least one dataset")
+    return [plan_of(one).root for one in datasets]

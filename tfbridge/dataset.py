@@ -3,36 +3,46 @@
 from __future__ import annotations
 
 import copy
+import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 import numpy as np
+import torch
 from torch.utils.data import IterableDataset
 
+from tfbridge.columns.memory import Memory
 from tfbridge.compat import accelerate
 from tfbridge.errors import Error, flag, one_of, whole_number
+from tfbridge.indexed import IndexedDataset
+from tfbridge.ipc.shared import is_spawning
 from tfbridge.order.shares import Reader
 from tfbridge.runtime import passes
 from tfbridge.runtime.epochs import Epochs
 from tfbridge.runtime.explaining import explained
+from tfbridge.runtime.facts import checked_facts
 from tfbridge.runtime.iterator import DatasetIterator
-from tfbridge.runtime.ledger import is_spawning
 from tfbridge.runtime.lineage import Lineage
-from tfbridge.runtime.node import Node, Policy
+from tfbridge.runtime.node import Fact, Node, Policy
 from tfbridge.runtime.peers import Peers, peers_for
 from tfbridge.runtime.placement import MAX_THREADS, Rank, plan_rank, this_reader
 from tfbridge.runtime.plan import Plan
 from tfbridge.source import Source
 from tfbridge.stages.batch import Batch
+from tfbridge.stages.cache import cached
+from tfbridge.stages.concatenate import Concatenate
 from tfbridge.stages.filter import Filter
 from tfbridge.stages.flat_map import FlatMap
 from tfbridge.stages.map import Map
 from tfbridge.stages.read import Read
 from tfbridge.stages.repeat import Repeat
+from tfbridge.stages.sample import Sample
+from tfbridge.stages.select import selected
 from tfbridge.stages.shuffle import Shuffle
 from tfbridge.stages.slice import Slice
+from tfbridge.stages.split import parts_of
 from tfbridge.stages.transform import Transform
 from tfbridge.vision.program import Op
 
@@ -87,7 +97,82 @@ class Dataset(IterableDataset[Any]):
     @property
     def features(self) -> dict[str, Any]:
         """What each stored field holds, before any `map` or `transform`."""
-        return {name: one for source in self._plan.sources for name, one in source.features.items()}
+        return self._plan.root.features()
+
+    def count(self) -> int:
+        """The examples in an epoch over all ranks, where `len()` is this rank's items.
+
+        It raises `TypeError` if the dataset is endless, or its count is unknown.
+        """
+        return passes.examples(self._plan, plan_rank(self._plan, self._parent_rank))
+
+    def column(self, field: str) -> Any:
+        """A stored field of every example, in order: a tensor, or a list of strings.
+
+        Only that field is read, once; later calls find it in the index cache.
+        """
+        values = checked_facts(self._plan.root, Fact(field, False, "column"))
+        return values.tolist() if values.dtype == object else Memory().tensor(values)
+
+    def lengths(self, field: str) -> torch.Tensor:
+        """The length of a stored field's first axis in every example. Otherwise as `column`."""
+        return torch.from_numpy(checked_facts(self._plan.root, Fact(field, True, "lengths")))
+
+    def select(self, rows: Any) -> Self:
+        """Those examples: a boolean mask, a slice, or positions in any order and with repeats.
+
+        Positions need data that can seek. The length stays known, as it does not after `filter`.
+        """
+        return self._over(selected(self._plan.root, rows))
+
+    def split(
+        self,
+        fractions: Sequence[float],
+        *,
+        seed: int = 0,
+        stratify: str | None = None,
+        group: str | None = None,
+    ) -> list[Self]:
+        """Random parts that cover the data, and never change with the epoch or the readers.
+
+        Args:
+            fractions: one for each part, adding up to 1; or counts that add up to `count()`.
+            stratify: a field whose proportions each part keeps.
+            group: a field whose equal values stay together. Sizes are then approximate.
+        """
+        return [*map(self._over, parts_of(self._plan.root, fractions, seed, stratify, group))]
+
+    def sample(
+        self, weights: Any, count: int | None = None, *, seed: int = 0, replacement: bool = True
+    ) -> Self:
+        """Draw `count` examples in each epoch, by a weight for each. The data must seek.
+
+        By default as many are drawn as there are; without replacement, as have a weight.
+        """
+        return self._then(Sample(self._plan.root, weights, count, seed, replacement))
+
+    def indexed(self) -> IndexedDataset:
+        """A map-style dataset of epoch 0's rows, unsharded. The data must seek.
+
+        `[i]` gives an example and `[rows]` a batch. Random stages take their seed from torch's
+        generator at each fetch.
+        """
+        draws = self._plan.traits.draws or any(one.random for one in self._plan.sources)
+        return IndexedDataset(self._plan, is_random=bool(draws))
+
+    def cache(
+        self, directory: str | os.PathLike[str] | None = None, *, version: str | int | None = None
+    ) -> Self:
+        """Store what the chain gives at this point, on first use, and read that from then on.
+
+        The result can seek, whatever the data was.
+
+        Args:
+            directory: where, if not in the cache directory. Processes that see one share the work.
+            version: needed if the chain has a function. Give a new one whenever that changes.
+        """
+        plan = replace(self._plan, root=cached(self._plan.root, directory, version), by="auto")
+        return self._with(plan, Lineage())
 
     def shuffle(
         self, buffer_size: int | None = None, *, seed: int = 0, shuffle_files: bool = True
@@ -111,7 +196,7 @@ class Dataset(IterableDataset[Any]):
     def skip(self, n: int) -> Self:
         """Leave out the first `n` records over all readers, or after `batch`, `n` steps.
 
-        To split a dataset, call this and `take` before `shuffle` and `filter`.
+        To hold out a validation set, see `split`.
         """
         return self._then(Slice(self._plan.root, "skip", n))
 
@@ -234,6 +319,18 @@ class Dataset(IterableDataset[Any]):
             raise Error(accelerate.REFUSAL)
         self._epochs.set(whole_number("epoch", epoch))
 
+    def __add__(self, other: Any) -> Any:
+        """`concatenate`, if both are tfbridge datasets with no `batch`; otherwise torch's chain."""
+        if not isinstance(other, Dataset) or self._plan.traits.batch or other._plan.traits.batch:
+            return super().__add__(other)
+        return dataset_of(Concatenate([self._plan.root, other._plan.root]), [self, other])
+
+    def __getitem__(self, row: Any) -> NoReturn:
+        raise TypeError(
+            "this dataset is iterated, and its len() is one rank's. To look rows up use "
+            "data.indexed()[row]; to choose some, select or split; and for a field, column"
+        )
+
     def __iter__(self) -> Iterator[Any]:
         return DatasetIterator(
             self._plan, self._reader, self._epochs, self._parent_peers, self._length
@@ -274,6 +371,9 @@ class Dataset(IterableDataset[Any]):
         vars(derived).update(vars(self))
         derived._adopt(plan, lineage or self._epochs.lineage)
         return derived
+
+    def _over(self, root: Node) -> Self:
+        return self._with(replace(self._plan, root=root))
 
     def _then(self, stage: Node) -> Self:
         return self._with(replace(self._plan, root=stage), self._epochs.lineage.then(stage))

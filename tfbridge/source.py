@@ -125,6 +125,29 @@ class Source(ABC):
         name = self.files[file]
         return DataFile.named(name).fingerprint() if os.path.isfile(name) else None
 
+    def signature(self) -> object:
+        """Plain values that, with each file's `stamp`, decide all that `load` gives.
+
+        With None, facts are not cached, and `cache()` asks for a version.
+        """
+        return None
+
+    def stamp(self, file: int) -> tuple[str, object] | None:
+        """Where a file is, and plain values that change whenever it does."""
+        if not os.path.isfile(name := self.files[file]):
+            return None
+        data = DataFile.named(name)
+        return data.location, tuple(data.stamp())
+
+    def is_drawn(self, field: str) -> bool:
+        """Whether this field depends on the epoch."""
+        return self.random
+
+    @property
+    def caches_facts(self) -> bool:
+        """Whether a field's values are worth keeping for each file."""
+        return self.signature() is not None
+
     def file_sizes(self, files: Sequence[int]) -> list[int | None]:
         """Saved state must match these too."""
         return sizes_of([name for file in files if not is_remote(name := self.files[file])])

@@ -32,3 +32,12 @@ def test_save_state_holds_the_place_in_the_data(results):
     shares = results("checkpoint")
     assert [len(share["rest"]) for share in shares] == [4, 4]
     assert [share["resumed"] for share in shares] == [share["rest"] for share in shares]
+
+
+def test_gather_for_metrics_scores_each_of_45_records_once(results):
+    assert results("evaluated") == [list(range(45))] * 2
+
+
+def test_a_sum_of_datasets_is_shared_once(results):
+    assert sorted(chained(results("sum"))) == sorted(EVERYTHING * 2)
+    assert all("accelerator.prepare()" in error for error in results("prepared sum"))

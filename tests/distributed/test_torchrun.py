@@ -1,4 +1,5 @@
 import json
+import re
 from collections import defaultdict
 from pathlib import Path
 
@@ -68,3 +69,10 @@ def test_the_example_checkpoints_on_two_ranks_and_resumes_on_one(torchrun, tmp_p
     assert status == 0, output
     assert "resuming epoch 2 after step 60" in output
     assert "loss" not in output
+
+
+def test_the_imbalanced_example_scores_each_record_once_on_two_ranks(torchrun, tmp_path):
+    status, output = torchrun(2, EXAMPLES / "imbalanced.py", tmp_path / "run")
+    assert status == 0, output
+    assert re.search(r"scored (\d+) of \1 scans", output), output
+    assert min(map(int, re.findall(r"recall (\d+)%", output))) > 70, output

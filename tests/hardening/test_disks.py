@@ -183,3 +183,15 @@ def test_many_processes_build_one_index(tmp_path, cache):
     for process in processes:
         process.join()
     assert [process.exitcode for process in processes] == [0] * 8
+
+
+def test_a_cache_that_does_not_fit_says_so_and_never_passes_for_whole(tmp_path, cramped):
+    data = tb.TFRecordDataset(write_payloads(tmp_path / "in", [NOISE * 4] * 2), parse=False)
+
+    def work(folder):
+        for _ in range(2):
+            with pytest.raises(OSError, match=r"make room.*another directory.*out/"):
+                len(data.cache(folder))
+
+    cramped(work)
+    assert [one["record"] for one in data.cache(tmp_path / "out")] == [NOISE * 4] * 2

@@ -204,6 +204,8 @@ class Beside(IterableDataset):
     def __iter__(self):
         for example in self.data:
             own = torch.zeros(3)
+            first = next(iter(self.data.map(lambda one: one["x"][0])))
+            assert (f"{first:03d}", str(first)) == ("000", "tensor(0, dtype=torch.uint8)")
             facts = gc.get_freeze_count(), default_collate([own, own]).is_shared()
             yield example["x"][:3].clone(), example["x"], copy.deepcopy(example["x"]), facts
 

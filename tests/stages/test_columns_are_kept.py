@@ -2,6 +2,7 @@
 
 import threading
 import tracemalloc
+from collections import Counter
 from itertools import islice
 
 import numpy as np
@@ -131,3 +132,19 @@ def test_a_mix_has_one_pool_however_many_inputs(tmp_path):
     batches = iter(tb.mix([data.filter(bool).shuffle(9)] * 12).batch(64).options(threads=2))
     assert len(flat(islice(batches, 9))) == 9 * 64
     assert threading.active_count() - before <= 6
+
+
+def test_a_name_with_a_slash_and_a_nested_field_stay_apart():
+    slashed = tb.Dataset(Arrays(**{"a/b": np.arange(64)}))
+    nested = tb.Dataset(Arrays(id=np.arange(8))).flat_map(lambda one: [{"a": {"b": one["id"]}}] * 8)
+    assert Counter(next(iter(one)) for one in tb.mix([slashed, nested])) == {"a/b": 64, "a": 64}
+
+
+def test_what_a_function_does_to_its_example_does_not_depend_on_grouping():
+    def tagged(one):
+        one["id"].note = "mine"
+        return [one]
+
+    data = tb.Dataset(Arrays(id=np.arange(200))).flat_map(tagged)
+    kept = data.filter(lambda one: one.update(new=1) is None)
+    assert {(tuple(one), one["id"].note) for one in kept} == {(("id",), "mine")}

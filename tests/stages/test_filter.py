@@ -107,6 +107,7 @@ KEEPERS = {
     "filter": lambda data, keep: data.filter(keep),
     "batched": lambda data, keep: data.filter(keep, batched=True),
     "after a map": lambda data, keep: data.map(dict).filter(keep),
+    "after unlike inputs": lambda data, keep: tb.mix([data, data.map(dict)]).filter(keep),
     "flat_map": lambda data, keep: data.flat_map(lambda one: [one] * int(keep(one))),
 }
 

@@ -65,18 +65,16 @@ def index(files: Files, json: Json = False) -> None:
 
 @app.command()
 def cache(
-    clear: Annotated[bool, typer.Option("--clear", help="Delete every index.")] = False,
+    directory: Annotated[
+        str | None, typer.Argument(help="One that was given to cache(), if not the default.")
+    ] = None,
+    clear: Annotated[bool, typer.Option("--clear", help="Delete what is shown.")] = False,
     json: Json = False,
 ) -> None:
-    """Show where the index cache is and its size, or clear it."""
-    from tfbridge.storage import cache as stored
+    """Show the indexes and the datasets that are cached, or clear them."""
+    from tfbridge.cli.caches import summary
 
-    if clear:
-        stored.clear()
-    sizes = [path.stat().st_size for path in stored.entries()]
-    output.report(
-        {"directory": str(stored.directory()), "indexes": len(sizes), "bytes": sum(sizes)}, json
-    )
+    output.report(summary(directory, clear=clear), json)
 
 
 @app.command()

@@ -10,7 +10,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import count, pairwise
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
@@ -26,6 +26,28 @@ from tfbridge.ragged import Ragged, mark_variable
 
 class Objects(list[Any]):
     """A user's values, which are collated to make a batch."""
+
+
+class Given(NamedTuple):
+    """A user's numbers or arrays, stacked. It is turned into a column at once."""
+
+    values: Array
+    kind: type
+
+    def column(self, *, for_batch: bool) -> Array | Objects:
+        if for_batch and self.kind is not float:  # collate gives those the default dtype
+            return self.values
+        if self.kind is np.ndarray:
+            return Objects(self.values[row, ...].copy() for row in range(len(self.values)))
+        return Objects(self.values if issubclass(self.kind, np.generic) else self.values.tolist())
+
+
+def for_examples(columns: Columns, *, for_batch: bool = False) -> Columns:
+    """With nothing `Given`."""
+    return {
+        name: one.column(for_batch=for_batch) if isinstance(one, Given) else one
+        for name, one in columns.items()
+    }
 
 
 @dataclass(slots=True)

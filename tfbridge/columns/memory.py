@@ -66,6 +66,6 @@ class Memory:
 
     def tensor(self, array: Array) -> torch.Tensor:
         """The tensor over an array's memory."""
-        if array.dtype is BFLOAT16:
+        if array.dtype.kind == "V":
             return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
         return torch.from_numpy(array)

@@ -26,7 +26,7 @@ from tfbridge.columns.kinds import (
     sliced,
 )
 from tfbridge.columns.memory import Memory
-from tfbridge.columns.names import ROOT
+from tfbridge.columns.names import ROOT, parts_of
 from tfbridge.columns.packing import Dense, Form, form_of
 from tfbridge.columns.tree import size_of
 from tfbridge.order.refs import Integers, inverse
@@ -84,7 +84,7 @@ def merged(parts: Sequence[Columns], places: Sequence[Integers], memory: Memory)
     None if the parts differ in their fields, types or shapes.
     """
     count, first = sum(map(len, places)), parts[0]
-    if any(part.keys() != first.keys() for part in parts):
+    if any({*map(parts_of, part)} != {*map(parts_of, first)} for part in parts):
         return None
     columns: dict[str, Any] = dict.fromkeys(first)
     dense: list[str] = []
@@ -120,11 +120,12 @@ def _merged_column(
 
 
 def as_whole_examples(
-    parts: Sequence[Columns], places: Sequence[Integers], memory: Memory
+    parts: Sequence[Columns], places: Sequence[Integers], memory: Memory, own_rows: bool = False
 ) -> Columns:
     """As `merged`, for any parts that have no deferred column."""
     examples = Objects([None] * sum(map(len, places)))
     for part, rows in zip(parts, places, strict=True):
-        for row, example in zip(rows.tolist(), as_examples(part, len(rows), memory), strict=True):
+        own = as_examples(part, len(rows), memory, own_rows=own_rows)
+        for row, example in zip(rows.tolist(), own, strict=True):
             examples[row] = example
     return {ROOT: examples}

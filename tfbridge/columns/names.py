@@ -22,6 +22,11 @@ ROOT = "\ud800"  # which no stored name can be
 """The column of whole values, as a user's code gave them. Others replace their fields."""
 
 
+def parts_of(name: str) -> tuple[str, ...]:
+    """What tells a nested `a/b` from a field of that name."""
+    return name.parts if isinstance(name, Nested) else (name,)
+
+
 def nested(flat: dict[str, Any]) -> Any:
     """The value that these fields make."""
     if ROOT in flat:
@@ -29,7 +34,7 @@ def nested(flat: dict[str, Any]) -> Any:
         return updated(root, flat) if flat else root
     tree: dict[str, Any] = {}
     for name, value in flat.items():
-        *parents, last = name.parts if isinstance(name, Nested) else (name,)
+        *parents, last = parts_of(name)
         branch = tree
         for key in parents:
             branch = branch.setdefault(key, {})

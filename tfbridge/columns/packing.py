@@ -20,13 +20,14 @@ from tfbridge.columns.images import Encoded
 from tfbridge.columns.kinds import (
     Column,
     Columns,
+    Given,
     Objects,
     Unequal,
     as_examples,
     joined,
 )
-from tfbridge.columns.memory import Array, Memory
-from tfbridge.columns.names import ROOT, Nested
+from tfbridge.columns.memory import Memory
+from tfbridge.columns.names import ROOT, Nested, parts_of
 from tfbridge.ragged import Ragged, is_variable
 
 # A user's larger arrays stay as they are: they may be overlapping views, and each costs little more
@@ -83,6 +84,7 @@ def form_of(column: Column) -> Form | None:
 
 
 class _Field(NamedTuple):
+    parts: tuple[str, ...]
     name: str
     form: Form | type  # the class of a column that stays objects
     kind: type | None = None  # of a user's values, if they were not tensors
@@ -108,7 +110,7 @@ def packed(columns: Columns, count: int, memory: Memory) -> Packed:
     layout, dense, others, objects = [], [], [], []
     for name, column in columns.items():
         form: Any = form_of(column)
-        layout.append(_Field(name, form or type(column), kinds.get(name)))
+        layout.append(_Field(parts_of(name), name, form or type(column), kinds.get(name)))
         if isinstance(form, Dense):
             dense.append(np.ascontiguousarray(column))
         elif form:
@@ -128,19 +130,19 @@ def unpacked(rows: Packed, memory: Memory, *, for_batch: bool) -> Columns:
     count = len(rows.data)
     columns: dict[str, Any] = {
         name: memory.empty((count, *form.shape), form.dtype) if type(form) is Dense else None
-        for name, form, _ in rows.layout
+        for _, name, form, _ in rows.layout
     }
     dense = [column for column in columns.values() if column is not None]
     varying = sum(isinstance(field.form, Variable | Images) for field in rows.layout)
-    others = iter(rows.data.unpack(dense, varying))
+    others = iter(native.unpack(rows.data.spans(), dense, varying))
     objects = zip(*(() if rows.objects is None else rows.objects), strict=True)
-    for name, form, kind in rows.layout:
+    for _, name, form, kind in rows.layout:
         if isinstance(form, type):
             columns[name] = form(next(objects))
         elif not isinstance(form, Dense):
             columns[name] = form.column(next(others), memory)
-        elif kind is float or (kind and not for_batch):  # collate makes those the default dtype
-            columns[name] = _as_given(columns[name], kind)
+        elif kind:
+            columns[name] = Given(columns[name], kind).column(for_batch=for_batch)
     return columns
 
 
@@ -165,13 +167,18 @@ def _have_same_names(dicts: list[dict[Any, Any]]) -> bool:
     return bool(names) and are_plain and all(tuple(one) == names for one in dicts)
 
 
+def _is_bare(tensor: torch.Tensor) -> bool:
+    """With no attribute of a user's."""
+    return is_plain(tensor) and len(vars(tensor)) == is_variable(tensor)
+
+
 def _as_column(values: list[Any], kind: type) -> Column | None:
     if kind in (bool, int, float) or issubclass(kind, np.number | np.bool_):
         numbers = np.array(values)
         return numbers if numbers.dtype == np.dtype(kind) and numbers.dtype.kind != "m" else None
     if kind not in (np.ndarray, torch.Tensor):
         return None
-    if kind is torch.Tensor and not all(map(is_plain, values)):
+    if kind is torch.Tensor and not all(map(_is_bare, values)):
         return None
     forms = {(value.dtype, value.shape, is_variable(value)) for value in values}
     if max(value.nbytes for value in values) > _LARGEST_PACKED_BYTES:
@@ -188,9 +195,3 @@ def _as_column(values: list[Any], kind: type) -> Column | None:
         return torch.stack(values).numpy() if len(forms) == 1 else None
     except TypeError:  # NumPy has no such type
         return None
-
-
-def _as_given(column: Array, kind: type) -> Objects:
-    if kind is np.ndarray:
-        return Objects(column[row, ...].copy() for row in range(len(column)))
-    return Objects(column if issubclass(kind, np.generic) else column.tolist())

@@ -55,6 +55,12 @@ class WorkerTensor(torch.Tensor):
     def __reduce_ex__(self, protocol: Any) -> Any:
         return _recast(self, torch.Tensor).__reduce_ex__(protocol)  # type: ignore[no-untyped-call]
 
+    def __format__(self, spec: str) -> str:
+        return format(_recast(self, torch.Tensor), spec)
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
+        return repr(_recast(self, torch.Tensor))
+
     def __deepcopy__(self, memo: Any) -> Any:
         return copy.deepcopy(_recast(self, torch.Tensor), memo)
 

@@ -115,10 +115,9 @@ Records packed(size_t count, const nb::list& arrays, const std::vector<Spans>& o
   return made;
 }
 
-std::vector<Spans> unpack(const Records& packed, const nb::list& arrays, size_t other_count) {
-  const size_t count = packed.size();
+std::vector<Spans> unpack(const Spans& records, const nb::list& arrays, size_t other_count) {
+  const size_t count = records.items.size();
   const DenseColumns dense(arrays, count, true);
-  const Spans records = packed.spans();
   std::vector<Spans> others(other_count, {std::vector<Span>(count), records.owner});
   GilRelease released(count > 16);
   for (size_t i = 0; i < count; ++i) {
@@ -169,8 +168,8 @@ void bind_records(nb::module_& module) {
       .def("__setitem__", &Records::put)
       .def("take", &Records::take)
       .def("pop", &Records::pop)
-      .def("spans", &Records::spans)
-      .def("unpack", unpack);
+      .def("spans", &Records::spans);
+  module.def("unpack", unpack);
   nb::class_<Framer>(module, "Framer")
       .def(nb::init<uint64_t, uint64_t>())
       .def_prop_ro("ready_bytes", &Framer::ready_bytes)

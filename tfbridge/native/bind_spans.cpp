@@ -118,6 +118,14 @@ void bind_spans(nb::module_& module) {
              }
              return spans;
            })
+      .def("heads",
+           [](Spans spans, size_t size) {
+             for (Span& item : spans.items) {
+               expect(item.size >= size, "a string is too short");
+               item.size = size;
+             }
+             return spans;
+           })
       .def("starting_at",
            [](Spans spans, size_t first) {
              expect(first <= spans.items.size(), "there are fewer strings");

@@ -167,10 +167,10 @@ class Schedule:
         """How many steps are sure to be full ones."""
         return self._step_sizes(records)[0]
 
-    def delivered(self, records: int) -> int:
-        """How many of the records some rank receives."""
+    def delivered(self, records: int, steps: int = ENDLESS**2) -> int:
+        """How many of the records some rank receives, in the first `steps`."""
         full, tail = self._step_sizes(records)
-        return full * self.full_step + sum(tail)
+        return min(full, steps) * self.full_step + sum(tail[: max(steps - full, 0)])
 
     def steps(self, records: int) -> int:
         """How many batches this rank receives."""

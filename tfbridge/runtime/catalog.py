@@ -23,6 +23,7 @@ from tfbridge.storage.files import DataFile
 from tfbridge.storage.remote import is_remote
 
 _UNCOUNTED = -1
+_SCANNED_BYTES = 4 << 20
 _TINY_FILE_BYTES = 1 << 13
 
 
@@ -38,8 +39,8 @@ class OpenCatalog:
         self._is_weighed = context.is_weighed
         self._reader, self._monitor, equipment = context.reader, context.monitor, context.equipment
         remote = is_remote(source.files[0])
-        self._threads = equipment.remote_pool.size if remote else equipment.threads
-        self._scans = Scans(equipment.remote_pool if remote else equipment.pool, self._threads)
+        self.threads = equipment.remote_pool.size if remote else equipment.threads
+        self._scans = Scans(equipment.remote_pool if remote else equipment.pool, self.threads)
         known = self.source.known_counts()
         self.free_to_list = known is not None and source.seekable
         # Noted now, or ranks that reach a file at different times could count different versions.
@@ -72,9 +73,9 @@ class OpenCatalog:
         wanted = np.roll(wanted, -len(wanted) * self._reader.index // self._reader.count)
         if len(wanted):
             queue = deque(wanted.tolist())
-            with ThreadPoolExecutor(self._threads, f"{THREAD_PREFIX}-count") as executor:
+            with ThreadPoolExecutor(self.threads, f"{THREAD_PREFIX}-count") as executor:
                 try:
-                    threads = range(self._threads)
+                    threads = range(self.threads)
                     for job in [
                         executor.submit(self._count_all, queue, len(wanted)) for _ in threads
                     ]:
@@ -102,6 +103,13 @@ class OpenCatalog:
         if self._dry_runs is not None:
             return (self._unread(file, start, stop, epoch) for file, start, stop in rows)
         return self._streamed(runs, epoch, at_a_time)
+
+    def records(self, file: int) -> Blocks:
+        """One file's references, read on the caller's thread."""
+        if self.source.seekable:
+            return numbered(self, file, 0, TO_END, 0)
+        self.source.scan_bytes = _SCANNED_BYTES
+        return self._scan(file, 0, TO_END, 0)
 
     def dry_run(self, skipped: Callable[[], Blocks]) -> None:
         """Run the part of an order that will be skipped on numbers alone, to learn which runs it

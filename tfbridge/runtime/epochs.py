@@ -14,8 +14,9 @@ from typing import Any
 
 from torch.utils.data import get_worker_info
 
+from tfbridge.ipc.shared import is_spawning
 from tfbridge.runtime.cursor import Position
-from tfbridge.runtime.ledger import Ledger, is_spawning
+from tfbridge.runtime.ledger import Ledger
 from tfbridge.runtime.lineage import Lineage, Start
 from tfbridge.runtime.placement import Rank
 from tfbridge.runtime.takes import Outcome

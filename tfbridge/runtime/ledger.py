@@ -7,18 +7,18 @@ import json
 import multiprocessing
 import os
 import struct
-import tempfile
 import threading
 import uuid
 import weakref
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from multiprocessing.context import get_spawning_popen
 from multiprocessing.reduction import DupFd
 from typing import Any
 
 from torch.utils.data import get_worker_info
+
+from tfbridge.ipc.shared import anonymous_file
 
 _MOST_RETIRED = 256
 # The file starts with where each bucket's JSON lies, so an edit reads only a few entries.
@@ -29,11 +29,6 @@ def _own_key(name: str) -> str:
     """Ranks that were forked from one process have one ledger, and entries of their own."""
     parent = multiprocessing.parent_process() if get_worker_info() else None
     return f"{name} {parent.pid if parent else os.getpid()}"
-
-
-def is_spawning() -> bool:
-    """Whether the pickling in progress is for a child process that is being started."""
-    return get_spawning_popen() is not None
 
 
 class Ledger:
@@ -49,11 +44,7 @@ class Ledger:
     @classmethod
     def get(cls) -> Ledger:
         with cls._threads:
-            if cls._own is None and hasattr(os, "memfd_create"):
-                cls._own = Ledger(os.memfd_create("tfbridge-epochs"))
-            elif cls._own is None:
-                with tempfile.TemporaryFile() as file:
-                    cls._own = Ledger(os.dup(file.fileno()))
+            cls._own = cls._own or Ledger(anonymous_file("tfbridge-epochs"))
             return cls._own
 
     @classmethod

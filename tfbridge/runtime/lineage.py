@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+from tfbridge.ipc.shared import is_spawning
 from tfbridge.order.random import EPOCH_LIMIT
 from tfbridge.runtime import nesting
-from tfbridge.runtime.ledger import Ledger, is_spawning
+from tfbridge.runtime.ledger import Ledger
 from tfbridge.runtime.node import Node
 from tfbridge.runtime.placement import Rank
 

@@ -11,7 +11,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeAlias
 
-from tfbridge.order.refs import Block, Blocks, Refs, joined
+from tfbridge.columns.memory import Array
+from tfbridge.order.refs import Block, Blocks, Integers, Refs, joined
 from tfbridge.order.shares import Part, Share
 from tfbridge.source import Source
 
@@ -76,6 +77,14 @@ class Place(NamedTuple):
     offsets: Callable[[], list[int] | None] = list  # only to be asked of a record that was read
 
 
+class Fact(NamedTuple):
+    """A stored field's value, or the length of its first axis."""
+
+    field: str
+    is_length: bool
+    asker: str  # for errors
+
+
 class Node:
     name: str
     """What users call it."""
@@ -91,6 +100,12 @@ class Node:
 
     calls_at_once = 1
     """How many threads its function asks for."""
+
+    runs_users_code = False
+    """Whether its results depend on code that cannot be compared."""
+
+    repeats_rows = False
+    """Whether it may give a record more than once in an epoch."""
 
     source: Source | None = None
     context: Context  # once opened
@@ -126,11 +141,11 @@ class Node:
 
     def why_uncounted(self) -> str:
         """For `explain`, of the stage that loses the count: why, and what would restore it."""
-        return f"{self.name} decides as it goes how many rows there are"
+        return f"{self.name} decides as it goes how many rows there are. Use cache() after it"
 
     def why_by_files(self) -> str:
         """Likewise, of the stage that ends the global order."""
-        return f"each reader runs {self.name} on its own rows"
+        return f"each reader runs {self.name} on its own rows. Use cache() after it"
 
     def walk(self) -> Iterator[Node]:
         """Every node, after its inputs."""
@@ -145,6 +160,11 @@ class Node:
         node.traits = node.own_traits()
         return node
 
+    def with_own_cuts(self) -> Self:
+        """For a copy that has another order."""
+        self.cuts = set()
+        return self
+
     def with_sources(self, change: Callable[[Source], Source]) -> Node:
         return self.over(*(one.with_sources(change) for one in self.inputs))
 
@@ -152,17 +172,46 @@ class Node:
         """The same rows, once, in the order in which they are stored."""
         return self.over(*(one.as_stored() for one in self.inputs))
 
+    def signature(self) -> object:
+        """Plain values that change whenever what it does to its input may, its code aside."""
+        return self.describe()
+
+    def features(self) -> dict[str, Any]:
+        """What each stored field holds."""
+        return {name: one for input in self.inputs for name, one in input.features().items()}
+
+    def field_names(self) -> list[str] | None:
+        """Its fields, if they can be known without reading."""
+        return self.input.field_names()
+
+    def changer(self, field: str) -> str | None:
+        """The stage after which a field may not be as it is stored, if there is one."""
+        return next(filter(None, (one.changer(field) for one in self.inputs)), None)
+
+    def facts(self, fact: Fact) -> Array | None:
+        """For every row of a fixed order, if that takes less than reading this node."""
+        return None
+
+    def selected(self, positions: Integers) -> Node | None:
+        """This node with only those rows, which rise, if its files can take that over."""
+        return None
+
+    @property
+    def keeps_order_in_runs(self) -> bool:
+        """Whether the runs of readers that share it by files, laid end to end, are its order."""
+        return False
+
     def file_count(self, readers: int) -> int:
         """How many file numbers its references use."""
         return sum(one.file_count(readers) for one in self.inputs)
 
-    def locate(self, ref: Refs, readers: int) -> Place:
+    def locate(self, ref: Refs, readers: int, field: str | None = None) -> Place:
         """For errors. File numbers run on from one input's to the next."""
         for one in self.inputs[:-1]:
             if ref.file[0] < (files := one.file_count(readers)):
-                return one.locate(ref, readers)
+                return one.locate(ref, readers, field)
             ref = ref.moved(-files)
-        return self.inputs[-1].locate(ref, readers)
+        return self.inputs[-1].locate(ref, readers, field)
 
     def opened(self, context: Context) -> Node:
         """A copy for one reader. What must be closed goes to `context.resources`."""
@@ -217,6 +266,10 @@ class Node:
         """How many of the first `steps` can be passed over by arithmetic, and the counts there."""
         return self.input.counts_after(steps)
 
+    def examples_in(self, steps: int) -> int:
+        """How many examples all ranks receive in the first `steps`."""
+        return self.input.examples_in(steps)
+
     # Its values, once opened. Several threads call this at once.
 
     def load(self, refs: Refs, task: Task) -> Loaded:
@@ -241,6 +294,17 @@ class Change(Node):
     def __init__(self, input: Node) -> None:
         super().__init__(input)
         self.cuts = input.cuts
+
+    def facts(self, fact: Fact) -> Array | None:
+        return self.input.facts(fact)
+
+    def selected(self, positions: Integers) -> Node | None:
+        inner = self.input.selected(positions)
+        return inner and self.over(inner).with_own_cuts()
+
+    @property
+    def keeps_order_in_runs(self) -> bool:
+        return self.input.keeps_order_in_runs
 
     def block(self, epoch: int, share: Share | None) -> Block:
         return self.input.block(epoch, share)

@@ -91,6 +91,7 @@ class Stream(Generic[Value]):
         outer: Context | Equipment,
         *,
         even: bool = False,
+        fixed_for: str | None = None,
     ) -> None:
         self._counts, origin = cursor or Cursor(())
         sharing, resources = Sharing.of(root.traits, reader), ExitStack()
@@ -98,8 +99,10 @@ class Stream(Generic[Value]):
             outer if isinstance(outer, Equipment) else outer.equipment, reader, sharing, resources
         )
         if isinstance(outer, Context):
-            context = replace(context, first_stream=outer.first_stream, is_split=outer.is_split)
-        self.context = replace(context, even=even, origin=origin)
+            context = replace(context, first_stream=outer.first_stream, fixed_for=outer.fixed_for)
+        self.context = replace(
+            context, even=even, origin=origin, fixed_for=fixed_for or context.fixed_for
+        )
         self.equipment = context.equipment
         self._jobs, self._line = Jobs(self.equipment.pool), Line(context.monitor.calls)
         self._barren = 0

@@ -36,6 +36,9 @@ class Steps:
         steps = min(steps, self._schedule.full_steps(self._records.count()))
         return steps, (steps * self._schedule.full_step, steps)
 
+    def examples_in(self, steps: int) -> int:
+        return self._schedule.delivered(self._records.count(), steps)
+
     def steps(self, epoch: int, first: int, counts: Counts, needed: int) -> Iterator[Step]:
         schedule, reader = self._schedule, self._reader
         used, done = counts or (0, 0)

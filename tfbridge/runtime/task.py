@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -26,7 +28,7 @@ from tfbridge.columns.names import ROOT, is_among, keys_to, picked
 from tfbridge.errors import Error, RowError
 from tfbridge.order.refs import Integers, Refs, concatenate, inverse
 from tfbridge.runtime.node import Node, Policy
-from tfbridge.runtime.turns import Turn
+from tfbridge.runtime.turns import Line, Turn
 
 Value = TypeVar("Value")
 
@@ -106,6 +108,11 @@ class Task(NamedTuple):
     unfinished: list[Unfinished] | None = None  # gains this batch, if ranks may regroup it
     regrouped: Unfinished | None = None  # is loaded in place of the references
 
+    @staticmethod
+    def alone(memory: Memory) -> Task:
+        """For a load that calls no function, outside any stream."""
+        return Task(memory, memory, Line(threading.Lock()).join(), [], [], singly=False)
+
     def sound(self, node: Node, given: Loaded, attempt: Callable[[Loaded], Columns]) -> Loaded:
         """What `attempt` makes of the rows for which it works. After a fault, it is tried on parts.
 
@@ -172,7 +179,8 @@ class Task(NamedTuple):
             places = np.concatenate([part.places for part in parts])
             order = _sorting(places)
             rows = np.split(inverse(order), np.cumsum([*map(len, parts[:-1])]))
-            merge = moving.as_whole_examples if step == "as examples" else moving.merged
+            whole = partial(moving.as_whole_examples, own_rows=self.own_rows)
+            merge = whole if step == "as examples" else moving.merged
             if (columns := merge([part.columns for part in parts], rows, self.memory)) is not None:
                 break
         refs = concatenate([part.refs for part in parts]).gather(order)
@@ -207,7 +215,9 @@ class Task(NamedTuple):
         try:
             return action(*arguments)
         except RowError as error:
-            place = node.locate(refs.slice(error.row, error.row + 1), node.context.reader.count)
+            place = node.locate(
+                refs.slice(error.row, error.row + 1), node.context.reader.count, error.field
+            )
             placed = error.kind.at(
                 place.file,
                 error.problem,
@@ -232,7 +242,7 @@ class Task(NamedTuple):
 
 def _check_skippable(node: Node, rows: Loaded, error: Error) -> Policy:
     ref = rows.refs.slice(error.row, error.row + 1)
-    policy = node.locate(ref, node.context.reader.count).policy
+    policy = node.locate(ref, node.context.reader.count, error.field).policy
     whole = rows.columns.get(ROOT)
     can_part = not isinstance(whole, Collated) or has_rows(whole.batch, len(rows))
     if policy is None or policy.skips or not can_part:  # a generator has no on_error

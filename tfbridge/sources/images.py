@@ -55,6 +55,13 @@ class ImageSource(StoredSource):
     def load_fields(self, refs: Refs, fields: Collection[str], memory: Memory) -> Columns:
         return self.load(refs, memory) if "image" in fields else self._labels.columns(refs)
 
+    def signature(self) -> object:
+        return super().signature(), self._labels.signature()
+
+    @property
+    def caches_facts(self) -> bool:
+        return False  # labels are at hand, and a file has few records
+
     def describe(self) -> str:
         return "images"
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import os
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -93,6 +94,9 @@ class Labels:
             return {"index": Int()}
         declare = Float if self.values.dtype.kind == "f" else Int
         return {"index": Int(), "label": declare(self.values.shape[1:], dtype=self.values.dtype)}
+
+    def signature(self) -> object:
+        return self.values is not None and hashlib.sha256(self.values.tobytes()).hexdigest()
 
     def columns(self, refs: Refs) -> Columns:
         columns: Columns = {"index": refs.file.copy()}

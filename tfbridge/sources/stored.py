@@ -48,5 +48,12 @@ class StoredSource(Source):
             return None
         return status.st_size, status.st_mtime_ns
 
+    def signature(self) -> object:
+        return self.describe(), [*self.features.items()]
+
+    def stamp(self, file: int) -> tuple[str, object] | None:
+        data = self.file(file).pinned()
+        return data.location, tuple(data.stamp())
+
     def fingerprint(self, file: int) -> object:
         return self.file(file).pinned().fingerprint()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 
 import numpy as np
 
@@ -87,7 +87,9 @@ class TFRecordSource(StoredSource):
         self._ranges = RangeReader(self._data)
         self._offsets = native.OffsetTable(len(self.files))
         self._versions = Versions()
+        self._parsers: dict[tuple[str, ...], ExampleParser] = {}  # of some of the fields
         self._loaded_bytes = 0
+        self._is_fed = False  # whether the last load held only a few records at a time
 
     def after_pass(self) -> None:
         if self.unseen:
@@ -164,26 +166,38 @@ class TFRecordSource(StoredSource):
             raise self._wrong_index(file, f"the file has only {reached} records")
 
     def load(self, refs: Refs, memory: Memory) -> Columns:
-        if self._parser and self._is_fed:
+        return self._load(refs, self._parser, memory)
+
+    def load_fields(self, refs: Refs, fields: Collection[str], memory: Memory) -> Columns:
+        if not self._parser or (self.unseen and self.unseen.names):
+            return self.load(refs, memory)
+        if (names := tuple(fields)) not in self._parsers:
+            self._parsers[names] = ExampleParser({name: self.features[name] for name in names})
+        return self._load(refs, self._parsers[names], memory)
+
+    def _load(self, refs: Refs, parser: ExampleParser | None, memory: Memory) -> Columns:
+        is_watched = bool(self.unseen and self.unseen.names)
+        self._is_fed = is_fed = bool(parser and parser.has_fixed_sizes and not is_watched)
+        if parser and is_fed:
             if refs.data is None:
                 feed = self._ranges.feed(self._offsets, refs.file, refs.record)
             else:
                 feed = native.frame_feed(refs.data)
-            if (fed := self._parser.parse_feed(feed, memory)) is not None:
+            if (fed := parser.parse_feed(feed, memory)) is not None:
                 return fed
         try:
             if refs.data is None:
                 payloads = self._ranges.payloads(self._offsets, refs.file, refs.record)
             else:
                 payloads = native.checked_payloads(refs.data.spans())
-            if not self._parser:
+            if not parser:
                 return {"record": payloads.copies()}
         except native.Fault as fault:
             raise _bad_frame(fault) from None
         except MemoryError:
             raise RowError(framing.OutOfMemoryError, 0, _NO_MEMORY) from None
-        columns = self._parser.parse(payloads, memory)
-        if self.unseen and self.unseen.names:
+        columns = parser.parse(payloads, memory)
+        if self.unseen and is_watched:
             self._loaded_bytes += int(payloads.sizes().sum()) + framing.OVERHEAD_BYTES * len(refs)
             # One reader searches for all, and counts its progress as theirs.
             by_all = self._loaded_bytes * self.reader.count if self.reader.index == 0 else 0
@@ -194,12 +208,6 @@ class TFRecordSource(StoredSource):
         if refs.data is not None or self._is_fed:
             return super().bytes_read(refs)
         return self._offsets.total_size(refs.file, refs.record)
-
-    @property
-    def _is_fed(self) -> bool:
-        """Whether records can be read and parsed a few at a time, as no column refers to them."""
-        is_fixed = bool(self._parser and self._parser.has_fixed_sizes)
-        return is_fixed and not (self.unseen and self.unseen.names)
 
     def sizes(self, file: int) -> Integers:
         return np.diff(self._index(file).offsets)

@@ -45,6 +45,9 @@ class Batch(Node):
     def counts_after(self, steps: int) -> tuple[int, Counts]:
         return self._steps.counts_after(steps)
 
+    def examples_in(self, steps: int) -> int:
+        return self._steps.examples_in(steps)
+
     def load(self, refs: Refs, task: Task) -> Loaded:
         """Columns are a batch as they stand."""
         return self.input.load(refs, task._replace(for_batch=True))

@@ -10,12 +10,17 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from tfbridge.errors import flag
+from tfbridge.errors import SchemaError, flag
 from tfbridge.order.refs import Refs
 from tfbridge.runtime.node import Node
 from tfbridge.runtime.task import Loaded, Task
 from tfbridge.stages.flat_map import Calling, Flattening
 from tfbridge.stages.map import Map, checked_function
+
+_UNBATCHABLE = (
+    "This is the batch that filter(batched=True) is given. Do that before the filter, or give it "
+    "fields= with only those that its function reads."
+)
 
 
 class Filter(Flattening):
@@ -35,11 +40,27 @@ class Filter(Flattening):
         test = partial(_mask if self._is_batched else _verdict, checked_function(function))
         super().__init__(Calling(input, self.name, test, threads))
 
+    def signature(self) -> object:
+        return self.name, self._is_batched, self._fields
+
+    def field_names(self) -> list[str] | None:
+        return self.input.input.field_names()
+
+    def changer(self, field: str) -> str | None:
+        return self.input.input.changer(field)
+
     def children(self, calling: Map, refs: Refs, task: Task) -> Loaded:
         # The function sees views, and the rows that it keeps are copied afterwards.
-        asking = task._replace(own_rows=calling.input.traits.calls)
+        input = calling.input
+        are_kept = input.traits.calls or not input.loader.source  # they may be what is held
+        asking = task._replace(own_rows=are_kept)
         if self._is_batched:
-            given, mask = calling.call_on_batch(refs, asking, self._fields)
+            try:
+                given, mask = calling.call_on_batch(refs, asking, self._fields)
+            except SchemaError as mismatch:
+                if "cannot batch" in str(mismatch):
+                    mismatch.add_note(_UNBATCHABLE)
+                raise
             mask = _checked_length(mask, len(given)) if len(given) else ()
         else:
             given, mask = calling.call_on_each(refs, asking, self._fields)
@@ -64,7 +85,8 @@ def _checked_fields(fields: str | Iterable[str] | None) -> tuple[str, ...] | Non
 
 
 def _verdict(function: Callable[[Any], Any], example: Any) -> bool:
-    return bool(function(example))
+    # A copy, so that changes to it are never kept, however its row is held.
+    return bool(function(dict(example) if type(example) is dict else example))
 
 
 def _mask(function: Callable[[Any], Any], batch: Any) -> NDArray[np.bool_]:

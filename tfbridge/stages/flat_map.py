@@ -13,11 +13,10 @@ import numpy as np
 from tfbridge.columns.copying import copied
 from tfbridge.columns.kinds import Objects
 from tfbridge.columns.names import ROOT
-from tfbridge.order.refs import Integers, Refs
-from tfbridge.runtime.cursor import Cursor
+from tfbridge.order.refs import Refs
 from tfbridge.runtime.node import Node, Traits
 from tfbridge.runtime.task import Loaded, Task
-from tfbridge.stages.holding import Holding, Lot
+from tfbridge.stages.holding import Holding, Lot, restart_at_parent
 from tfbridge.stages.map import Map, checked_function
 
 _SCATTER = np.uint64(0x9E3779B97F4A7C15)
@@ -46,6 +45,10 @@ class Flattening(Holding):
     def own_traits(self) -> Traits:
         return self.held_traits(self.input.traits)
 
+    @property
+    def keeps_order_in_runs(self) -> bool:
+        return self.input.keeps_order_in_runs
+
     def lots(self, epoch: int, cursor: Any) -> Generator[Lot, None, None]:
         own = self.groups(
             self.input, self.context, epoch, cursor, self.children, as_examples=self.sees_examples
@@ -56,15 +59,8 @@ class Flattening(Holding):
                 places = np.arange(1, len(refs) + 1) - np.searchsorted(parents, parents)
                 epochs = refs.epoch.astype(np.uint64) * _SCATTER + (places.astype(np.uint64) << 40)
                 refs.epoch[:] = epochs & np.uint64(2**63 - 1)
-                yield Lot(refs, partial(_restart, parents, asked, cursor_after))
+                yield Lot(refs, partial(restart_at_parent, parents, asked, cursor_after))
                 del refs
-
-
-def _restart(
-    parents: Integers, asked: int, cursor_after: Callable[[int], Cursor | None], row: int
-) -> tuple[int, Any]:
-    parent = int(parents[row]) if row < len(parents) else asked
-    return int(parents.searchsorted(parent)), cursor_after(parent) or ()
 
 
 class FlatMap(Flattening):

@@ -82,7 +82,7 @@ class Generate(Holding):
 
     name = "from_generator"
     level = "examples"
-    is_random = True
+    is_random = runs_users_code = True
 
     def __init__(
         self, function: Callable[[Shard], Any], *, copies: bool = False, is_shared: bool = True
@@ -97,10 +97,16 @@ class Generate(Holding):
     def own_traits(self) -> Traits:
         return self.held_traits(Traits(may_wait=True))
 
+    def field_names(self) -> None:
+        return None
+
+    def changer(self, field: str) -> str:
+        return self.name
+
     def file_count(self, readers: int) -> int:
         return readers
 
-    def locate(self, ref: Refs, readers: int) -> Place:
+    def locate(self, ref: Refs, readers: int, field: str | None = None) -> Place:
         return Place("a generator", int(ref.record[0]))
 
     def lots(self, epoch: int, cursor: Any) -> Generator[Lot, None, None]:
@@ -170,8 +176,11 @@ class Generate(Holding):
                 "readers would give the same examples. Yield only this reader's part, as in "
                 "itertools.islice(examples, shard.index, None, shard.count)"
             )
-        if self.context.is_split and (shard.varies or enclosing.passes):
+        if self.context.fixed_for and (shard.varies or enclosing.passes):
             raise Error(
-                "take and skip cannot split a generator whose order changes with the epoch, as "
-                "a training and a validation set would share examples; split inside it"
+                "cache cannot store a generator that changes with the epoch; shuffle after it"
+                if self.context.fixed_for == "cache"
+                else "take and skip cannot split a generator whose order changes with the epoch, "
+                "as a training and a validation set would share examples; split inside it, or give "
+                "it one order and use cache() and split"
             )

@@ -58,6 +58,18 @@ class Group(NamedTuple):
     error: BaseException | None
 
 
+def restart_at_parent(
+    parents: Integers, asked: int, cursor_after: Callable[[int], Cursor | None], row: int
+) -> tuple[int, Any]:
+    """`Lot.restart`, for the rows of a `Group`."""
+    parent = int(parents[row]) if row < len(parents) else asked
+    return int(parents.searchsorted(parent)), cursor_after(parent) or ()
+
+
+def as_loaded(input: Node, refs: Refs, task: Task) -> Loaded:
+    return input.load(refs, task)
+
+
 class _Token:
     """Carried by every row of a lot. One that is dropped never leaves the order, but is freed."""
 

@@ -40,6 +40,10 @@ class Joining(Node):
             draws=frozenset(draw for one, move in moves for draw in _moved(one, move)),
         )
 
+    def field_names(self) -> list[str] | None:
+        each = [one.field_names() for one in self.inputs]
+        return each[0] if all(names and {*names} == {*(each[0] or ())} for names in each) else None
+
     def contexts(self, context: Context) -> list[Context]:
         """One for each input."""
         moves = _stream_moves([one.traits for one in self.inputs])

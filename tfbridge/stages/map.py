@@ -31,6 +31,7 @@ class Map(Change):
     """With a `seed`, the function also gets a random generator."""
 
     name = "map"
+    runs_users_code = True
     _guard: ReuseGuard
     # Neighbouring functions that run in order go together, so that they are called as a plain
     # loop would call them. These are they, with this one last, and what they read.
@@ -43,6 +44,8 @@ class Map(Change):
         self._function, self._seed = checked_function(function), seed
         self.calls_at_once = whole_number("threads", threads, 1, MAX_THREADS)
         self.is_random = seed is not None
+        if self.is_random:
+            self.name = "random_map"
         self.level = "columns" if input.traits.batch else "examples"
         super().__init__(input)
 
@@ -53,6 +56,12 @@ class Map(Change):
 
     def describe(self) -> list[str]:
         return ["map" if self._seed is None else f"random_map(seed={self._seed})"]
+
+    def field_names(self) -> list[str] | None:
+        return None
+
+    def changer(self, field: str) -> str | None:
+        return self.name
 
     def opened(self, context: Context) -> Node:
         node = super().opened(context)
@@ -81,7 +90,7 @@ class Map(Change):
         task.sizes.append(given.size())
         with task.turn.running(self._guard, self.calls_at_once):
             batch = batch if fields is None else picked(batch, fields, self.name)
-            result = self._call(batch, given.refs, 0, self._generators(given.refs.slice(0, 1)))
+            result = self._call(batch, given.refs, None, self._generators(given.refs.slice(0, 1)))
         self._end_turn(task)
         return given, result
 
@@ -125,19 +134,21 @@ class Map(Change):
         stream = self.context.first_stream + self.input.traits.streams
         return record_words(self._seed, stream << 32, refs, 4)
 
-    def _call(self, value: Any, refs: Refs, row: int, words: Any) -> Any:
+    def _call(self, value: Any, refs: Refs, row: int | None, words: Any) -> Any:
+        """`row` is None for a batch."""
+        first = row or 0
         self.context.monitor.check_cancelled()
         forks.allow_fork()
-        arguments = (value,) if words is None else (value, np.random.default_rng(words[row]))
+        arguments = (value,) if words is None else (value, np.random.default_rng(words[first]))
         try:
             result = self._guard.call(self._function, *arguments)
         except StopIteration as error:  # which would otherwise end the pass in silence
             raise RuntimeError(f"a {self.name} function raised StopIteration") from error
         except Exception as error:
-            place = self.locate(refs.slice(row, row + 1), self.context.reader.count)
-            error.add_note(
-                f"in a {self.name} function, from record {place.record} of {place.file!r}"
-            )
+            place = self.locate(refs.slice(first, first + 1), self.context.reader.count)
+            where = "in a batch that starts at" if row is None else "from"
+            kind = self.name.removeprefix("random_")
+            error.add_note(f"in a {kind} function, {where} record {place.record} of {place.file!r}")
             raise
         if result is None:
             raise TypeError(f"the map function {self._function!r} returned None, not its result")

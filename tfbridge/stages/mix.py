@@ -32,7 +32,7 @@ from tfbridge.order.shares import ENDLESS, Reader, Share
 from tfbridge.runtime.context import Context
 from tfbridge.runtime.node import CursorAfter, Node, Traits
 from tfbridge.runtime.task import Loaded, Task
-from tfbridge.stages.holding import Group, Holding, Lot
+from tfbridge.stages.holding import Group, Holding, Lot, as_loaded
 from tfbridge.stages.joining import Joining
 
 MAX_PERMUTED = 100_000_000
@@ -92,14 +92,17 @@ class Mix(Joining):
         return "references" if self.traits.seeks else "columns"
 
     def describe(self) -> list[str]:
-        weights, seed, first = vars(self.sampler).values()
-        return [f"mix({list(weights)}, {seed}, {'first' if first else 'all'})"]
+        stop = "first" if self.sampler.stops_at_first else "all"
+        return [f"mix({list(self.sampler.weights)}, {self.sampler.seed}, {stop})"]
 
     def title(self) -> str:
         return f"mix({', '.join(f'{weight:g}' for weight in self.sampler.weights)})"
 
     def why_uncounted(self) -> str:
-        return "each reader mixes its own shares where an input is shared by files"
+        return "each reader mixes its own shares where an input cannot seek. Use cache() on that"
+
+    def why_by_files(self) -> str:
+        return self.why_uncounted()
 
     def opened(self, context: Context) -> Node:
         if not self.traits.seeks:
@@ -237,7 +240,9 @@ class _OwnMix(Holding, Joining):
         # With many inputs, large tasks would take too much memory.
         small = input.traits.calls or len(self.inputs) > _FEW_INPUTS
         depth = max(context.equipment.read_ahead // len(self.inputs), 2)
-        groups = partial(self.groups, input, context, make=_loaded, as_examples=small, depth=depth)
+        groups = partial(
+            self.groups, input, context, make=as_loaded, as_examples=small, depth=depth
+        )
         is_whole, reader = bool(cursor) and cursor[0] == _WHOLE, context.reader
         if not is_whole:
             yield from groups(epoch, cursor)
@@ -248,10 +253,6 @@ class _OwnMix(Holding, Joining):
             ) as whole:
                 for group in whole:
                     yield group._replace(cursor_after=partial(_as_whole, group.cursor_after))
-
-
-def _loaded(input: Node, refs: Refs, task: Task) -> Loaded:
-    return input.load(refs, task)
 
 
 def _as_whole(cursor_after: Callable[[int], Any], rows: int) -> Any:

@@ -6,19 +6,28 @@ import copy
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import pairwise
+from typing import Any
 
 import numpy as np
 
-from tfbridge.columns.kinds import Columns
+from tfbridge.columns.kinds import Columns, Given, for_examples
+from tfbridge.columns.memory import Array
 from tfbridge.columns.names import is_among
 from tfbridge.order.files import Files, FileShuffle
-from tfbridge.order.refs import Block, Blocks, Refs
-from tfbridge.order.shares import Part, Share
+from tfbridge.order.interleave import interleave
+from tfbridge.order.refs import Block, Blocks, Computed, Integers, Refs, joined, unread
+from tfbridge.order.shares import Part, Reader, Share
+from tfbridge.runtime import passes
 from tfbridge.runtime.catalog import OpenCatalog
 from tfbridge.runtime.context import Context
-from tfbridge.runtime.node import CursorAfter, Node, Place, Policy, Traits
+from tfbridge.runtime.facts import concatenated
+from tfbridge.runtime.node import CursorAfter, Fact, Node, Place, Policy, Traits
+from tfbridge.runtime.plan import Plan
 from tfbridge.runtime.task import Loaded, Task
 from tfbridge.source import Source
+from tfbridge.stages.scanning import facts_by_file
+from tfbridge.stages.selection import Listed, Selection
 from tfbridge.storage.files import DataFile
 
 _SIZED = (np.ndarray, list)
@@ -34,7 +43,7 @@ class Read(Node):
 
     def __init__(self, source: Source, policy: Policy, with_key: bool) -> None:
         self.source, self._policy, self._with_key = source, policy, with_key
-        self.is_random = source.random
+        self.is_random, self.runs_users_code = source.random, source.signature() is None
         super().__init__()
 
     def own_traits(self) -> Traits:
@@ -53,17 +62,16 @@ class Read(Node):
 
     def title(self) -> str:
         files = len(self.source.files)
-        return f"{self.source.describe()}: {files:,} file{'s' * (files > 1)}"
+        name = self.source.describe().partition(" chosen as")[0]
+        return f"{name}: {files:,} file{'s' * (files > 1)}"
 
     def why_uncounted(self) -> str:
-        return "counting these files would fetch them all. Give index=, or copy them here"
+        return "counting these files would fetch them all. Give index=, or use cache()"
 
     def why_by_files(self) -> str:
         if self.source.seekable:
             return 'each reader takes its own files. Use shard(by="records")'
-        return (
-            "these files cannot seek, so each reader takes its own. Store them plain, and locally"
-        )
+        return "these files cannot seek, so each reader takes its own. Use cache()"
 
     def with_sources(self, change: Callable[[Source], Source]) -> Node:
         node = copy.copy(self)
@@ -73,10 +81,77 @@ class Read(Node):
     def as_stored(self) -> Node:
         return self.with_sources(lambda source: source.changed(cycle_length=1))
 
+    def signature(self) -> object:
+        source = self.source
+        stamps = [source.stamp(file) or source.version(file) for file in range(len(source.files))]
+        named = source.files if self._with_key or self.runs_users_code else ()
+        return (
+            self.describe(),
+            source.signature(),
+            stamps,
+            self._policy.skips,
+            self._with_key,
+            named,
+        )
+
+    def features(self) -> dict[str, Any]:
+        return dict(self.source.features)
+
+    def field_names(self) -> list[str] | None:
+        names = [*self.source.features]
+        return [*names, *["key"] * self._with_key] if names else None
+
+    def changer(self, field: str) -> str | None:
+        return "the source's random draws" if self.source.is_drawn(field) else None
+
+    def facts(self, fact: Fact) -> Array | None:
+        by_file = None if self._with_key and fact.field == "key" else self._facts_by_file(fact)
+        if by_file is None:
+            return None
+        values = concatenated(by_file, fact)
+        places = self._stored_places(np.array([*map(len, by_file)]))
+        return values if places is None else values[places]
+
+    def selected(self, positions: Integers) -> Node | None:
+        if self.source.cycle_length > 1 and self.traits.seeks:
+            return None  # which keeps their order
+        with passes.opened(Plan(self), Reader()) as stream:
+            counts = _catalog_of(stream.root).counts(np.arange(len(self.source.files)))
+        places = self._stored_places(counts)
+        chosen = Listed(positions if places is None else np.sort(places[positions]), counts)
+        return self.with_sources(lambda source: Selection(source, chosen)).with_own_cuts()
+
+    @property
+    def keeps_order_in_runs(self) -> bool:
+        return self.source.cycle_length == 1
+
+    def _facts_by_file(self, fact: Fact) -> list[Array] | None:
+        source = self.source
+        if isinstance(source, Selection):
+            whole = Read(source.source, self._policy, False)._facts_by_file(fact)
+            return whole and [source.chosen_of(file, values) for file, values in enumerate(whole)]
+        if not source.caches_facts:
+            return None
+        with passes.opened(Plan(self), Reader()) as stream:
+            by_file = facts_by_file(stream.root, _catalog_of(stream.root), fact)
+        source.after_pass()
+        return by_file
+
+    def _stored_places(self, counts: Integers) -> Integers | None:
+        """If files are interleaved: where each row lies, were they laid end to end."""
+        if self.source.cycle_length == 1:
+            return None
+        bounds = pairwise([0, *np.cumsum(counts).tolist()])
+        files = ([Computed(unread, stop, start)] for start, stop in bounds)
+        order = interleave(
+            files, min(self.source.cycle_length, len(counts)), self.source.block_length
+        )
+        return np.concatenate([counts[:0], *(block.resolve().record for block in order)])
+
     def file_count(self, readers: int) -> int:
         return len(self.source.files)
 
-    def locate(self, ref: Refs, readers: int) -> Place:
+    def locate(self, ref: Refs, readers: int, field: str | None = None) -> Place:
         file, record = int(ref.file[0]), int(ref.record[0])
         return Place(
             DataFile.named(self.source.files[file]).name,  # without a URL's secrets
@@ -101,6 +176,12 @@ class Read(Node):
 
     def order(self, epoch: int, share: Share | None, skipped: int) -> Blocks:
         return self._files.blocks(epoch, share)
+
+    def block(self, epoch: int, share: Share | None) -> Block:
+        files = self._files
+        if self.source.seekable and files.cycle_length == 1 and files.shuffle is None:
+            files = replace(files, shuffle=FileShuffle(None, at_once=True))
+        return joined(files.blocks(epoch, share))
 
     def sliced(self, part: Part) -> Node:
         return self._over_files(replace(self._files, part=self._files.part.then(part)))
@@ -131,6 +212,8 @@ class Read(Node):
             columns = source.load(refs, task.memory)
         else:
             columns = source.load_fields(refs, wanted, task.memory)
+        if Given in map(type, columns.values()):
+            columns = for_examples(columns, for_batch=task.for_batch)
         task.sizes.append(source.bytes_read(refs))
         for name, column in columns.items():
             if isinstance(column, _SIZED) and len(column) != count:
@@ -144,3 +227,8 @@ class Read(Node):
         node = copy.copy(self)
         node._files = files
         return node
+
+
+def _catalog_of(opened: Node) -> OpenCatalog:
+    assert isinstance(opened, Read) and opened._catalog
+    return opened._catalog

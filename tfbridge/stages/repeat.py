@@ -32,6 +32,7 @@ class Repeat(Node):
         self._given = None if endless else whole_number("count", count)
         self._times = ENDLESS if self._given is None else self._given
         self.epochs_in_pass = EPOCHS_IN_ENDLESS_PASS if endless else self._times or 1
+        self.repeats_rows = self._times > 1
         super().__init__(input)
 
     def own_traits(self) -> Traits:
@@ -44,6 +45,9 @@ class Repeat(Node):
 
     def describe(self) -> list[str]:
         return [f"repeat({self._given})"]
+
+    def title(self) -> str:
+        return "repeat()" if self._given is None else f"repeat({self._given})"
 
     def as_stored(self) -> Node:
         return self.input.as_stored()
@@ -107,6 +111,11 @@ class Repeat(Node):
         before = (turn := min(steps // length, self._times - 1)) * length
         passed, inner = self.input.counts_after(steps - before)
         return before + passed, (turn, before, before + passed, *inner)
+
+    def examples_in(self, steps: int) -> int:
+        length = self.input.count()
+        epochs, rest = divmod(min(steps, length * self._times), length or 1)
+        return epochs * self.input.examples_in(ENDLESS) + self.input.examples_in(rest)
 
     def _whole(self, epoch: int, skipped: int) -> Blocks:
         # Where counting is costly, the first epoch shows how long they all are.

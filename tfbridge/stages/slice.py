@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 
+from tfbridge.columns.memory import Array
 from tfbridge.errors import Error, whole_number
 from tfbridge.order.files import FileShuffle
-from tfbridge.order.refs import BlockReader, Blocks
+from tfbridge.order.refs import BlockReader, Blocks, Integers
 from tfbridge.order.shares import ENDLESS, WHOLE, Part, Share
 from tfbridge.runtime.context import Context
-from tfbridge.runtime.node import Counts, Node, Step, Traits
+from tfbridge.runtime.node import Counts, Fact, Node, Step, Traits
 from tfbridge.runtime.plan import Sharing
 from tfbridge.runtime.takes import Settle
 
@@ -45,8 +46,21 @@ class Slice(Node):
         part = self._part
         return [f"take({part.stop})" if part.stop < ENDLESS else f"skip({part.start})"]
 
+    def facts(self, fact: Fact) -> Array | None:
+        values = self.input.facts(fact)
+        return None if values is None else values[slice(self._part.start, self._part.stop)]
+
+    def selected(self, positions: Integers) -> Node | None:
+        return self.input.selected(positions + min(self._part.start, 2**62))
+
+    @property
+    def keeps_order_in_runs(self) -> bool:
+        return self.input.keeps_order_in_runs and self.traits.counted
+
     def opened(self, context: Context) -> Node:
-        inner = replace(context, is_split=context.is_split or self._is_half, rows_at_once=1)
+        inner = replace(
+            context, fixed_for="take" if self._is_half else context.fixed_for, rows_at_once=1
+        )
         node = super().opened(inner)
         assert isinstance(node, Slice)
         if context.is_independent and context.reader.count > 1 and self._part.stop < ENDLESS:
@@ -89,8 +103,8 @@ class Slice(Node):
         if context.sharing is Sharing.RUNS and self._is_half:
             raise Error(
                 "take and skip cannot split these batches: readers share the data by files, so "
-                "which records a step holds depends on how many readers there are. Put take and "
-                "skip before batch"
+                "which records a step holds depends on how many readers there are. Use split, "
+                "or put take and skip before batch"
             )
         if not counts and part.start > _STEPS_WALKED and self.traits.counted:
             counts = self.counts_after(0)[1]
@@ -109,6 +123,10 @@ class Slice(Node):
         read, inner = self.input.counts_after(min(self._part.start + steps, self._part.stop))
         return max(read - self._part.start, 0), (read, *inner)
 
+    def examples_in(self, steps: int) -> int:
+        part = self._part.then(Part(stop=steps))
+        return self.input.examples_in(part.stop) - self.input.examples_in(part.start)
+
     @property
     def _is_half(self) -> bool:
         """Whether another slice of the same order keeps only records that this leaves out."""
@@ -124,8 +142,8 @@ class Slice(Node):
             raise Error(
                 f"{self._kind} cannot split data of unknown counts among "
                 "several readers: which records it chose would depend on how many readers there "
-                "are. Put take and skip before filter or flat_map, give remote files their index=, "
-                "or split inside the generator"
+                "are. Use split, or take and skip, before filter or flat_map or after cache(); or "
+                "give remote files their index="
             )
         return self._part.divided(index, readers)
 
@@ -133,8 +151,8 @@ class Slice(Node):
         if not (reorderer := traits.reordered_by):
             return
         advice = (
-            f"so a training and a validation set would share records. Put take and skip before "
-            f"{reorderer}; to continue a run, use tb.Loader's load_state_dict"
+            f"so a training and a validation set would share records. Put split, or take "
+            f"and skip, before {reorderer}; to continue a run, use tb.Loader's load_state_dict"
         )
         if self._kind == "skip" and not traits.batch:
             raise ValueError(

@@ -71,6 +71,12 @@ class Transform(Change):
     def title(self) -> str:
         return f"transform({', '.join(map(str, dict.fromkeys(_names(self._groups))))})"
 
+    def signature(self) -> object:
+        return self._groups, self._layout
+
+    def changer(self, field: str) -> str | None:
+        return self.name if field in _names(self._groups) else self.input.changer(field)
+
     def load(self, refs: Refs, task: Task) -> Loaded:
         groups, wanted = self._groups, task.fields
         if wanted is not None:

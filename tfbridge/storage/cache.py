@@ -8,12 +8,18 @@ import logging
 import os
 import struct
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tfbridge import native
+from tfbridge.forks import Waiting
+
+if TYPE_CHECKING:
+    from filelock import BaseFileLock
 
 _MAGIC = b"tfbridge index 1"
 _HEADER = struct.Struct("<16s32sQ")  # magic, digest of the identity, CRC-32C of the values
@@ -37,6 +43,19 @@ def entries() -> list[Path]:
 def clear() -> None:
     for path in entries():
         path.unlink(missing_ok=True)
+
+
+def locked(path: Path, *, waits: bool) -> BaseFileLock | None:
+    """None if another holds it."""
+    from filelock import FileLock, Timeout
+
+    lock = FileLock(path)
+    try:
+        with Waiting():
+            lock.acquire(blocking=waits)
+    except Timeout:
+        return None
+    return lock
 
 
 class Entry:
@@ -84,6 +103,21 @@ class Entry:
             return values
         mapped = self.load() if values.nbytes >= _MAP_FROM_BYTES else None
         return values if mapped is None else mapped
+
+    @contextlib.contextmanager
+    def claimed(self, *, waits: bool) -> Iterator[bool]:
+        """Whether this process is the one to build it. Where nothing can be locked, each is."""
+        path, lock, is_claimed = self._path.with_suffix(".lock"), None, True
+        with contextlib.suppress(OSError, NotImplementedError):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            is_claimed = (lock := locked(path, waits=waits)) is not None
+        try:
+            yield is_claimed
+        finally:
+            if lock:
+                with contextlib.suppress(OSError):
+                    path.unlink()  # at worst, two then build the same entry
+                lock.release()
 
     def _header(self, values: NDArray[np.generic]) -> bytes:
         return _HEADER.pack(_MAGIC, self._digest, native.crc32c(values))

@@ -36,6 +36,14 @@ def work(records):
     whole = DataLoader(records.shard(world_size=1), batch_size=4)
     report("unsharded", flat(accelerator.prepare(whole)))
 
+    valid = DataLoader(records.repeat(2).take(45).indexed(), batch_size=4, collate_fn=tb.collate)
+    gathered = [accelerator.gather_for_metrics(batch["id"]) for batch in accelerator.prepare(valid)]
+    report("evaluated", [n + 40 * (at >= 40) for at, n in enumerate(torch.cat(gathered).tolist())])
+    report("sum", flat(tb.Loader((records + records).batch(4))))
+    report(
+        "prepared sum", failure(lambda: flat(accelerator.prepare(DataLoader(records + records, 4))))
+    )
+
     report("dispatched", failure(lambda: flat(accelerator.prepare(loader(data)))))
     report("collated", failure(lambda: flat(accelerator.prepare(DataLoader(records, 4)))))
     split = Accelerator(cpu=True, dataloader_config=DataLoaderConfiguration(dispatch_batches=False))

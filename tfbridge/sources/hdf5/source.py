@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 from weakref import WeakValueDictionary
@@ -124,6 +124,19 @@ class HDF5Source(StoredSource):
     def fingerprint(self, file: int) -> object:
         return self._growing[file] if file in self._growing else super().fingerprint(file)
 
+    def signature(self) -> object:
+        paths = [(field.table.path, field.members) for field in self._fields.values()]
+        return super().signature(), paths, self._window
+
+    def stamp(self, file: int) -> tuple[str, object] | None:
+        data, layout = self._data[file].pinned(), self._layout_if_sound(file)
+        others = [
+            tuple(one.stamp)
+            for own in (layout.storages if layout else ())
+            for one in own.companions
+        ]
+        return data.location, (tuple(data.stamp()), self._growing.get(file), others)
+
     def version(self, file: int) -> tuple[int, int] | None:
         return None if file in self._growing else super().version(file)
 
@@ -154,13 +167,19 @@ class HDF5Source(StoredSource):
             yield Refs.of(file, records, size=int(weight), held=self._held(file, records, chunked))
 
     def load(self, refs: Refs, memory: Memory) -> Columns:
-        tables = {}
+        return self.load_fields(refs, self._fields, memory)
+
+    def load_fields(self, refs: Refs, fields: Collection[str], memory: Memory) -> Columns:
+        wanted = {name: field for name, field in self._fields.items() if name in fields}
+        paths, tables = {field.table.path for field in wanted.values()}, {}
         for place, table in enumerate(self._tables):
+            if table.path not in paths:
+                continue
             with Blaming(table.path):
                 rows = self._read(place, refs, memory)
             tables[table.path] = rows if self._window else rows[:, 0]
         columns = {}
-        for name, field in self._fields.items():
+        for name, field in wanted.items():
             with Blaming(name):
                 columns[name] = field.column(tables[field.table.path], memory)
         return columns

@@ -7,7 +7,6 @@ from collections.abc import Iterable
 
 from tfbridge.dataset import Dataset
 from tfbridge.errors import UnsupportedError
-from tfbridge.sources.selection import Ranges, Selection
 from tfbridge.sources.tfds import schema
 from tfbridge.sources.tfds.absent_texts import AbsentTexts
 from tfbridge.sources.tfds.folder import Folder
@@ -15,6 +14,7 @@ from tfbridge.sources.tfds.layout import Layout
 from tfbridge.sources.tfds.legacy import recovered_fields
 from tfbridge.sources.tfds.source import TFDSSource
 from tfbridge.sources.tfds.splits import pieces_of
+from tfbridge.stages.selection import Ranges, Selection
 from tfbridge.storage.files import StorageOptions
 
 
@@ -59,7 +59,12 @@ class TFDSDataset(Dataset):
         if with_key and any(field.keys[:1] == ("key",) for field in kept):
             raise ValueError("with_key=True would hide the stored field that is also named 'key'")
         layouts = [_layout(folder, field, decode_images) for field in kept]
-        source.lay_out(layouts, {field.path: field for field in kept}, AbsentTexts(kept, found))
+        source.lay_out(
+            layouts,
+            {one.name: field for one, field in zip(layouts, kept, strict=True)},
+            AbsentTexts(kept, found),
+        )
+        source.decodes_images = decode_images
         self.class_names = schema.class_names(folder, kept)
         chosen = Selection(source, Ranges([p.start for p in pieces], [p.stop for p in pieces]))
         super().__init__(chosen, on_error=on_error, max_errors=max_errors, with_key=with_key)

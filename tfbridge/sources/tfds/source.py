@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from tfbridge.columns.kinds import Blaming, Columns
@@ -32,6 +32,7 @@ class WrongCountError(CorruptDataError):
 class TFDSSource(TFRecordSource):
     """The whole shard of each piece."""
 
+    decodes_images = True
     rowwise = False  # whether items are stacked depends on the others in their batch
 
     def __init__(self, pieces: list[Piece], options: StorageOptions, skip_errors: bool) -> None:
@@ -83,6 +84,12 @@ class TFDSSource(TFRecordSource):
             with Blaming(layout.name):
                 columns[layout.name] = layout.column(parsed, memory)
         return columns
+
+    def load_fields(self, refs: Refs, fields: Collection[str], memory: Memory) -> Columns:
+        return self.load(refs, memory)  # images stay encoded until they are read
+
+    def signature(self) -> object:
+        return super().signature(), self.decodes_images, [one.length for one in self._pieces]
 
     def describe(self) -> str:
         return "tfds"

@@ -120,6 +120,16 @@ class VideoSource(StoredSource):
         are_listed = self._labels.features.keys() >= {*fields}
         return self._labels.columns(refs) if are_listed else self.load(refs, memory)
 
+    def is_drawn(self, field: str) -> bool:
+        return self.random and field not in (*self._labels.features, "key")
+
+    def signature(self) -> object:
+        return super().signature(), self._labels.signature(), self._sampling
+
+    @property
+    def caches_facts(self) -> bool:
+        return False  # labels are at hand, and a file has few records
+
     def describe(self) -> str:
         sampling = self._sampling
         return f"video({sampling.frames}, {sampling.step}, {sampling.mode}, {sampling.seed})"

@@ -1,0 +1,121 @@
+"""Facts: one small value for each row, such as a label or a length."""
+
+from __future__ import annotations
+
+from contextlib import closing
+from typing import Any
+
+import numpy as np
+import torch
+
+from tfbridge.columns.collate import collate
+from tfbridge.columns.kinds import Grouped, Objects, Unequal, as_examples
+from tfbridge.columns.memory import BFLOAT16, Array
+from tfbridge.columns.names import ROOT, field_of, no_such_field
+from tfbridge.order.refs import Refs
+from tfbridge.ragged import Ragged
+from tfbridge.runtime.node import Fact, Node
+from tfbridge.runtime.passes import scanned
+from tfbridge.runtime.task import Task
+
+
+def check_fixed(node: Node, asker: str) -> None:
+    """Positions mean something only in an order that every epoch has."""
+    traits = node.traits
+    if traits.batch:
+        raise ValueError(f"{asker} cannot follow batch; put it before")
+    if traits.endless:
+        raise ValueError(f"{asker} cannot follow an endless repeat; put it before")
+    if traits.reordered_by or traits.draws:
+        varies = "another order" if traits.reordered_by else "other values"
+        stage = traits.reordered_by or next(one.name for one in node.walk() if one.traits.draws)
+        raise ValueError(
+            f"{asker} cannot follow {stage}, which gives each epoch {varies}; put {stage} after it"
+        )
+
+
+def checked_facts(node: Node, fact: Fact) -> Array:
+    """For every row, in order. Strings are objects."""
+    if not isinstance(fact.field, str):
+        raise TypeError(f"{fact.asker} takes the name of a field, not {fact.field!r}")
+    check_fixed(node, fact.asker)
+    if changer := node.changer(fact.field):
+        raise ValueError(
+            f"{fact.asker} reads stored fields, and {fact.field!r} may have been changed by "
+            f"{changer}. Move that stage after it, or store its results with cache()"
+        )
+    if (names := node.field_names()) is not None and fact.field not in names:
+        raise no_such_field(dict.fromkeys(names), fact.field, fact.asker)
+    return facts_of(node, fact)
+
+
+def facts_of(node: Node, fact: Fact) -> Array:
+    known = node.facts(fact)
+    if known is not None:
+        return known
+
+    def work(root: Node, refs: Refs, task: Task) -> tuple[Array, int]:
+        values = loaded_facts(root, refs, fact, task)
+        return values, max([values.nbytes, *task.sizes])
+
+    with closing(scanned(node, work, f"reading {fact.field!r}")) as results:
+        return concatenated([values for values, _ in results], fact)
+
+
+def concatenated(parts: list[Array], fact: Fact) -> Array:
+    parts = [part for part in parts if len(part)] or parts[:1] or [np.empty(0, np.int64)]
+    if len(forms := {(part.dtype == object, part.shape[1:]) for part in parts}) > 1:
+        shapes = sorted(list(shape) for _, shape in forms)
+        raise _not_a_column(fact, f"its values differ in type or shape, as in {shapes[:2]}")
+    return np.concatenate(parts)
+
+
+def loaded_facts(node: Node, refs: Refs, fact: Fact, task: Task) -> Array:
+    task = task._replace(fields=[fact.field], for_batch=True, singly=False)
+    loaded = node.load(refs, task)
+    if not (fact.is_length and isinstance(loaded.columns.get(fact.field), Grouped)):
+        loaded = task.resolved(node, loaded)
+    if task.skipped:
+        error = task.skipped[0][0]
+        error.add_note(
+            f"This cannot be skipped: {fact.asker} needs a value for every record. Leave the "
+            "record out for good with cache()."
+        )
+        raise error
+    columns = loaded.columns
+    column: Any = columns.get(fact.field)
+    if column is None and ROOT in columns:
+        examples = as_examples(columns, len(loaded), task.memory)
+        column = Objects(field_of(one, fact.field, fact.asker) for one in examples)
+    if column is None:
+        raise no_such_field(columns, fact.field, fact.asker)
+    return _lengths(column, fact) if fact.is_length else _values(column, fact)
+
+
+def _lengths(column: Any, fact: Fact) -> Array:
+    if isinstance(column, Ragged | Grouped):
+        return np.diff(column.offsets)
+    try:
+        if isinstance(column, np.ndarray):
+            return np.full(len(column), len(column[0]), np.int64)
+        return np.fromiter(map(len, column), np.int64, len(column))
+    except TypeError:
+        raise ValueError(f"{fact.field!r} is one number, so it has no length; use column") from None
+
+
+def _values(column: Any, fact: Fact) -> Array:
+    if isinstance(column, Objects):
+        are_floats = all(type(one) is float for one in column)  # which collate would round
+        column = np.array(column) if are_floats else collate(column)
+    if isinstance(column, torch.Tensor):
+        is_half = column.dtype == torch.bfloat16
+        column = column.view(torch.int16).numpy().view(BFLOAT16) if is_half else column.numpy()
+    if isinstance(column, np.ndarray):
+        return column.copy()  # which frees the task's memory
+    if isinstance(column, Unequal) or not isinstance(column, list):
+        raise _not_a_column(fact, "its rows differ in size; for their sizes, use lengths")
+    return np.fromiter(column, object, len(column))
+
+
+def _not_a_column(fact: Fact, reason: str) -> ValueError:
+    return ValueError(f"{fact.asker} cannot make one tensor of {fact.field!r}, as {reason}")

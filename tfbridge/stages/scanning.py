@@ -1,0 +1,121 @@
+"""Reads one field of every file of a source, once, and keeps it in the index cache."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from functools import partial
+
+import numpy as np
+
+from tfbridge import native
+from tfbridge.columns.memory import BFLOAT16, Array
+from tfbridge.forks import Working
+from tfbridge.order.refs import BlockReader, Integers, Refs, concatenate
+from tfbridge.runtime.catalog import OpenCatalog
+from tfbridge.runtime.facts import concatenated, loaded_facts
+from tfbridge.runtime.node import Fact, Node
+from tfbridge.runtime.pool import THREAD_PREFIX, Ahead, Jobs
+from tfbridge.runtime.reading import Pace
+from tfbridge.runtime.task import Task
+from tfbridge.storage.cache import Entry
+
+_KIND = "facts 1"
+_LARGEST_CACHED_ROW = 1024  # bytes; larger values are read as fast from where they lie
+
+
+def facts_by_file(node: Node, catalog: OpenCatalog, fact: Fact) -> list[Array]:
+    """`node` is the opened one that reads the catalog's source."""
+    source, monitor = catalog.source, node.context.monitor
+    kind = f"{_KIND} {fact.field!r} {fact.is_length} {source.signature()!r}"
+    found: dict[int, Array] = {}
+    pace = Pace.of_rows(as_examples=False)
+
+    def find(file: int, *, waits: bool) -> None:
+        monitor.check_cancelled()
+        stamp = source.stamp(file)
+        entry = stamp and Entry(kind, stamp[0], stamp[1])
+        build = partial(_scanned, node, catalog, fact, file, pace)
+        values = _through(entry, build, waits) if entry else build()
+        if values is not None:
+            found[file] = values
+            monitor.progress(f"reading {fact.field!r}", len(found) / catalog.file_count)
+
+    files = range(catalog.file_count)
+    with ThreadPoolExecutor(catalog.threads, f"{THREAD_PREFIX}-facts") as executor:
+        try:
+            # A file that another process is reading is left until the others are done.
+            for waits in (False, True):
+                [*executor.map(partial(find, waits=waits), [n for n in files if n not in found])]
+        except BaseException:
+            monitor.cancelled = True
+            raise
+    return [found[file] for file in files]
+
+
+def _through(entry: Entry, build: Callable[[], Array], waits: bool) -> Array | None:
+    if (stored := entry.load()) is None:
+        with entry.claimed(waits=waits) as is_claimed:
+            if not is_claimed:
+                return None
+            if (stored := entry.load()) is None:
+                values = build()
+                if (encoded := _encoded(values)) is not None:
+                    entry.save(encoded)
+                return values
+    return _decoded(stored)
+
+
+def _scanned(node: Node, catalog: OpenCatalog, fact: Fact, file: int, pace: Pace) -> Array:
+    equipment = node.context.equipment
+
+    def work(refs: Refs) -> Array:
+        task = Task.alone(equipment.scratch)
+        equipment.monitor.check_cancelled()
+        with Working():
+            values = loaded_facts(node, refs, fact, task)
+        pace.note(len(refs), 0, max([values.nbytes, *task.sizes]))
+        return values
+
+    rows, jobs = BlockReader(catalog.records(file)), Jobs(equipment.pool)
+    groups = iter(lambda: rows.read(min(pace.size, rows.at_hand())), [])
+    drawn = (jobs.submit(partial(work, concatenate(blocks))) for blocks in groups)
+    with closing(Ahead(drawn, equipment.threads + 1, jobs.close)) as results:
+        return concatenated([*results], fact)
+
+
+def _encoded(values: Array) -> Integers | None:
+    """A JSON header, and then the numbers, or the strings' offsets and bytes."""
+    if values.dtype != object:
+        if values.itemsize * math.prod(values.shape[1:]) > _LARGEST_CACHED_ROW:
+            return None
+        kind, parts = (
+            "bfloat16" if values.dtype == BFLOAT16 else values.dtype.str,
+            [values.tobytes()],
+        )
+    elif (kinds := {*map(type, values)}) in ({str}, {bytes}):
+        kind = kinds.pop().__name__
+        strings = (
+            [one.encode(errors="surrogatepass") for one in values] if kind == "str" else values
+        )
+        parts = [np.cumsum([0, *map(len, strings)]).tobytes(), *strings]
+        if sum(map(len, parts)) > _LARGEST_CACHED_ROW * len(values):
+            return None
+    else:
+        return None
+    header = json.dumps([kind, values.shape]).encode().ljust(256)
+    content = b"".join([header, *parts, bytes(-sum(map(len, parts)) % 8)])
+    return np.frombuffer(content, np.int64)
+
+
+def _decoded(stored: Integers) -> Array:
+    kind, shape = json.loads(stored[:32].tobytes())
+    body, count = stored[32:], math.prod(shape)
+    if kind not in ("str", "bytes"):
+        return np.frombuffer(body, BFLOAT16 if kind == "bfloat16" else kind, count).reshape(shape)
+    strings = native.Spans.cut(body[count + 1 :], body[: count + 1]).copies()
+    values = (one.decode(errors="surrogatepass") for one in strings) if kind == "str" else strings
+    return np.fromiter(values, object, count)

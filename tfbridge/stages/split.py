@@ -1,0 +1,78 @@
+"""`split`."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from tfbridge.errors import whole_number
+from tfbridge.order import partition
+from tfbridge.order.refs import Integers
+from tfbridge.runtime.facts import checked_facts
+from tfbridge.runtime.node import Fact, Node
+from tfbridge.stages.select import as_array, counted, in_stored_order
+
+
+def parts_of(
+    input: Node, fractions: Any, seed: int, stratify: str | None, group: str | None
+) -> list[Node]:
+    seed = whole_number("seed", seed, None)
+    input, count = counted(input, "split")
+    if repeat := next((one for one in input.walk() if one.repeats_rows), None):
+        raise ValueError(
+            f"split cannot follow {repeat.name}, which gives a record more than once, as the parts "
+            f"would share it; put {repeat.name} after it"
+        )
+    shares, sizes = _sizes(fractions, count)
+    classes = (
+        np.zeros(count, np.int64) if stratify is None else _numbered(input, stratify, "stratify")
+    )
+    if group is None:
+        owners = partition.by_rows(sizes, classes, seed)
+    else:
+        owners = partition.by_groups(shares, classes, _numbered(input, group, "group"), seed)
+    rows = [np.flatnonzero(owners == part) for part in range(len(sizes))]
+    for part, own in enumerate(rows):
+        if shares[part] and not len(own):
+            reason = f"{count:,} examples" if group is None else f"the groups of {group!r}"
+            raise ValueError(
+                f"part {part} of the split would be empty, as {reason} are too few for a share of "
+                f"{shares[part]:.3g}; give it a larger one"
+            )
+    return [in_stored_order(input, own, count, "split") for own in rows]
+
+
+def _sizes(fractions: Any, count: int) -> tuple[list[float], list[int]]:
+    """Each part's share, and its size if rows may be placed singly."""
+    given: Any = as_array([*fractions]).tolist() if isinstance(fractions, Iterable) else [None]
+    if not given or not all(isinstance(one, int | float) and one >= 0 for one in given):
+        raise ValueError(
+            f"split takes a list of fractions or counts, none negative, such as [0.9, 0.1], not "
+            f"{fractions!r}"
+        )
+    are_counts = all(isinstance(one, int) for one in given)
+    if are_counts and sum(given) == count:
+        return [one / max(count, 1) for one in given], given
+    if not math.isclose(sum(given), 1, abs_tol=1e-6):
+        raise ValueError(
+            f"split's fractions must add up to 1, or its counts to the {count:,} examples, and "
+            f"{given} add up to {sum(given):,.10g}"
+        )
+    shares = [one / sum(given) for one in given]
+    return shares, partition.apportioned(np.array(shares), count).tolist()
+
+
+def _numbered(input: Node, field: str, asker: str) -> Integers:
+    """Each row's value, as its place among the different ones."""
+    values = checked_facts(input, Fact(field, False, asker))
+    if values.dtype == object:
+        numbers: dict[Any, int] = {}
+        each = (numbers.setdefault(repr(one), len(numbers)) for one in values)
+        return np.fromiter(each, np.int64, len(values))
+    rows = values.reshape(len(values), -1) if len(values) else values.reshape(0, 1)
+    found = np.unique(rows[:, 0], return_inverse=True) if rows.shape[1] == 1 else None
+    places: Integers = (found or np.unique(rows, axis=0, return_inverse=True))[1].ravel()
+    return places
