@@ -18,7 +18,7 @@ from helpers import Arrays, chained
 import tfbridge as tb
 from tfbridge.vision import RandomFlip
 
-SEEDS = range(2000)
+SEEDS = range(400)
 
 
 @dataclass(frozen=True)

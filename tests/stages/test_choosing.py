@@ -165,6 +165,25 @@ def test_a_take_of_concatenated_streams_is_the_same_for_any_ranks(tmp_path, rank
     ]
 
 
+@pytest.mark.parametrize(
+    "other",
+    [
+        lambda data: data,
+        lambda data: tb.mix([data, span(50, 60)], stop="first"),
+        lambda data: data.repeat(2).skip(3).take(9).select([8, 0, 4, 4, 1, 2]),
+        lambda data: tb.zip([data.repeat(2).take(13)]),
+    ],
+)
+@pytest.mark.parametrize("cut", [lambda data: data, lambda data: data.skip(3).take(9)])
+def test_what_can_seek_joins_a_stream_for_any_readers(tmp_path, other, cut):
+    data = cut(other(numbered(tmp_path, [4, 6])) + numbered(tmp_path, [5, 4], "gzip"))
+    ids = flat(read_as(data))
+    assert data.column("id").tolist() == ids
+    for ranks, workers in ((1, 1), (2, 2)):
+        shares = [flat(read_as(data.shuffle(3).batch(2), n, ranks, workers)) for n in range(ranks)]
+        assert sorted(chained(shares)) == sorted(ids)
+
+
 @pytest.fixture
 def pictures(tmp_path):
     with tb.TFRecordWriter(tmp_path / "pictures") as writer:

@@ -58,7 +58,7 @@ class WorkerTensor(torch.Tensor):
     def __format__(self, spec: str) -> str:
         return format(_recast(self, torch.Tensor), spec)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return repr(_recast(self, torch.Tensor))
 
     def __deepcopy__(self, memo: Any) -> Any:

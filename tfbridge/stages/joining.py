@@ -64,7 +64,9 @@ class Joining(Node):
         parts = []
         for place, rows in groups:
             first = int(self.first_files[place])
-            part = self.inputs[place].load(refs.gather(rows).moved(-first), own)
+            input, asked = self.inputs[place], refs.gather(rows).moved(-first)
+            # Beside a stream's references, those that can seek carry blanks.
+            part = input.load(Refs(asked.table) if input.traits.seeks else asked, own)
             places, end = rows[part.places], int(rows[part.end])
             parts.append(Loaded(part.refs.moved(first), part.columns, places, part.error, end))
         return task.merged(self, parts)

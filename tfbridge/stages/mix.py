@@ -28,16 +28,17 @@ from tfbridge.order.refs import (
     joined,
     unread,
 )
-from tfbridge.order.shares import ENDLESS, Reader, Share
+from tfbridge.order.shares import ENDLESS, WHOLE, Part, Reader, Share
 from tfbridge.runtime.context import Context
 from tfbridge.runtime.node import CursorAfter, Node, Traits
+from tfbridge.runtime.plan import Sharing
 from tfbridge.runtime.task import Loaded, Task
 from tfbridge.stages.holding import Group, Holding, Lot, as_loaded
 from tfbridge.stages.joining import Joining
 
 MAX_PERMUTED = 100_000_000
 _FEW_INPUTS = 4
-_WHOLE = "whole"  # starts the cursor of an input that a reader reads all of
+_ALL_OF_IT = "whole"  # starts the cursor of an input that a reader reads all of
 
 
 class _Drawn(NamedTuple):
@@ -54,6 +55,7 @@ class Mix(Joining):
     name = "mix"
     is_random = True
     _recent: deque[_Drawn]
+    _part = WHOLE
 
     def __init__(
         self, inputs: Sequence[Node], weights: Sequence[float] | None, seed: int, stop: str
@@ -111,19 +113,35 @@ class Mix(Joining):
         origins = hint.origins or [()] * len(self.inputs)
         node.context, node._recent = context, deque([hint], maxlen=2)
         node.inputs = tuple(
-            one.opened(replace(own, origin=origin))
+            one.opened(replace(own, origin=origin, sharing=Sharing.GLOBAL))
             for one, own, origin in zip(self.inputs, self.contexts(context), origins, strict=True)
         )
         return node
 
     def count(self) -> int:
-        return self._count
+        return self._part.clip(self._count)[1]
 
     def order(self, epoch: int, share: Share | None, skipped: int) -> Blocks:
-        return self._blocks(epoch, skipped, LONGEST_RUN)
+        if share is None:
+            return self._blocks(epoch, skipped, LONGEST_RUN)
+        # Concatenated with data that is shared by files, it too is shared in runs.
+        first, size = self._part.clip(self._count)
+        start, size = share.among(size)
+        rows = BlockReader(self._blocks(epoch, 0, LONGEST_RUN))
+        rows.skip(first + start)
+        return rows.stream(size)
 
     def block(self, epoch: int, share: Share | None) -> Block:
-        return joined(self._blocks(epoch, 0, MAX_PERMUTED))
+        return joined(
+            self.order(epoch, share, 0) if share else self._blocks(epoch, 0, MAX_PERMUTED)
+        )
+
+    def sliced(self, part: Part) -> Node | None:
+        if self.context.sharing is not Sharing.RUNS:
+            return None
+        node = self.over(*self.inputs)
+        node._part = self._part.then(part)
+        return node
 
     def dry_run(self, skipped: Callable[[], Blocks]) -> None:
         pass
@@ -243,7 +261,7 @@ class _OwnMix(Holding, Joining):
         groups = partial(
             self.groups, input, context, make=as_loaded, as_examples=small, depth=depth
         )
-        is_whole, reader = bool(cursor) and cursor[0] == _WHOLE, context.reader
+        is_whole, reader = bool(cursor) and cursor[0] == _ALL_OF_IT, context.reader
         if not is_whole:
             yield from groups(epoch, cursor)
         if is_whole or (input.traits.endless and reader.count > 1):
@@ -256,4 +274,4 @@ class _OwnMix(Holding, Joining):
 
 
 def _as_whole(cursor_after: Callable[[int], Any], rows: int) -> Any:
-    return _WHOLE, cursor_after(rows) or ()
+    return _ALL_OF_IT, cursor_after(rows) or ()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -10,9 +11,11 @@ from tfbridge.errors import FileChangedError
 from tfbridge.order.random import EPOCH_LIMIT
 from tfbridge.order.refs import Block, Blocks, Computed, Integers, Refs
 from tfbridge.order.shares import WHOLE, Part, Share
+from tfbridge.runtime.context import Context
 from tfbridge.runtime.facts import check_fixed
 from tfbridge.runtime.node import CursorAfter, Node
 from tfbridge.runtime.passes import count_of
+from tfbridge.runtime.plan import Sharing
 
 
 def seekable_count(input: Node, asker: str) -> int:
@@ -61,6 +64,12 @@ class Positional(Node):
                 f"has {len(block):,}; make the dataset again"
             )
         return block
+
+    def opened(self, context: Context) -> Node:
+        """Whatever its readers' runs, it reads all of its inputs' order."""
+        node = super().opened(replace(context, sharing=Sharing.GLOBAL, origin=()))
+        node.context = context
+        return node
 
     def count(self) -> int:
         return self._part.clip(self.size)[1]
