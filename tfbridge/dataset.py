@@ -19,7 +19,7 @@ from tfbridge.errors import Error, flag, one_of, whole_number
 from tfbridge.indexed import IndexedDataset
 from tfbridge.ipc.shared import is_spawning
 from tfbridge.order.shares import Reader
-from tfbridge.runtime import passes
+from tfbridge.runtime import queries
 from tfbridge.runtime.epochs import Epochs
 from tfbridge.runtime.explaining import explained
 from tfbridge.runtime.facts import checked_facts
@@ -104,7 +104,7 @@ class Dataset(IterableDataset[Any]):
 
         It raises `TypeError` if the dataset is endless, or its count is unknown.
         """
-        return passes.examples(self._plan, plan_rank(self._plan, self._parent_rank))
+        return queries.examples(self._plan, plan_rank(self._plan, self._parent_rank))
 
     def column(self, field: str) -> Any:
         """A stored field of every example, in order: a tensor, or a list of strings.
@@ -338,7 +338,7 @@ class Dataset(IterableDataset[Any]):
 
     def __len__(self) -> int:
         """This rank's item count. It may index every file once."""
-        self._length = passes.length(self._plan, plan_rank(self._plan, self._parent_rank))
+        self._length = queries.length(self._plan, plan_rank(self._plan, self._parent_rank))
         return self._length
 
     def __bool__(self) -> bool:

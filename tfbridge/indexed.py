@@ -23,7 +23,7 @@ from tfbridge.ipc.segments import SharedMemory
 from tfbridge.ipc.sending import for_dataloader
 from tfbridge.order.refs import Integers, Refs
 from tfbridge.order.shares import Reader
-from tfbridge.runtime import nesting, passes
+from tfbridge.runtime import nesting, queries
 from tfbridge.runtime.placement import process_rank, this_reader, thread_count
 from tfbridge.runtime.plan import Plan
 from tfbridge.runtime.pool import Jobs
@@ -35,7 +35,7 @@ from tfbridge.stages.select import positions_of
 _FEWEST_CHEAP_ROWS = 256  # for each thread, where a row may take only a microsecond
 
 
-class _Opened:
+class _OpenRows:
     """The files and threads of one process, kept from one fetch to the next."""
 
     def __init__(self, plan: Plan) -> None:
@@ -44,7 +44,7 @@ class _Opened:
         self.memory = SharedMemory() if self.is_sent else Memory()
         with ExitStack() as stack:
             self.stream: Stream[Any] = stack.enter_context(
-                passes.opened(replace(plan, threads=threads), Reader())
+                queries.opened(replace(plan, threads=threads), Reader())
             )
             self.rows = self.stream.root.block(0, None)
             self.jobs = Jobs(self.stream.equipment.pool)
@@ -65,8 +65,8 @@ class IndexedDataset(Dataset[Any]):
             raise ValueError(f"indexed cannot follow {stage}; leave that to the DataLoader")
         check_seeks(plan.root, "indexed")
         self._plan, self._is_random = plan, is_random
-        self._count = passes.count_of(plan.root)
-        self._opened: _Opened | None = None
+        self._count = queries.count_of(plan.root)
+        self._opened: _OpenRows | None = None
 
     def __len__(self) -> int:
         return self._count
@@ -94,7 +94,7 @@ class IndexedDataset(Dataset[Any]):
             raise ValueError("a batch needs at least one row")
         opened = self._opened
         if opened is None or opened.process != os.getpid():
-            opened = self._opened = _Opened(self._plan)
+            opened = self._opened = _OpenRows(self._plan)
         if len(opened.rows) != self._count:
             raise FileChangedError(
                 f"the data had {self._count:,} records when indexed was called, and now has "
@@ -116,7 +116,7 @@ class IndexedDataset(Dataset[Any]):
         return for_dataloader(value) if opened.is_sent else value
 
 
-def _loaded(opened: _Opened, as_one: bool, drawn: Drawn, task: Task) -> tuple[Any, bool, int]:
+def _loaded(opened: _OpenRows, as_one: bool, drawn: Drawn, task: Task) -> tuple[Any, bool, int]:
     root, task = opened.stream.root, task._replace(for_batch=as_one)
     fewest = _FEWEST_CHEAP_ROWS if root.traits.rowwise else 1
     threads = min(opened.stream.equipment.threads, len(drawn.refs) // fewest)
@@ -131,7 +131,7 @@ def _loaded(opened: _Opened, as_one: bool, drawn: Drawn, task: Task) -> tuple[An
     return task.examples(root, loaded)[1], True, 0
 
 
-def _side_by_side(opened: _Opened, refs: Refs, task: Task, threads: int) -> list[Loaded]:
+def _side_by_side(opened: _OpenRows, refs: Refs, task: Task, threads: int) -> list[Loaded]:
     root, own = opened.stream.root, task._replace(memory=task.scratch)
 
     def load(rows: Integers) -> Loaded:

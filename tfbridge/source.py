@@ -10,6 +10,7 @@ import os
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from types import MappingProxyType
 from typing import Any, Self
 
 from tfbridge.columns.kinds import Columns
@@ -41,6 +42,12 @@ class Source(ABC):
 
     random: bool = False
     """Whether what `load` gives for a record depends on `refs.epoch`."""
+
+    overlaps: bool = False
+    """Whether neighbouring records share values, so that a split must not part them."""
+
+    class_names: Mapping[str, list[str]] = MappingProxyType({})
+    """What the numbers of each label field stand for, where that is known."""
 
     rowwise: bool = False
     """Whether `load` gives a record the same beside any others. It may then get several batches."""
@@ -138,6 +145,10 @@ class Source(ABC):
             return None
         data = DataFile.named(name)
         return data.location, tuple(data.stamp())
+
+    def records_name(self, file: int) -> object:
+        """The same for two files, of any sources, whose records are the same. None if unknown."""
+        return None
 
     def is_drawn(self, field: str) -> bool:
         """Whether this field depends on the epoch."""

@@ -27,7 +27,7 @@ from tfbridge.cli import converting
 from tfbridge.dataset import plan_of
 from tfbridge.errors import FileChangedError
 from tfbridge.order.shares import Reader
-from tfbridge.runtime import passes
+from tfbridge.runtime import queries
 from tfbridge.runtime.node import Policy
 from tfbridge.sources.video import source as video_source
 from tfbridge.storage.files import DataFile
@@ -90,7 +90,7 @@ def test_a_file_that_is_replaced_before_it_is_reached(tmp_path, name, replace):
     data = FORMATS[name](tmp_path, on_error="skip")
     aged(tmp_path)
     first, last = Path(data.files[0]), Path(data.files[-1])
-    with passes.opened(plan_of(data), Reader()) as stream:
+    with queries.opened(plan_of(data), Reader()) as stream:
         replace(last, first.read_bytes())
         with pytest.raises(FileChangedError, match=last.name):
             stream.count()

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from helpers import example, strings
+from helpers import example, framed, strings
 
 from tfbridge import native
 
@@ -108,3 +108,41 @@ def test_a_transformer_fills_one_row_or_all():
     assert list(out) == [2, 1, 5, 4, 3]
     with pytest.raises(ValueError, match="does not match"):
         transformer.run_row(0, clips[1], out)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_frames_are_found_however_a_stream_is_cut(seed):
+    rng = np.random.default_rng(seed)
+    payloads = [rng.bytes(size) for size in rng.choice([0, 1, 11, 300], 30)]
+    content = bytearray(framed(payloads))
+    whole, _ = native.find_frames(content, 0, 2**31)
+    if seed % 2:
+        content[whole[seed] + seed % 12] ^= 1
+    framer, found = native.Framer(2**31, len(content)), []
+    for piece in np.split(np.array(content), np.sort(rng.integers(len(content), size=99))):
+        assert framer.feed(piece) == len(piece)
+        records, ends = framer.take()
+        assert ends.tolist() == whole[len(found) :][: len(records) + 1].tolist()
+        found += native.checked_payloads(records.spans()).copies()
+    assert found == payloads[: seed if seed % 2 else None]
+    assert (framer.is_stuck, bool(framer.rest())) == (bool(seed % 2),) * 2
+
+
+def test_rows_are_moved_only_inside_their_arrays():
+    rows, numbers = np.arange(3), np.arange(3.0)
+    records = native.Records.packed(3, [numbers], [native.Spans.of([b"", b"a", b"bc"])])
+    (strings,) = native.unpack(records.take(rows[::-1]).spans(), [out := np.empty(3)], 1)
+    assert (out.tolist(), strings.copies()) == ([2, 1, 0], [b"bc", b"a", b""])
+    for mistake in (
+        lambda: records.take(rows + 1),
+        lambda: records.pop(rows - 1),
+        lambda: native.Records.blanks(2).spans(),
+        lambda: native.Records.packed(2, [np.arange(3, dtype=np.uint8)], []),
+        lambda: native.unpack(records.spans(), [np.empty((3, 9))], 0),
+        lambda: native.unpack(records.spans(), [], 2),
+        lambda: native.scatter([numbers], rows + 1, [out], 3),
+        lambda: native.scatter([numbers], rows, [np.empty(3, np.float32)], 3),
+        lambda: native.Draws(0, 0, [1.0], 0, 5, [5]).find(rows + 3),
+    ):
+        with pytest.raises(ValueError):
+            mistake()

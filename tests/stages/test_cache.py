@@ -1,6 +1,7 @@
 import json
 import multiprocessing
 import os
+import shutil
 import signal
 from collections import Counter
 from pathlib import Path
@@ -9,14 +10,26 @@ import numpy as np
 import pytest
 import torch
 from formats import FORMATS, IDS
-from helpers import ID, encoded, flat, loader, numbered, photo, write_ids
+from helpers import (
+    ID,
+    encoded,
+    example,
+    flat,
+    floats,
+    ints,
+    loader,
+    numbered,
+    photo,
+    write_ids,
+    write_payloads,
+)
 from typer.testing import CliRunner
 
 import tfbridge as tb
 from tfbridge import cli
 from tfbridge.ragged import is_variable, mark_variable
 from tfbridge.stages import cache
-from tfbridge.vision import RandomFlip, Resize
+from tfbridge.vision import Normalize, RandomFlip, Resize
 
 FORK = multiprocessing.get_context("fork")
 
@@ -50,6 +63,12 @@ def test_values_are_stored_exactly(tmp_path):
     assert [*map(described, data)] == [described(varied(n)) for n in range(9)]
     assert described(data.indexed()[4]) == described(varied(4))
     assert data.column("numbers/float").tolist() == [n / 3 for n in range(9)]
+
+
+def test_a_models_output_is_stored_without_its_graph(tmp_path):
+    model = torch.nn.Linear(1, 2)
+    data = numbered(tmp_path, [3]).map(lambda one: {"id": model(one["id"].float()[None])})
+    assert flat(data.cache(version=1)) == flat(data)
 
 
 def test_a_batch_of_a_cache_is_the_chains_batch(tmp_path):
@@ -87,7 +106,7 @@ def test_it_is_built_once_on_first_use_and_then_only_guarded(tmp_path):
     assert flat(data) == flat(data) == calls == [*range(300)]
     calls.clear()
     assert flat(source.map(counting(calls)).cache(version="v1")) == [*range(300)]
-    assert 4 <= len(calls) < 25
+    assert 4 <= len(calls) < 60
 
 
 def test_a_changed_function_needs_a_new_version(tmp_path):
@@ -102,6 +121,50 @@ def test_a_changed_function_needs_a_new_version(tmp_path):
     assert stored(int, "v2") == [0, 1, 2, 3]
 
 
+GUARDED = {
+    "a filter": lambda data, n: data.filter(lambda one: one["id"] < (80, 20)[n]).cache(version=1),
+    "an empty one": lambda data, n: data.filter(lambda one: n).cache(version=1),
+    "a generator": lambda data, n: tb.from_generator(lambda shard: [{"id": 0}] * (2 + n)).cache(
+        version=data.files[0]
+    ),
+    "a cache's input": lambda data, n: data.map(lambda one: {"id": n}).cache(version=1).cache(),
+    "a small number": lambda data, n: data.map(lambda one: {"id": np.array([1.7e9, 1 + n])}).cache(
+        version=1
+    ),
+}
+
+
+@pytest.mark.parametrize("name", GUARDED)
+def test_the_guard_sees_a_change_in(tmp_path, name):
+    data = numbered(tmp_path, [100])
+    assert len(GUARDED[name](data, 0)) == len(GUARDED[name](data, 0))
+    with pytest.raises(tb.Error, match="new version"):
+        len(GUARDED[name](data, 1))
+
+
+def test_facts_do_not_outlive_the_cache_that_they_came_from(tmp_path):
+    data = numbered(tmp_path, [3])
+    for factor in (1, 2):
+        stored = data.map(counting([], factor.__mul__)).cache(tmp_path / "own", version=1)
+        assert stored.column("id").tolist() == [0, factor, 2 * factor]
+        shutil.rmtree(tmp_path / "own")
+
+
+def test_state_tells_two_caches_of_one_size_apart(tmp_path):
+    first, second = (tb.Loader(part.cache()) for part in numbered(tmp_path, [32]).split([16, 16]))
+    with pytest.raises(tb.Error, match="cannot resume"):
+        second.load_state_dict(first.state_dict())
+
+
+def test_max_errors_counts_over_the_whole_build(tmp_path):
+    payloads = [example(id=ints(n) if n % 4 else floats(0)) for n in range(64)]
+    data = tb.TFRecordDataset(
+        write_payloads(tmp_path / "a", payloads), ID, on_error="skip", max_errors=5
+    )
+    with pytest.raises(tb.SchemaError, match="max_errors=5"):
+        len(data.cache())
+
+
 def test_other_files_or_arguments_are_another_cache(tmp_path):
     before = numbered(tmp_path, [3, 2], "gzip").cache()
     unread = tb.TFRecordDataset(write_ids(tmp_path, [3, 2], "gzip"), ID).cache()
@@ -114,6 +177,8 @@ def test_other_files_or_arguments_are_another_cache(tmp_path):
     narrow = tb.TFRecordDataset(files, {"id": tb.Int(dtype="int8")})
     chains = [data, data.take(3), data.split([4, 3])[0], data.split([4, 3], seed=1)[0], narrow]
     chains += [data.transform({"id": [Resize((side, 2))]}) for side in (2, 3)]
+    means = torch.tensor([[100.48501], [100.48504]])
+    chains += [data.transform({"id": [Normalize(mean, 50)]}) for mean in means]
     assert len({chain.cache().files[0] for chain in chains}) == len(chains)
     assert tb.TFRecordDataset(files, ID).cache().files == data.cache().files
 
@@ -200,6 +265,7 @@ def test_the_command_shows_and_clears_what_is_stored(tmp_path, monkeypatch):
         (lambda data: data.map(lambda one: {"a": {"b": {1}}}).cache(version=1), "'a/b'.*this set"),
         (lambda data: data.map(lambda one: {"a": [1]}).cache(version=1), "'a'.*this list"),
         (lambda data: data.map(lambda one: {"a": 2**64}).cache(version=1), "'a'.*64 bits"),
+        (lambda data: data.map(lambda one: {"a/b": 1, "a": {"b": 2}}).cache(version=1), "both"),
         (lambda data: data.map(lambda one: (1, 2)).cache(version=1), "stores dicts"),
         (
             lambda data: tb.from_generator(lambda shard: [{"id": shard.seed}]).cache(

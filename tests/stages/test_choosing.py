@@ -9,7 +9,21 @@ import numpy as np
 import pytest
 import torch
 from formats import FORMATS, IDS
-from helpers import ID, Arrays, chained, encoded, flat, loader, numbered, photo, read_as, write_ids
+from helpers import (
+    ID,
+    Arrays,
+    chained,
+    encoded,
+    flat,
+    loader,
+    moving,
+    numbered,
+    photo,
+    read_as,
+    write_hdf5,
+    write_ids,
+    write_video,
+)
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -43,7 +57,7 @@ def test_a_seeds_parts_never_change():
         [6, 10, 12, 14],
         [7, 9, 12, 14],
         [5, 6, 12, 19],
-        [6, 7, 16, 17],
+        [4, 5, 14, 15],
     ]
 
 
@@ -74,6 +88,68 @@ def test_groups_stay_together_and_rare_classes_reach_each_part(tmp_path, stratif
     for part, share in zip(parts, [0.6, 0.2, 0.2], strict=True):
         assert abs(part.count() - share * len(labels)) <= 8
         assert not stratify or abs(part.column("label").sum() - share * labels.sum()) <= 4
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_groups_that_all_have_the_rare_class_still_give_the_right_sizes(seed):
+    rng, groups = np.random.default_rng(seed), np.arange(100).repeat(50)
+    labels = (rng.random(5000) < rng.random(100)[groups] / 2).astype(np.int64)
+    owners = partition.by_groups([0.8, 0.1, 0.1], labels, groups, seed)
+    assert np.bincount(owners).tolist() == [4000, 500, 500]
+    assert np.ptp(np.bincount(owners, labels) / np.bincount(owners)) < 0.07  # one group's worth
+
+
+@pytest.mark.parametrize("compression", [None, "gzip"])
+def test_a_record_that_comes_twice_is_never_split(tmp_path, compression):
+    data = numbered(tmp_path, [8, 12], compression)
+    listed_twice = tb.TFRecordDataset(data.files * 2, ID)
+    for doubled in (data + data.select(slice(3)), data.map(dict) + data.skip(19), listed_twice):
+        with pytest.raises(ValueError, match="a record more than once"):
+            doubled.split([0.5, 0.5])
+    first, second = data.split([0.5, 0.5])
+    assert sorted(chained(map(flat, (second + first).split([0.5, 0.5])))) == [*range(20)]
+
+
+def test_windows_that_overlap_are_split_only_in_groups(tmp_path):
+    for n in range(4):
+        write_hdf5(tmp_path / f"{n}.h5", id=np.arange(8) + 8 * n, episode=np.full(8, n))
+    windows = tb.HDF5Dataset(tmp_path, window=4, stride=1)
+    with pytest.raises(ValueError, match=r"windows that overlap.*group="):
+        windows.split([0.5, 0.5])
+    apart = tb.HDF5Dataset(tmp_path, window=4, stride=4)
+    for first, second in (windows.split([0.5, 0.5], group="episode"), apart.split([0.5, 0.5])):
+        assert sorted([*set(flat(first)), *set(flat(second))]) == [*range(32)]
+
+
+def test_labels_and_types_must_mean_the_same_in_a_concatenation(tmp_path):
+    (file := tmp_path / "a.png").write_bytes(encoded(photo(2, 2), "PNG"))
+
+    def both(**options):
+        pets, wild = (["cat", "dog"], ["dog", "fox"])
+        return tb.concatenate(
+            [tb.ImageDataset([file] * 2, labels=own, **options) for own in (pets, wild)]
+        )
+
+    with pytest.raises(ValueError, match=r"classes of 'label' differently.*classes="):
+        both()
+    assert both(classes=["cat", "dog", "fox"]).column("label").tolist() == [0, 1, 1, 2]
+    files = write_ids(tmp_path, [2])
+    with pytest.raises(ValueError, match="int64 and uint8 values of 'id'"):
+        tb.TFRecordDataset(files, ID) + tb.TFRecordDataset(files, {"id": tb.Int(dtype="uint8")})
+    unsigned = tb.from_generator(lambda shard: [{"id": np.uint64(1)}]).cache(version="unsigned")
+    with pytest.raises(ValueError, match=r"int64\[\] and uint64"):
+        (span(0, 2) + unsigned).column("id")
+
+
+@pytest.mark.parametrize("join", [tb.concatenate, lambda both: tb.mix(both, stop="all")])
+def test_inputs_that_are_alike_draw_differently(tmp_path, join):
+    write_video(tmp_path / "a.mp4", moving(60, 16, 16))
+    clips = tb.VideoDataset([tmp_path / "a.mp4"] * 6, frames=1)
+    for data, field in ((clips, "frame_indices"), (span(0, 99).sample(np.ones(99), 6), "id")):
+        alone = flat(read_as(data), field)
+        assert sorted(flat(read_as(join([data, data])), field)) != sorted(alone * 2)
+    pairs = tb.zip({"a": clips, "b": clips})
+    assert any(one["a"]["frame_indices"] != one["b"]["frame_indices"] for one in pairs)
 
 
 def test_select_gives_those_rows(tmp_path):
@@ -176,7 +252,8 @@ def test_a_take_of_concatenated_streams_is_the_same_for_any_ranks(tmp_path, rank
 )
 @pytest.mark.parametrize("cut", [lambda data: data, lambda data: data.skip(3).take(9)])
 def test_what_can_seek_joins_a_stream_for_any_readers(tmp_path, other, cut):
-    data = cut(other(numbered(tmp_path, [4, 6])) + numbered(tmp_path, [5, 4], "gzip"))
+    (tmp_path / "packed").mkdir()
+    data = cut(other(numbered(tmp_path, [4, 6])) + numbered(tmp_path / "packed", [5, 4], "gzip"))
     ids = flat(read_as(data))
     assert data.column("id").tolist() == ids
     for ranks, workers in ((1, 1), (2, 2)):
@@ -229,6 +306,7 @@ def test_zip_nests_a_dict_and_reads_only_the_input_that_is_needed(pictures):
         (lambda data: data.random_map(max).select([0]), "cannot follow random_map"),
         (lambda data: data.select([10]), "row 10 is out of range for 10"),
         (lambda data: data.select([True]), "1 values for 10"),
+        (lambda data: data.select(np.ones(10, np.uint8)), "mask or positions"),
         (lambda data: data.select([0.5]), "integer positions"),
         (lambda data: data.sample([1] * 9), "one weight for each of its 10"),
         (lambda data: data.sample([1] * 9 + [-1]), "row 9 has -1"),

@@ -78,7 +78,12 @@ def test_every_source_has_facts(tmp_path, name):
 )
 @pytest.mark.parametrize("cycle_length", [1, 3])
 def test_a_column_is_in_the_chains_order(tmp_path, compression, chain, cycle_length):
-    data = chain(numbered(tmp_path, [5, 0, 4, 3], compression, cycle_length=cycle_length))
+    data = numbered(tmp_path, [5, 0, 4, 3], compression, cycle_length=cycle_length)
+    if compression and cycle_length > 1 and "select" in chain.__code__.co_names:
+        with pytest.raises(ValueError, match="select with a cycle_length"):
+            chain(data)
+        data = data.cache()
+    data = chain(data)
     assert data.column("id").tolist() == flat(data)
 
 
@@ -150,7 +155,8 @@ def test_a_damaged_record_is_named_and_cache_leaves_it_out(tmp_path):
     with pytest.raises(tb.CorruptDataError, match="record 3") as caught:
         data.column("id")
     assert "cache()" in caught.value.__notes__[0]
-    assert data.cache().column("id").tolist() == [0, 1, 2, 4, 5]
+    for sound in (data.cache(), data.select(np.arange(6) != 3), data.select([0, 1, 2, 4, 5])):
+        assert sound.column("id").tolist() == [0, 1, 2, 4, 5]
 
 
 @pytest.mark.parametrize(

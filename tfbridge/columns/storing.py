@@ -10,6 +10,7 @@ from __future__ import annotations
 import json
 import struct
 import zlib
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
@@ -73,6 +74,10 @@ def encoded(columns: Columns, count: int, layouts: Layouts) -> list[bytes]:
 def _number_of(layout: tuple[Field, ...], layouts: Layouts) -> int:
     """Writers that never meet must agree on it."""
     number = zlib.crc32(json.dumps(layout).encode())
+    if number not in layouts:
+        ((name, times),) = Counter("/".join(field.keys) for field in layout).most_common(1)
+        if times > 1:
+            raise ValueError(f"cache cannot store both a field named {name!r} and a nested one")
     if layouts.setdefault(number, layout) != layout:
         raise ValueError("two sets of fields have one checksum, so rename a field for cache")
     return number
@@ -105,6 +110,7 @@ def _fields(
 
 
 def _stored(keys: tuple[str, ...], value: Any) -> tuple[Field, bytes]:
+    value = value.detach() if isinstance(value, torch.Tensor) and value.requires_grad else value
     kind = type(value)
     try:
         if kind is bytes or kind is str:
@@ -127,12 +133,12 @@ def _stored(keys: tuple[str, ...], value: Any) -> tuple[Field, bytes]:
             ):
                 raise TypeError
         return Field(keys, name, _name_of(array.dtype), array.ndim), array.tobytes()
-    except (TypeError, OverflowError):
+    except (TypeError, OverflowError, RuntimeError):
         what = f"{kind.__name__} of {value.dtype}" if hasattr(value, "dtype") else kind.__name__
         raise TypeError(
             f"cache cannot store {'/'.join(keys)!r}, which is this {what}: {value!r:.60}. It "
-            "stores CPU tensors, arrays of numbers, numbers of up to 64 bits, bytes and text; make "
-            "it one of those in a map"
+            "stores CPU tensors, arrays of numbers, numbers of up to 64 bits, bytes, text and "
+            "lists of strings; make it one of those in a map, as with torch.tensor"
         ) from None
 
 

@@ -26,9 +26,10 @@ from tfbridge.loader.stats import Stats
 from tfbridge.order.shares import Reader
 from tfbridge.runtime.cursor import Position
 from tfbridge.runtime.lineage import Start
-from tfbridge.runtime.passes import Item, length
+from tfbridge.runtime.passes import Item
 from tfbridge.runtime.peers import peers_for
 from tfbridge.runtime.placement import MAX_THREADS, Rank, plan_rank
+from tfbridge.runtime.queries import length
 from tfbridge.runtime.state import States
 
 

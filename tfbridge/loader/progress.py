@@ -57,9 +57,8 @@ class Positions:
     def __init__(self, upcoming: Position) -> None:
         self.upcoming = upcoming
         self.latest: Progress | None = None
-        self._newest: Progress | None = (
-            None  # the last to begin, unless a new start was chosen since
-        )
+        # The last to begin, unless a new start was chosen since.
+        self._newest: Progress | None = None
         self._is_loaded, self._peeks_left = False, 1
 
     def __getstate__(self) -> dict[str, object]:

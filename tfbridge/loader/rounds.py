@@ -18,8 +18,9 @@ from tfbridge.loader.dealing import Piece
 from tfbridge.order.refs import Integers
 from tfbridge.order.shares import Reader, lost_tail
 from tfbridge.runtime.cursor import Position
-from tfbridge.runtime.passes import Item, finished
+from tfbridge.runtime.passes import Item
 from tfbridge.runtime.plan import Plan
+from tfbridge.runtime.queries import finished
 from tfbridge.runtime.takes import Outcome
 from tfbridge.runtime.task import Unfinished
 

@@ -30,7 +30,7 @@ from tfbridge.ipc.segments import SharedMemory
 from tfbridge.ipc.sending import SHARED_MEMORY_ADVICE, dumps
 from tfbridge.ipc.sent_errors import sendable
 from tfbridge.order.shares import Reader
-from tfbridge.runtime.cursor import Position
+from tfbridge.runtime.cursor import Position, stored
 from tfbridge.runtime.passes import Item, reported
 from tfbridge.runtime.placement import Rank
 from tfbridge.runtime.plan import Plan
@@ -181,7 +181,8 @@ def from_workers(
 ) -> Generator[Item, None, None]:
     """Each worker's items in turn. The first `next` starts them, and gives an empty item."""
     # With the cursors, a resumed pass does not draw the numbers that its first steps had.
-    named = f"{torch.initial_seed()} {position.epoch} {rank.rank}{position.cursors or ''}"
+    place = stored(position.cursors) if any(position.cursors) else ""
+    named = f"{torch.initial_seed()} {position.epoch} {rank.rank}{place}"
     seed = random.Random(named).getrandbits(62)
     workers: list[_Worker] = []
     parent = os.getpid()

@@ -46,8 +46,8 @@ auto permute(const Integers& positions, uint64_t size, uint64_t a, uint64_t b) {
 void make_draws(Draws* self, uint64_t seed, uint64_t stream, const std::vector<double>& ends,
                 uint64_t start, size_t most, const std::vector<int64_t>& limits) {
   expect(!ends.empty() && ends.size() == limits.size(), "the lengths differ");
-  expect(ends.front() >= 0 && std::isnormal(ends.back()) && std::is_sorted(ends.begin(), ends.end()),
-         "the weights are invalid");
+  const bool rise = ends.front() >= 0 && std::is_sorted(ends.begin(), ends.end());
+  expect(rise && std::isnormal(ends.back()), "the weights are invalid");
   WithoutGil released;
   new (self) Draws(seed, stream, ends, start, most, limits);
 }

@@ -181,7 +181,8 @@ struct FileTable {
 };
 
 // Those of the frames from `first` on, until they come to `most_bytes`.
-std::vector<Span> checked_payloads(const std::vector<Span>& frames, size_t first, size_t most_bytes) {
+std::vector<Span> checked_payloads(const std::vector<Span>& frames, size_t first,
+                                   size_t most_bytes) {
   std::vector<Span> payloads;
   for (size_t i = first, bytes = 0; i < frames.size() && bytes < most_bytes; ++i) {
     if (i + 1 < frames.size()) prefetch(frames[i + 1]);

@@ -8,8 +8,8 @@
 namespace tfbridge {
 
 // Draw n picks the first input whose entry in `ends` exceeds the last entry times word n of the
-// Philox stream, as a fraction. These are the draws from `start` on: `most` of them, or those before
-// the first that would take more from an input than its limit.
+// Philox stream, as a fraction. These are the draws from `start` on: `most` of them, or those
+// before the first that would take more from an input than its limit.
 class Draws {
  public:
   Draws(uint64_t seed, uint64_t stream, const std::vector<double>& ends, uint64_t start,

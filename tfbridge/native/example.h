@@ -40,8 +40,7 @@ class Parser {
 
   // Fills `outputs[c]` for each direct column and returns the cells of the rest. Throws Fault.
   // With `places`, record i goes to that row of the outputs.
-  std::vector<Cells> parse(const std::vector<Span>& records,
-                           const std::vector<uint8_t*>& outputs,
+  std::vector<Cells> parse(const std::vector<Span>& records, const std::vector<uint8_t*>& outputs,
                            const int64_t* places = nullptr) const;
 
  private:

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tfbridge import native
-from tfbridge.order.refs import Integers, grouped_rows
+from tfbridge.order.refs import Integers, inverse
 
+_MOST_TURNS = 200_000
 _KEY = 0x73706C6974  # so that a split is unrelated to a shuffle with its seed
 
 
@@ -48,31 +50,35 @@ def by_rows(sizes: Sequence[int], classes: Integers, seed: int) -> Integers:
 def by_groups(shares: Sequence[float], classes: Integers, groups: Integers, seed: int) -> Integers:
     """Each row's part, the same for a whole group.
 
-    A group is placed with the rarest class in it, and rare classes go first. What rounding to whole
-    groups leaves a part short of is made up from the next class.
+    Groups are lined up with those that are like them, and each in turn goes to the part that is
+    furthest short of its share. So sizes are right to about a group, and so is each kind of group.
     """
     if not len(groups):
         return groups
-    totals, wanted = np.bincount(classes), np.array(shares)
-    rarity = np.argsort(np.argsort(totals, kind="stable"))[classes]
-    totals, groups = np.sort(totals), _shuffled(int(groups.max()) + 1, seed)[groups]
-    rarest = np.full(groups.max() + 1, len(totals))
+    sizes = np.bincount(groups)
+    line = _lined_up(classes, groups, sizes, math.ceil(1 / min(filter(None, shares))), seed)
+    bundle = -(-len(line) // _MOST_TURNS)  # with very many, neighbours take a turn together
+    short, turns = [0.0 if share else -math.inf for share in shares], []
+    for size in np.add.reduceat(sizes[line], np.arange(0, len(line), bundle)).tolist():
+        short = [lack + share * size for lack, share in zip(short, shares, strict=True)]
+        turns.append(part := short.index(max(short)))
+        short[part] -= size
+    owners = np.repeat(turns, bundle)[inverse(line)][groups]
+    return _with_no_empty_part(owners, groups, np.array(shares))
+
+
+def _lined_up(
+    classes: Integers, groups: Integers, sizes: Integers, spread: int, seed: int
+) -> Integers:
+    """By the rarest class in each and its density; and at random among `spread` in a row."""
+    rarity = inverse(np.argsort(np.bincount(classes), kind="stable"))[classes]
+    rarest = np.full(len(sizes), rarity.max())
     np.minimum.at(rarest, groups, rarity)
-    placed, owed = np.zeros((len(totals), len(shares))), np.zeros(len(shares))
-    owners = np.empty(len(groups), np.int64)
-    for rank, rows in grouped_rows(rarest[groups]):
-        _, members = np.unique(groups[rows], return_inverse=True)
-        weights = np.bincount(members, rarity[rows] == rank)
-        due = wanted * totals[rank] + owed
-        need = np.maximum(due - placed[rank], 0) * (wanted > 0)
-        need = need if need.any() else wanted
-        edges = np.cumsum(need)[:-1] / need.sum() * weights.sum()
-        owners[rows] = np.searchsorted(edges, np.cumsum(weights) - weights / 2, side="right")[
-            members
-        ]
-        np.add.at(placed, (rarity[rows], owners[rows]), 1)
-        owed = due - placed[rank]
-    return _with_no_empty_part(owners, groups, wanted)
+    density = np.bincount(groups, rarity == rarest[groups]) / sizes
+    line = np.lexsort((_shuffled(len(sizes), seed), density, rarest))
+    kinds = rarest[line]
+    runs = (np.arange(len(line)) - np.searchsorted(kinds, kinds)) // spread
+    return line[np.lexsort((_shuffled(len(line), seed, 1), runs, kinds))]
 
 
 def _with_no_empty_part(

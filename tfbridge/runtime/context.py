@@ -46,6 +46,9 @@ class Context:
     even: bool = False
     origin: Any = ()  # from the cursor that the pass resumes at
     first_stream: int = 0  # of random draws; an input's may be moved past those of other inputs
+    twin: tuple[
+        int, ...
+    ] = ()  # sets a random source apart from an earlier input's that draws alike
     fixed_for: str | None = None  # a later stage that needs the same order in every epoch
     is_weighed: bool = False  # whether a later buffer is bounded in bytes
     rows_at_once: int = 1  # how many rows are sure to be read together

@@ -12,10 +12,11 @@ from tfbridge.columns.collate import collate
 from tfbridge.columns.kinds import Grouped, Objects, Unequal, as_examples
 from tfbridge.columns.memory import BFLOAT16, Array
 from tfbridge.columns.names import ROOT, field_of, no_such_field
+from tfbridge.errors import Error
 from tfbridge.order.refs import Refs
 from tfbridge.ragged import Ragged
 from tfbridge.runtime.node import Fact, Node
-from tfbridge.runtime.passes import scanned
+from tfbridge.runtime.queries import scanned
 from tfbridge.runtime.task import Task
 
 
@@ -50,7 +51,12 @@ def checked_facts(node: Node, fact: Fact) -> Array:
 
 
 def facts_of(node: Node, fact: Fact) -> Array:
-    known = node.facts(fact)
+    try:
+        known = node.facts(fact)
+    except Error as error:
+        if not (error.skippable and node.traits.sliced):
+            raise
+        known = None  # the bad record may be one that it leaves out
     if known is not None:
         return known
 
@@ -64,9 +70,9 @@ def facts_of(node: Node, fact: Fact) -> Array:
 
 def concatenated(parts: list[Array], fact: Fact) -> Array:
     parts = [part for part in parts if len(part)] or parts[:1] or [np.empty(0, np.int64)]
-    if len(forms := {(part.dtype == object, part.shape[1:]) for part in parts}) > 1:
-        shapes = sorted(list(shape) for _, shape in forms)
-        raise _not_a_column(fact, f"its values differ in type or shape, as in {shapes[:2]}")
+    if len(forms := {f"{part.dtype}{list(part.shape[1:])}" for part in parts}) > 1:
+        one, other = sorted(forms)[:2]
+        raise _not_a_column(fact, f"its values differ in type or shape, as in {one} and {other}")
     return np.concatenate(parts)
 
 

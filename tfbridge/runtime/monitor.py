@@ -8,6 +8,7 @@ import threading
 import time
 from collections.abc import Callable
 from functools import partial
+from typing import TypeAlias
 
 from tfbridge.errors import Error
 from tfbridge.runtime.node import Node
@@ -15,6 +16,8 @@ from tfbridge.runtime.takes import Takes
 
 _QUIET_SECONDS = 2.0
 _REFRESH_SECONDS = 0.2
+
+Faults: TypeAlias = set[tuple[str | None, object]]  # those that count towards max_errors
 
 log = logging.getLogger("tfbridge")
 
@@ -27,7 +30,12 @@ class Monitor:
     """Only the `first` reader shows progress. Skipped faults are logged, or go to `report_to`."""
 
     def __init__(
-        self, root: Node, *, first: bool, report_to: Callable[[Error], None] | None = None
+        self,
+        root: Node,
+        *,
+        first: bool,
+        report_to: Callable[[Error], None] | None = None,
+        faults: Faults | None = None,
     ) -> None:
         self._report = report_to or partial(log.warning, "skipped %s")
         self.cancelled = False
@@ -36,7 +44,7 @@ class Monitor:
         self.skipped = self.replaced = 0
         self.shuffle_fill: float | None = None
         self._lock = threading.Lock()
-        self._faults: set[tuple[str | None, object]] = set()
+        self._faults = set() if faults is None else faults
         self._visible = first and bool(sys.stderr) and sys.stderr.isatty()
         self._next_line = time.monotonic() + _QUIET_SECONDS
         self._shown = False

@@ -77,6 +77,10 @@ class Place(NamedTuple):
     offsets: Callable[[], list[int] | None] = list  # only to be asked of a record that was read
 
 
+IDENTITY = "\ud801"
+"""Stands for a field whose number tells each stored record from every other."""
+
+
 class Fact(NamedTuple):
     """A stored field's value, or the length of its first axis."""
 
@@ -180,6 +184,10 @@ class Node:
         """What each stored field holds."""
         return {name: one for input in self.inputs for name, one in input.features().items()}
 
+    def class_names(self) -> dict[str, list[str]]:
+        """What the numbers of each stored label field stand for."""
+        return {name: one for input in self.inputs for name, one in input.class_names().items()}
+
     def field_names(self) -> list[str] | None:
         """Its fields, if they can be known without reading."""
         return self.input.field_names()
@@ -216,8 +224,13 @@ class Node:
     def opened(self, context: Context) -> Node:
         """A copy for one reader. What must be closed goes to `context.resources`."""
         node = copy.copy(self)
-        node.context, node.inputs = context, tuple(one.opened(context) for one in self.inputs)
+        each = zip(self.inputs, self.contexts(context), strict=True)
+        node.context, node.inputs = context, tuple(one.opened(own) for one, own in each)
         return node
+
+    def contexts(self, context: Context) -> list[Context]:
+        """One for each input."""
+        return [context] * len(self.inputs)
 
     # Its order, once opened.
 

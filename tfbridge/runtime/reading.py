@@ -99,7 +99,9 @@ class Stream(Generic[Value]):
             outer if isinstance(outer, Equipment) else outer.equipment, reader, sharing, resources
         )
         if isinstance(outer, Context):
-            context = replace(context, first_stream=outer.first_stream, fixed_for=outer.fixed_for)
+            context = replace(
+                context, first_stream=outer.first_stream, twin=outer.twin, fixed_for=outer.fixed_for
+            )
         self.context = replace(
             context, even=even, origin=origin, fixed_for=fixed_for or context.fixed_for
         )

@@ -30,6 +30,7 @@ class ImageSource(StoredSource):
     ) -> None:
         super().__init__(files, options)
         self._image, self._labels = image, labels
+        self.class_names = labels.class_names
         self.features = {"image": image, **labels.features}
 
     def count(self, file: int) -> int:

@@ -95,6 +95,10 @@ class Labels:
         declare = Float if self.values.dtype.kind == "f" else Int
         return {"index": Int(), "label": declare(self.values.shape[1:], dtype=self.values.dtype)}
 
+    @property
+    def class_names(self) -> dict[str, list[str]]:
+        return {"label": self.classes} if self.classes else {}
+
     def signature(self) -> object:
         return self.values is not None and hashlib.sha256(self.values.tobytes()).hexdigest()
 

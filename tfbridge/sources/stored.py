@@ -51,6 +51,10 @@ class StoredSource(Source):
     def signature(self) -> object:
         return self.describe(), [*self.features.items()]
 
+    def records_name(self, file: int) -> object:
+        name = self.files[file]
+        return name if is_remote(name) else os.path.normpath(os.path.join(self._directory, name))
+
     def stamp(self, file: int) -> tuple[str, object] | None:
         data = self.file(file).pinned()
         return data.location, tuple(data.stamp())

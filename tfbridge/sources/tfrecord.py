@@ -212,6 +212,9 @@ class TFRecordSource(StoredSource):
     def sizes(self, file: int) -> Integers:
         return np.diff(self._index(file).offsets)
 
+    def signature(self) -> object:
+        return super().signature(), self._parse
+
     def describe(self) -> str:
         return "tfrecord"
 

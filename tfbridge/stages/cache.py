@@ -8,7 +8,7 @@ import time
 from collections.abc import Generator, Sequence
 from contextlib import closing
 from functools import partial
-from itertools import islice
+from itertools import islice, zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -24,12 +24,13 @@ from tfbridge.order.refs import grouped_rows
 from tfbridge.ragged import Ragged
 from tfbridge.runtime.cursor import Cursor, stored
 from tfbridge.runtime.facts import check_fixed
-from tfbridge.runtime.monitor import Monitor
+from tfbridge.runtime.monitor import Faults, Monitor
 from tfbridge.runtime.node import Node, Policy
-from tfbridge.runtime.passes import scanned
+from tfbridge.runtime.queries import scanned
 from tfbridge.runtime.task import Task
 from tfbridge.source import Columns, Memory, Reader, Refs, Source
 from tfbridge.stages.read import Read
+from tfbridge.stages.selection import Selection
 from tfbridge.storage import framing, record_index, stores
 from tfbridge.storage.files import DataFile, RangeReader
 from tfbridge.storage.record_file import framed
@@ -53,7 +54,8 @@ def cached(input: Node, directory: str | os.PathLike[str] | None, version: objec
         if version is None and node.runs_users_code:
             raise ValueError(
                 f"cache cannot tell when the code of this chain's {node.name} changes, so it needs "
-                'a version: give cache(version="v1"), and another one whenever you change it'
+                'a version that names it, as in cache(version="tokens-1"). Give another whenever '
+                "you change it"
             )
     if directory is not None and is_remote(os.fspath(directory)):
         raise ValueError("cache needs a local or mounted directory, not a URL")
@@ -65,11 +67,16 @@ class Cache(Source):
     """Each of its files holds one reader's run of the input, so several processes can build it."""
 
     rowwise = True
+    _stamps: Sequence[object] = ()  # once it is built; before that, its key says what it will hold
 
     def __init__(self, input: Node, directory: Path, version: object) -> None:
         self._version, self._key = version, _key_of(input, version)
         self.features = {} if input.field_names() is None else input.features()
-        self._has_code = any(node.runs_users_code for node in input.walk())
+        self.class_names = {
+            name: own for name, own in input.class_names().items() if not input.changer(name)
+        }
+        self.overlaps = any(node.source.overlaps for node in input.walk() if node.source)
+        self._has_code = any(map(_runs_code, input.walk()))
         self._original, self._input, count = input, input, 1
         if input.keeps_order_in_runs:
             self._input = input.with_sources(lambda one: one.changed(by="files"))
@@ -78,11 +85,14 @@ class Cache(Source):
             count = min([_MOST_PARTS, *streamed])
         folder = directory / f"{stores.LAYOUT}-{self._key}"
         self.files = tuple(str(folder / f"{number:02}.tfrecord") for number in range(count))
-        self._checked: list[None] = []  # shared with its copies
+        # These are shared with its copies.
+        self._checked: list[None] = []
+        self._faults: Faults = set()
 
     def open(self) -> None:
         self._data = tuple(map(DataFile.named, self.files))
         self._progress = self._built()
+        self._stamps = [tuple(data.stamp()) for data in self._data]
         self._layouts = {
             number: layout
             for one in self._progress
@@ -120,11 +130,13 @@ class Cache(Source):
         return self._key
 
     def stamp(self, file: int) -> tuple[str, object]:
-        path = Path(self.files[file])
-        return str(path), path.name  # its folder's name says what it holds
+        return self.files[file], self._stamps and self._stamps[file]
+
+    def records_name(self, file: int) -> object:
+        return self.files[file]
 
     def fingerprint(self, file: int) -> object:
-        return self._version
+        return self._version, [node.describe() for node in self._original.walk()]
 
     def file_sizes(self, files: Sequence[int]) -> list[int | None]:
         progress = self._built()
@@ -139,7 +151,8 @@ class Cache(Source):
                     "a file has changed since cache was called; make the dataset again"
                 )
             if self._has_code and not self._checked:
-                self._compare(parts, progress)
+                for number in {0, len(parts) // 2, len(parts) - 1}:
+                    self._compare(number, progress[number])
             self._checked[:] = [None]
         monitor = Monitor(self._input, first=self.reader.index == 0)
         try:
@@ -149,6 +162,10 @@ class Cache(Source):
                     with parts[number].claimed(waits=waits) as is_claimed:
                         if is_claimed:
                             progress[number] = self._build(parts[number], number, monitor)
+        except Exception as error:
+            if self._has_code and any(part.progress().records for part in parts):
+                error.add_note(_KEPT)
+            raise
         finally:
             monitor.end_progress()
         return progress
@@ -157,7 +174,14 @@ class Cache(Source):
         self, number: int, cursor: Any, layouts: storing.Layouts
     ) -> Generator[tuple[list[bytes], Cursor | None], None, None]:
         reader, work = Reader(number, len(self.files)), partial(_encoded, layouts)
-        return scanned(self._input, work, reader=reader, cursor=Cursor.of(cursor), asker="cache")
+        return scanned(
+            self._input,
+            work,
+            reader=reader,
+            cursor=Cursor.of(cursor),
+            asker="cache",
+            faults=self._faults,
+        )
 
     def _build(self, part: stores.Part, number: int, monitor: Monitor) -> stores.Progress:
         if (progress := part.progress()).is_done:
@@ -184,36 +208,46 @@ class Cache(Source):
             part.save(file, progress := now(is_done=True))
         return progress
 
-    def _compare(self, parts: list[stores.Part], progress: list[stores.Progress]) -> None:
-        """Compute the first few examples afresh, as a guard against a forgotten new version."""
-        number = next((number for number, one in enumerate(progress) if one.records), None)
-        if number is None:
+    def _compare(self, number: int, progress: stores.Progress) -> None:
+        """Compute a part's first examples afresh, as a guard against a forgotten new version."""
+        count = min(progress.records, _EXAMPLES_COMPARED)
+        looked_for = count + (progress.is_done and count < _EXAMPLES_COMPARED)  # and then its end
+        if not looked_for:
             return
-        count, layouts = (
-            min(progress[number].records, _EXAMPLES_COMPARED),
-            storing.layouts_of(progress[number].layouts),
-        )
-        with open(parts[number].path, "rb") as file:
-            walk = framing.walk(self.files[number], file, progress[number].size, None)
+        layouts = storing.layouts_of(progress.layouts)
+        with open(self.files[number], "rb") as file:
+            walk = framing.walk(self.files[number], file, progress.size, None)
             frames = (one.records[at : at + 1] for one in walk for at in range(len(one.records)))
             try:
                 before = [native.checked_payloads(one.spans())[0] for one in islice(frames, count)]
             except (native.Fault, CorruptDataError):
                 raise CorruptDataError.at(self.files[number], _DAMAGED) from None
         with closing(self._records(number, (), layouts)) as groups:
-            now = [*islice((record for records, _ in groups for record in records), count)]
-        for record, (old, new) in enumerate(zip(before, now + [b""] * count, strict=False)):
+            now = [*islice((record for records, _ in groups for record in records), looked_for)]
+        for record, (old, new) in enumerate(zip_longest(before, now, fillvalue=b"")):
             if old != new and (field := _first_difference(old, new, layouts)) is not None:
                 raise Error.at(
                     self.files[number],
                     f"this is not what the chain gives now, so its code has changed since version "
-                    f"{self._version!r} was stored, or is random. Give cache a new version",
+                    f"{self._version!r} was stored, or another chain has that version, or it is "
+                    "random. Give cache a new version",
                     record=record,
                     field=field or None,
                 )
 
 
+_KEPT = (
+    "What cache has stored so far is kept. If you change what the chain gives for those examples, "
+    "give it a new version."
+)
 _DAMAGED = "this file of a cache is damaged; delete it, and it will be built again"
+
+
+def _runs_code(node: Node) -> bool:
+    source = node.source
+    while isinstance(source, Selection):
+        source = source.source
+    return node.runs_users_code or (isinstance(source, Cache) and source._has_code)
 
 
 def _key_of(input: Node, version: object) -> str:
@@ -263,6 +297,7 @@ def _is_close(one: Any, other: Any) -> bool:
     if one.shape != other.shape or not (one.is_floating_point() or one.is_complex()):
         return torch.equal(one, other)
     # Another processor or thread count sums in another order.
-    rounding = max(4 * torch.finfo(one.dtype).eps, 1e-5)
-    scale = float(one.nan_to_num(0, 0, 0).abs().max()) if one.numel() else 0
+    precision = torch.finfo(one.dtype).eps
+    rounding = max(4 * precision, precision ** (2 / 3))
+    scale = float(one.nan_to_num(0, 0, 0).abs().double().median()) if one.numel() else 0
     return torch.allclose(one, other, rounding, rounding * scale, equal_nan=True)

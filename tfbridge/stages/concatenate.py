@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Callable, Generator, Sequence
 from contextlib import closing
 from dataclasses import replace
@@ -19,8 +18,8 @@ from tfbridge.order.refs import Block, BlockReader, Blocks, Computed, Integers, 
 from tfbridge.order.shares import Part, Share
 from tfbridge.runtime.context import Context
 from tfbridge.runtime.facts import concatenated, facts_of
-from tfbridge.runtime.node import CursorAfter, Fact, Node, Traits
-from tfbridge.runtime.passes import count_of
+from tfbridge.runtime.node import IDENTITY, CursorAfter, Fact, Node, Traits
+from tfbridge.runtime.queries import count_of
 from tfbridge.runtime.task import Loaded, Task
 from tfbridge.stages.holding import Holding, Lot, as_loaded, restart_at_parent
 from tfbridge.stages.joining import Joining
@@ -39,12 +38,7 @@ class Concatenate(Joining):
             raise ValueError("concatenate takes unbatched datasets; call batch on the result")
         if any(one.traits.endless for one in inputs[:-1]):
             raise ValueError("what follows an endless dataset would never be read; use tb.mix")
-        known = [names for one in inputs if (names := one.field_names()) is not None]
-        for other in (names for names in known if {*names} != {*known[0]}):
-            raise ValueError(
-                f"concatenate needs the same fields in each dataset, not {known[0]} and {other}; "
-                "choose the fields to read, or make them alike with map"
-            )
+        _check_alike(inputs)
         super().__init__(*inputs)
 
     def own_traits(self) -> Traits:
@@ -63,7 +57,9 @@ class Concatenate(Joining):
     def title(self) -> str:
         return self.name
 
-    def facts(self, fact: Fact) -> Array:
+    def facts(self, fact: Fact) -> Array | None:
+        if fact.field == IDENTITY and any(one.facts(fact) is None for one in self.inputs):
+            return None
         return concatenated([facts_of(one, fact) for one in self.inputs], fact)
 
     def selected(self, positions: Integers) -> Node | None:
@@ -74,15 +70,7 @@ class Concatenate(Joining):
         return self.over(*filter(None, views)).with_own_cuts() if all(views) else None
 
     def opened(self, context: Context) -> Node:
-        if not self.traits.counted:
-            return _OwnInTurn(self).opened(context)
-        node = copy.copy(self)
-        each = zip(self.inputs, self.contexts(context), strict=True)
-        node.context, node.inputs = (
-            context,
-            tuple(one.opened(replace(own, origin=())) for one, own in each),
-        )
-        return node
+        return super().opened(context) if self.traits.counted else _OwnInTurn(self).opened(context)
 
     def count(self) -> int:
         return sum(one.count() for one in self.inputs)
@@ -139,6 +127,36 @@ class Concatenate(Joining):
         if share is None:
             return [None] * len(self.inputs)
         return [*map(share.after, [0, *accumulate(one.count() for one in self.inputs[:-1])])]
+
+
+def _check_alike(inputs: Sequence[Node]) -> None:
+    """As far as can be known without reading."""
+    known = [(one, names) for one in inputs if (names := one.field_names()) is not None]
+    for other, names in known[1:]:
+        first, wanted = known[0]
+        if {*names} != {*wanted}:
+            raise ValueError(
+                f"concatenate needs the same fields in each dataset, not {wanted} and {names}; "
+                "choose the fields to read, or make them alike with map"
+            )
+        features, classes = (
+            (first.features(), other.features()),
+            (first.class_names(), other.class_names()),
+        )
+        for name in (name for name in names if not (first.changer(name) or other.changer(name))):
+            one, two = (
+                str(getattr(own.get(name), "dtype", "")).removeprefix("torch.") for own in features
+            )
+            if one != two and {one, two}.isdisjoint({"", "None"}):
+                raise ValueError(
+                    f"concatenate would mix {one} and {two} values of {name!r}; declare one dtype, "
+                    "or convert them with map"
+                )
+            if all(name in own for own in classes) and classes[0][name] != classes[1][name]:
+                raise ValueError(
+                    f"the datasets number the classes of {name!r} differently. Give each the same "
+                    "classes=, with all their names, or renumber them with map"
+                )
 
 
 def _moved(block: Block, files: int) -> Block:

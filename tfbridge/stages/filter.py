@@ -41,7 +41,7 @@ class Filter(Flattening):
         super().__init__(Calling(input, self.name, test, threads))
 
     def signature(self) -> object:
-        return self.name, self._is_batched, self._fields
+        return self.name, self._is_batched, sorted(self._fields or ())
 
     def field_names(self) -> list[str] | None:
         return self.input.input.field_names()

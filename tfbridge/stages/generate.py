@@ -62,6 +62,7 @@ class _WatchedShard(Shard):
 
     def __getitem__(self, place: Any) -> Any:
         self.was_read |= isinstance(place, slice) or place in (0, -len(self))
+        self.varies |= place in (2, 3, -1, -2)
         return super().__getitem__(place)
 
     def __iter__(self) -> Iterator[int]:

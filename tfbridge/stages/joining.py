@@ -45,10 +45,20 @@ class Joining(Node):
         return each[0] if all(names and {*names} == {*(each[0] or ())} for names in each) else None
 
     def contexts(self, context: Context) -> list[Context]:
-        """One for each input."""
         moves = _stream_moves([one.traits for one in self.inputs])
-        shared = replace(context, rows_at_once=1, is_weighed=False)
-        return [replace(shared, first_stream=context.first_stream + move) for move in moves]
+        shared, contexts, drawing = (
+            replace(context, rows_at_once=1, is_weighed=False),
+            [],
+            set[str](),
+        )
+        for place, (input, move) in enumerate(zip(self.inputs, moves, strict=True)):
+            own = {
+                one.source.describe() for one in input.walk() if one.source and one.source.random
+            }
+            twin = (*context.twin, place) if own & drawing else context.twin
+            contexts.append(replace(shared, first_stream=context.first_stream + move, twin=twin))
+            drawing |= own
+        return contexts
 
     @cached_property
     def first_files(self) -> Integers:

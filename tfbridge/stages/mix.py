@@ -138,7 +138,7 @@ class Mix(Joining):
 
     def sliced(self, part: Part) -> Node | None:
         if self.context.sharing is not Sharing.RUNS:
-            return None
+            return None  # the later stage can then cut the global order itself
         node = self.over(*self.inputs)
         node._part = self._part.then(part)
         return node

@@ -14,8 +14,8 @@ from tfbridge.order.shares import WHOLE, Part, Share
 from tfbridge.runtime.context import Context
 from tfbridge.runtime.facts import check_fixed
 from tfbridge.runtime.node import CursorAfter, Node
-from tfbridge.runtime.passes import count_of
 from tfbridge.runtime.plan import Sharing
+from tfbridge.runtime.queries import count_of
 
 
 def seekable_count(input: Node, asker: str) -> int:

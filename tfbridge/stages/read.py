@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import copy
+import hashlib
+import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -18,14 +20,15 @@ from tfbridge.order.files import Files, FileShuffle
 from tfbridge.order.interleave import interleave
 from tfbridge.order.refs import Block, Blocks, Computed, Integers, Refs, joined, unread
 from tfbridge.order.shares import Part, Reader, Share
-from tfbridge.runtime import passes
+from tfbridge.runtime import queries
 from tfbridge.runtime.catalog import OpenCatalog
 from tfbridge.runtime.context import Context
 from tfbridge.runtime.facts import concatenated
-from tfbridge.runtime.node import CursorAfter, Fact, Node, Place, Policy, Traits
+from tfbridge.runtime.node import IDENTITY, CursorAfter, Fact, Node, Place, Policy, Traits
 from tfbridge.runtime.plan import Plan
 from tfbridge.runtime.task import Loaded, Task
 from tfbridge.source import Source
+from tfbridge.stages.positional import with_own_draws
 from tfbridge.stages.scanning import facts_by_file
 from tfbridge.stages.selection import Listed, Selection
 from tfbridge.storage.files import DataFile
@@ -53,6 +56,7 @@ class Read(Node):
             counted=source.countable,
             by_files=source.by == "files" or (source.by == "auto" and not source.seekable),
             skips=self._policy.skips,
+            sliced=isinstance(source, Selection) and source.is_listed,
             rowwise=source.rowwise,
         )
 
@@ -97,6 +101,9 @@ class Read(Node):
     def features(self) -> dict[str, Any]:
         return dict(self.source.features)
 
+    def class_names(self) -> dict[str, list[str]]:
+        return dict(self.source.class_names)
+
     def field_names(self) -> list[str] | None:
         names = [*self.source.features]
         return [*names, *["key"] * self._with_key] if names else None
@@ -115,8 +122,7 @@ class Read(Node):
     def selected(self, positions: Integers) -> Node | None:
         if self.source.cycle_length > 1 and self.traits.seeks:
             return None  # which keeps their order
-        with passes.opened(Plan(self), Reader()) as stream:
-            counts = _catalog_of(stream.root).counts(np.arange(len(self.source.files)))
+        counts = self._counts()
         places = self._stored_places(counts)
         chosen = Listed(positions if places is None else np.sort(places[positions]), counts)
         return self.with_sources(lambda source: Selection(source, chosen)).with_own_cuts()
@@ -130,12 +136,26 @@ class Read(Node):
         if isinstance(source, Selection):
             whole = Read(source.source, self._policy, False)._facts_by_file(fact)
             return whole and [source.chosen_of(file, values) for file, values in enumerate(whole)]
+        if fact.field == IDENTITY:
+            return self._identities()
         if not source.caches_facts:
             return None
-        with passes.opened(Plan(self), Reader()) as stream:
+        with queries.opened(Plan(self), Reader()) as stream:
             by_file = facts_by_file(stream.root, _catalog_of(stream.root), fact)
         source.after_pass()
         return by_file
+
+    def _counts(self) -> Integers:
+        with queries.opened(Plan(self), Reader()) as stream:
+            return _catalog_of(stream.root).counts(np.arange(len(self.source.files)))
+
+    def _identities(self) -> list[Array]:
+        numbers = []
+        for file, count in enumerate(self._counts().tolist()):
+            name = self.source.records_name(file) or (id(self.source), file)
+            first = int.from_bytes(hashlib.sha256(ascii(name).encode()).digest()[:8]) >> 2
+            numbers.append(first + np.arange(count))
+        return numbers
 
     def _stored_places(self, counts: Integers) -> Integers | None:
         """If files are interleaved: where each row lies, were they laid end to end."""
@@ -207,6 +227,9 @@ class Read(Node):
     def _columns(self, refs: Refs, task: Task) -> Columns:
         assert self._catalog
         source, count, fields = self._catalog.source, len(refs), task.fields
+        if source.random and self.context.twin:
+            salt = np.full(count, zlib.crc32(repr(self.context.twin).encode()))
+            refs = with_own_draws(refs.moved(0), salt)
         wanted = [name for name in source.features if is_among(name, fields)] if fields else []
         if not wanted:
             columns = source.load(refs, task.memory)

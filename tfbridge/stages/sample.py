@@ -44,7 +44,8 @@ class Sample(Positional):
         super().__init__(input)
 
     def own_traits(self) -> Traits:
-        return replace(self.input.traits, shuffled=True, reordered_by=self.name, most_permuted=0)
+        traits = replace(self.input.traits, shuffled=True, reordered_by=self.name, most_permuted=0)
+        return traits.with_stream(self._seed, draws=True)
 
     def describe(self) -> list[str]:
         how = f"seed={self._seed}, replacement={self._replaces}"
@@ -77,7 +78,8 @@ class Sample(Positional):
     def _fractions(self, epoch: int, numbers: Integers) -> Array:
         """Between 0 and 1, and neither."""
         epochs, files = (np.broadcast_to(np.int64(one), len(numbers)) for one in (epoch, 0))
-        words = native.record_words(self._seed % 2**64, _STREAM, epochs, files, numbers, 2)
+        stream = _STREAM + self.context.first_stream
+        words = native.record_words(self._seed % 2**64, stream, epochs, files, numbers, 2)
         fractions: Array = ((words.view(np.uint64) >> np.uint64(12)) + 0.5) / 2**52
         return fractions
 

@@ -12,9 +12,9 @@ import torch
 from tfbridge.columns.memory import Array
 from tfbridge.ipc.shared import SharedArray
 from tfbridge.order.refs import Integers, Refs
-from tfbridge.runtime.facts import check_fixed, facts_of
+from tfbridge.runtime.facts import check_fixed
 from tfbridge.runtime.node import Fact, Node, Traits
-from tfbridge.runtime.passes import count_of
+from tfbridge.runtime.queries import count_of
 from tfbridge.stages.positional import Positional, check_seeks, with_own_draws
 
 
@@ -40,6 +40,8 @@ def positions_of(rows: Any, count: int, asker: str) -> Integers:
         if len(given) != count:
             raise ValueError(f"the mask has {len(given):,} values for {count:,} examples")
         return np.flatnonzero(given)
+    if given.dtype == np.uint8 and len(given) == count > 2 and given.max() <= 1:
+        raise TypeError("these uint8 values could be a mask or positions; make them bool or int64")
     for row in (int(given.min()), int(given.max())) if len(given) else ():
         if not -count <= row < count:
             raise _OutOfRangeError(f"row {row:,} is out of range for {count:,} examples")
@@ -64,9 +66,15 @@ def counted(input: Node, asker: str) -> tuple[Node, int]:
 
 
 def selected(input: Node, rows: Any) -> Node:
+    if isinstance(rows, slice) and not input.traits.counted:
+        input.cuts.add(("skip", rows.start or 0))  # a take of these, divided among readers, leaks
     input, count = counted(input, "select")
     positions = positions_of(rows, count, "select")
-    if (np.diff(positions) > 0).all() and (isinstance(rows, slice) or as_array(rows).dtype == bool):
+    if (np.diff(positions) > 0).all() and (
+        isinstance(rows, slice | range) or as_array(rows).dtype == bool
+    ):
+        if any(one.source and one.source.cycle_length > 1 for one in input.walk()):
+            check_seeks(input, "select with a cycle_length")  # or the order would change
         return in_stored_order(input, positions, count, "select")
     check_seeks(input, "select by position")
     return Select(input, positions, count)
@@ -99,8 +107,9 @@ class Select(Positional):
     def title(self) -> str:
         return f"select({self.size:,} rows)"
 
-    def facts(self, fact: Fact) -> Array:
-        return facts_of(self.input, fact).take(self._rows.values, axis=0)
+    def facts(self, fact: Fact) -> Array | None:
+        values = self.input.facts(fact)
+        return None if values is None else values.take(self._rows.values, axis=0)
 
     def rows_at(self, epoch: int) -> Callable[[Integers], Refs]:
         block = self.input_block(self.input, epoch)

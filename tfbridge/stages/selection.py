@@ -55,8 +55,18 @@ class Selection(Source):
 
     def __init__(self, source: Source, chosen: Ranges | Listed) -> None:
         self.source, self._chosen = source, chosen
+        self.is_listed = isinstance(chosen, Listed)
         self.files, self.features = source.files, source.features
-        for name in ("seekable", "random", "rowwise", "cycle_length", "block_length", "by"):
+        for name in (
+            "seekable",
+            "random",
+            "rowwise",
+            "cycle_length",
+            "block_length",
+            "by",
+            "overlaps",
+            "class_names",
+        ):
             setattr(self, name, getattr(source, name))
 
     def open(self) -> None:
@@ -98,6 +108,9 @@ class Selection(Source):
 
     def stamp(self, file: int) -> tuple[str, object] | None:
         return self.source.stamp(file)
+
+    def records_name(self, file: int) -> object:
+        return self.source.records_name(file)
 
     def is_drawn(self, field: str) -> bool:
         return self.source.is_drawn(field)

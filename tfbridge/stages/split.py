@@ -12,7 +12,7 @@ from tfbridge.errors import whole_number
 from tfbridge.order import partition
 from tfbridge.order.refs import Integers
 from tfbridge.runtime.facts import checked_facts
-from tfbridge.runtime.node import Fact, Node
+from tfbridge.runtime.node import IDENTITY, Fact, Node
 from tfbridge.stages.select import as_array, counted, in_stored_order
 
 
@@ -21,11 +21,7 @@ def parts_of(
 ) -> list[Node]:
     seed = whole_number("seed", seed, None)
     input, count = counted(input, "split")
-    if repeat := next((one for one in input.walk() if one.repeats_rows), None):
-        raise ValueError(
-            f"split cannot follow {repeat.name}, which gives a record more than once, as the parts "
-            f"would share it; put {repeat.name} after it"
-        )
+    _check_distinct(input, has_groups=group is not None)
     shares, sizes = _sizes(fractions, count)
     classes = (
         np.zeros(count, np.int64) if stratify is None else _numbered(input, stratify, "stratify")
@@ -43,6 +39,30 @@ def parts_of(
                 f"{shares[part]:.3g}; give it a larger one"
             )
     return [in_stored_order(input, own, count, "split") for own in rows]
+
+
+def _check_distinct(input: Node, *, has_groups: bool) -> None:
+    """No part may get what another has."""
+    if repeat := next((one for one in input.walk() if one.repeats_rows), None):
+        raise ValueError(
+            f"split cannot follow {repeat.name}, which gives a record more than once, as the parts "
+            f"would share it; put {repeat.name} after it"
+        )
+    sources = [node.source for node in input.walk() if node.source]
+    if not has_groups and any(source.overlaps for source in sources):
+        raise ValueError(
+            "split cannot place windows that overlap singly, as the parts would share their rows. "
+            "Split the list of files, give group= a field that names the episode, or cut the "
+            "windows with a stride of their own length"
+        )
+    names = [one.records_name(file) for one in sources for file in range(len(one.files))]
+    if len({*names} - {None}) < len(names) - names.count(None):
+        numbers = input.facts(Fact(IDENTITY, False, "split"))
+        if numbers is not None and len(np.unique(numbers)) < len(numbers):
+            raise ValueError(
+                "split cannot divide data that has a record more than once, as the parts would "
+                "share it. Split first, and then concatenate or sample the training part"
+            )
 
 
 def _sizes(fractions: Any, count: int) -> tuple[list[float], list[int]]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -25,6 +26,7 @@ from tfbridge.columns.kinds import (
 )
 from tfbridge.columns.memory import Array, Memory
 from tfbridge.columns.names import ROOT, field_of, is_among, no_such_field, updated
+from tfbridge.columns.tree import map_leaves
 from tfbridge.errors import ArgumentError, RowError, one_of, whole_number
 from tfbridge.order.random import record_words
 from tfbridge.order.refs import Refs
@@ -72,7 +74,9 @@ class Transform(Change):
         return f"transform({', '.join(map(str, dict.fromkeys(_names(self._groups))))})"
 
     def signature(self) -> object:
-        return self._groups, self._layout
+        exact = partial(map_leaves, lambda one: one.tolist() if hasattr(one, "tolist") else one)
+        ops = [[(type(op).__name__, exact(vars(op))) for op in own] for _, _, own in self._groups]
+        return [names for _, names, _ in self._groups], ops, self._layout
 
     def changer(self, field: str) -> str | None:
         return self.name if field in _names(self._groups) else self.input.changer(field)

@@ -16,7 +16,7 @@ from tfbridge.forks import cached_property
 from tfbridge.order.random import EPOCH_LIMIT
 from tfbridge.order.refs import Block, Integers, Refs
 from tfbridge.runtime.facts import facts_of
-from tfbridge.runtime.node import Fact, Node, Place, Traits
+from tfbridge.runtime.node import IDENTITY, Fact, Node, Place, Traits
 from tfbridge.runtime.task import Loaded, Task
 from tfbridge.stages.joining import Joining
 from tfbridge.stages.positional import Positional, seekable_count
@@ -64,6 +64,8 @@ class Zip(Positional, Joining):
         return found[0].changer(found[1]) if found else super().changer(field)
 
     def facts(self, fact: Fact) -> Array | None:
+        if fact.field == IDENTITY:
+            return self.input.facts(fact)
         found = self._owner(fact.field)
         return found and facts_of(found[0], fact._replace(field=found[1]))
 

@@ -54,7 +54,7 @@ class Part:
 
     def progress(self) -> Progress:
         """As at the start, if what was stored has gone or is cut short."""
-        with suppress(FileNotFoundError, ValueError, TypeError):
+        with suppress(FileNotFoundError, NotADirectoryError, ValueError, TypeError):
             progress, size = (
                 Progress(**json.loads(self._progress.read_bytes())),
                 self.path.stat().st_size,

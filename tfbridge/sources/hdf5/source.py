@@ -52,6 +52,7 @@ class HDF5Source(StoredSource):
         super().__init__(files, options)
         self._window, self._stride = window, stride
         self._span, self._skip_short = window or 1, skip_short
+        self.overlaps = self._span > stride
         self._data = self.all_files()
         last = range(len(files))[-_LAST_FILES_THAT_MAY_GROW:]
         # Files that a writer is adding to. Every reader must count alike, so their rows are
@@ -127,6 +128,9 @@ class HDF5Source(StoredSource):
     def signature(self) -> object:
         paths = [(field.table.path, field.members) for field in self._fields.values()]
         return super().signature(), paths, self._window
+
+    def records_name(self, file: int) -> object:
+        return super().records_name(file), *(table.path for table in self._tables)
 
     def stamp(self, file: int) -> tuple[str, object] | None:
         data, layout = self._data[file].pinned(), self._layout_if_sound(file)

@@ -65,7 +65,7 @@ class TFDSDataset(Dataset):
             AbsentTexts(kept, found),
         )
         source.decodes_images = decode_images
-        self.class_names = schema.class_names(folder, kept)
+        self.class_names = source.class_names = schema.class_names(folder, kept)
         chosen = Selection(source, Ranges([p.start for p in pieces], [p.stop for p in pieces]))
         super().__init__(chosen, on_error=on_error, max_errors=max_errors, with_key=with_key)
 

@@ -64,6 +64,7 @@ class VideoSource(StoredSource):
         super().__init__(files, options)
         self._sampling, self._size, self._labels = sampling, size, labels
         self.random = sampling.mode == "random"
+        self.class_names = labels.class_names
         frames = (sampling.frames,)
         self.features = {
             "video": Raw("uint8", (*frames, *size, 3)) if size else Image(3, shape=frames),
