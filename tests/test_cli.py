@@ -217,7 +217,8 @@ def test_the_cache_is_shown_and_cleared_of_indexes_only(tmp_path, cache, report)
     report("index", *write_ids(tmp_path, [3, 4]))
     (cache / "index" / "notes").touch()
     assert report("cache")["indexes"] == 2
-    assert report("cache", "--clear") == {"directory": str(cache), "indexes": 0, "bytes": 0}
+    nothing = {"directory": str(cache), "indexes": 0, "datasets": 0, "bytes": 0}
+    assert report("cache", "--clear") == nothing
     assert os.listdir(cache / "index") == ["notes"]
 
 

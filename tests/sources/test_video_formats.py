@@ -61,7 +61,8 @@ def check_clips(path, expected=None):
         tb.VideoDataset(path, frames=3, clips="uniform"),
         tb.VideoDataset(path, frames=5, clips="all"),
     ):
-        for clip in clips.options(threads=1):
+        # Clips that are loaded together share a decoder, which would spare them their seeks.
+        for clip in clips.batch(1).options(threads=1):
             indices = clip["frame_indices"].numpy()
             assert same_bits(clip["video"], expected[indices]), (path, indices)
 
