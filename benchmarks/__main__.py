@@ -58,6 +58,7 @@ def _measure(workload: Workload, arguments: argparse.Namespace) -> Iterator[Comp
         workload.name,
         runner.steady_state(files, contenders, arguments.rounds, arguments.seconds),
         required=workload.required,
+        unit=workload.unit,
         note=f"{workload.records:,} records, {megabytes:,.0f} MB, batch {workload.batch}, "
         f"buffer {workload.buffer:,}. Every rate shown passed the value check "
         f"(tolerance {workload.tolerance:g}{exceptions}).",

@@ -23,7 +23,7 @@ def draw(comparisons: list[dict]) -> Image.Image:
     rows.sort(reverse=True)
     image = Image.new("RGB", (WIDTH, ROW * (len(rows) + 2) + 20), "white")
     pen, font = ImageDraw.Draw(image), ImageFont.load_default(26)
-    pen.text((20, 20), "Examples a second, as a multiple of the fastest peer", "black", font)
+    pen.text((20, 20), "Speed, as a multiple of the fastest peer's", "black", font)
     unit = LONGEST_BAR / rows[0][0]
     for place, (ratio, workload, peer) in enumerate(rows, 1):
         middle, end = ROW * place + 44, LEFT + ratio * unit

@@ -8,11 +8,10 @@ from collections.abc import Iterator
 from multiprocessing.connection import Connection
 from pathlib import Path
 
-import numpy as np
 import psutil
 
 from benchmarks.check import find_mismatch
-from benchmarks.spec import Batch, Columns, Contender, Job
+from benchmarks.spec import Batch, Columns, Contender, Job, rows_in
 
 # Enough passes over the check set that a record missing from them all is lost, not just late.
 CHECK_PASSES = 16
@@ -52,7 +51,7 @@ class Reader:
         """Seconds to take this many more examples."""
         start = time.perf_counter()
         while examples > 0:
-            examples -= _size(next(self._batches))
+            examples -= self._job.size(next(self._batches))
         return time.perf_counter() - start
 
     def peak_memory(self) -> int:
@@ -70,18 +69,15 @@ class Reader:
 
     def check(self, job: Job, expected: Columns, tolerance: float) -> str | None:
         """Runs the timed pipeline on files whose values are known."""
-        wanted = max(CHECK_PASSES * _size(expected), 2 * job.cores * job.batch)
+        wanted = max(CHECK_PASSES * rows_in(expected), 2 * job.cores * job.batch)
         batches = iter(self._contender.batches(job))
         parts: list[Columns] = []
         while wanted > 0:
             batch = next(batches)
-            # A source may add fields that its peers lack, such as a video's timestamps.
-            names = [name for name in batch if name in expected]
             # Copied, because a peer may reuse its buffers.
-            parts.append({name: self._contender.to_numpy(batch[name]).copy() for name in names})
-            wanted -= _size(batch)
-        delivered = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
-        return find_mismatch(delivered, expected, tolerance)
+            parts.append({name: self._contender.to_numpy(batch[name]).copy() for name in batch})
+            wanted -= rows_in(batch)
+        return find_mismatch(job.as_examples(parts, expected), expected, tolerance)
 
     def _read_for(self, seconds: float, at_least: int) -> float:
         examples = batches = 0
@@ -89,13 +85,9 @@ class Reader:
         while batches < at_least or time.perf_counter() - start < seconds:
             # Workers deliver in bursts of one batch each, so only whole bursts are timed.
             for _ in range(self._job.cores):
-                examples += _size(next(self._batches))
+                examples += self._job.size(next(self._batches))
             batches += self._job.cores
         return examples / (time.perf_counter() - start)
-
-
-def _size(batch: Batch) -> int:
-    return len(next(iter(batch.values())))
 
 
 def serve(connection: Connection) -> None:

@@ -17,7 +17,6 @@ import psutil
 from benchmarks import data, machine, page_cache, workloads
 from benchmarks.contenders import bridge
 from benchmarks.process import Process
-from benchmarks.spec import Job
 
 SAMPLES_A_SECOND = 500
 SECONDS = 2
@@ -47,7 +46,7 @@ def shares(files: data.Data) -> tuple[float, float]:
         sampler_core, *others = os.sched_getaffinity(0)
         os.sched_setaffinity(process.pid, others)
         process.call("load", bridge.contender(workload, threads=1))
-        process.call("open", Job(files.files(), workload.batch, workload.buffer, machine.cores()))
+        process.call("open", workload.job(files.files(), machine.cores()))
         process.call("rate", WARM_UP_SECONDS, 0)
         process.send("rate", 0, SECONDS + 1)
         clock = psutil.Process(process.pid)

@@ -26,7 +26,8 @@ Peak memory  the process's resident peak, plus its workers' private memory at th
 
 
 def table(comparison: Comparison) -> str:
-    rows = [list(HEADER), *(_row(comparison, result) for result in comparison.results)]
+    header = [name.replace("Examples", comparison.unit) for name in HEADER]
+    rows = [header, *(_row(comparison, result) for result in comparison.results)]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     rows.insert(1, ["-" * widths[0], *("-" * (width - 1) + ":" for width in widths[1:])])
     lines = [f"## {comparison.title}", ""]

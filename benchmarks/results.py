@@ -51,6 +51,7 @@ class Comparison:
     # The label that ratios refer to, where that is not the fastest peer.
     against: str | None = None
     note: str = ""
+    unit: str = "Examples"
 
     @property
     def baseline(self) -> Result | None:

@@ -97,7 +97,7 @@ def from_start(data: Data, trials: Sequence[Trial], rounds: int, *, cold: bool) 
 
 
 def _job(data: Data, files: list[str]) -> Job:
-    return Job(files, data.workload.batch, data.workload.buffer, machine.cores())
+    return data.workload.job(files, machine.cores())
 
 
 def _progress(data: Data, message: str) -> None:

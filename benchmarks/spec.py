@@ -19,6 +19,16 @@ Batch = Mapping[str, Any]
 Columns = dict[str, np.ndarray]
 
 
+def rows_in(batch: Batch) -> int:
+    return len(next(iter(batch.values())))
+
+
+def stacked(batches: list[Columns], expected: Columns) -> Columns:
+    """A source may add fields that its peers lack, such as a video's timestamps."""
+    names = [name for name in batches[0] if name in expected]
+    return {name: np.concatenate([batch[name] for batch in batches]) for name in names}
+
+
 @dataclass(frozen=True)
 class Job:
     """What a contender is asked to read, endlessly and shuffled."""
@@ -30,6 +40,9 @@ class Job:
     seed: int = 1
     # Set for the value check, when random crops and flips must be replaced by fixed ones.
     checking: bool = False
+    # The workload's.
+    size: Callable[[Batch], int] = rows_in
+    as_examples: Callable[[list[Columns], Columns], Columns] = stacked
 
 
 @dataclass(frozen=True)
@@ -79,8 +92,8 @@ class Workload:
     dataset: Callable[[Job], Any]
     peers: tuple[Contender, ...]
     # The peers that --extras holds tfbridge against: under a plain DataLoader, and from disk.
-    unbatched_peer: str
-    cold_peer: str
+    unbatched_peer: str = ""
+    cold_peer: str = ""
     # Largest absolute difference that the value check accepts. int64 is always held to 0.
     tolerance: float = 0.0
     # Examples in the small set that the value check reads many times.
@@ -88,8 +101,18 @@ class Workload:
     # Raise this when `write` changes, so that data on disk is generated again.
     revision: int = 1
 
-    # A recipe's `dataset` is shuffled and endless already. It has no --extras.
+    # A recipe's `dataset` is shuffled, endless and batched already. It has no --extras.
     is_recipe: bool = False
+    # What rates count, and how many of those a batch has.
+    unit: str = "Examples"
+    size: Callable[[Batch], int] = rows_in
+    # Turns some batches into what `expected` gives.
+    as_examples: Callable[[list[Columns], Columns], Columns] = stacked
+
+    def job(self, files: list[str], cores: int) -> Job:
+        return Job(
+            files, self.batch, self.buffer, cores, size=self.size, as_examples=self.as_examples
+        )
 
     def tolerance_for(self, contender: Contender) -> float:
         return self.tolerance if contender.tolerance is None else contender.tolerance

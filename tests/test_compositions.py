@@ -173,9 +173,42 @@ def concatenate(data, model, draw):
     return data + other, replace(model, pool=pool, size=size, in_order=in_order, plain=False)
 
 
-STAGES = [select, split, sample, cache, zip_, concatenate]
+def as_document(one):
+    return {"tokens": np.array([one["id"]])}
+
+
+def pack(data, model, draw):
+    """Each record is a document of one token, and comes out of its row again."""
+    method, documents = draw.choice(["concat", "best_fit"]), data.map(as_document)
+    if model.plain and not model.reordered and draw.random() < 0.7:
+        rows = documents.cache(draw.folder, version=draw.random().hex()).pack(
+            1, "tokens", method=method
+        )
+        return rows.map(lambda row: with_common_fields({"id": row["tokens"]})), replace(
+            model, counted=True
+        )
+    rows = documents.pack(draw.randint(1, 3), "tokens", method=method)
+    data = rows.flat_map(
+        lambda row: [with_common_fields({"id": id}) for id in row["tokens"][row["segment_ids"] > 0]]
+    )
+    return data, model.rewritten(model.pool).uncounted()
+
+
+def batch(data, model, draw):
+    options = draw.choice([{}, {}, {"pad": 0}, {"collate": tb.collate}])
+    return data.batch(draw.randint(2, 4), **options), model
+
+
+def bucket(data, model, draw):
+    data = data.map(lambda one: {**one, "tokens": [1] * (one["id"] % 4)})
+    data = data.bucket("tokens", max_tokens=9, pad=0, buffer_size=draw.choice([5, 99]))
+    return data, replace(model.uncounted(), in_order=False)
+
+
+ENDINGS = [batch, batch, batch, bucket]
+STAGES = [pack, select, split, sample, cache, zip_, concatenate]
 STAGES += [shuffle, repeat, take, skip, map_, random_map, transform, filter_, flat_map, mix]
-NOT_STAGES = {"batch", "shard", "options", "set_epoch"}  # every composition ends with these
+NOT_STAGES = {"shard", "options", "set_epoch"}  # every composition ends with these
 NOT_STAGES |= {"explain", "count", "column", "lengths", "indexed"}  # and these give no dataset
 
 
@@ -202,7 +235,8 @@ def composed(seed, sources, readers, folder):
             data, model = stage(data, model, draw)
         except ValueError as error:
             assert stage is skip and "skip" in str(error) and (model.reordered or not model.counted)
-    return data.batch(draw.randint(2, 4)).options(threads=draw.randint(1, 3)), model
+    data, model = draw.choice(ENDINGS)(data, model, draw)
+    return data.options(threads=draw.randint(1, 3)), model
 
 
 def rows(batches):
@@ -248,4 +282,4 @@ def test_a_composition_gives_what_plain_python_gives(seed, sources, tmp_path):
 
 def test_every_stage_has_a_row():
     methods = {name for name, one in vars(tb.Dataset).items() if callable(one) and name[0] != "_"}
-    assert methods - NOT_STAGES <= {stage.__name__.rstrip("_") for stage in STAGES}
+    assert methods - NOT_STAGES <= {stage.__name__.rstrip("_") for stage in STAGES + ENDINGS}

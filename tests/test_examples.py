@@ -8,9 +8,21 @@ import pytest
 EXAMPLES = sorted((Path(__file__).parents[1] / "examples").glob("*.py"))
 
 
+def tiny_language_model(folder):
+    import transformers
+
+    config = transformers.GPT2Config(vocab_size=384, n_positions=128, n_embd=8, n_layer=1, n_head=1)
+    transformers.GPT2LMHeadModel(config).save_pretrained(folder)
+    transformers.ByT5Tokenizer().save_pretrained(folder)
+    return ["--model", folder]
+
+
 @pytest.mark.parametrize("script", EXAMPLES, ids=lambda script: script.stem)
 def test_an_example_runs(script, tmp_path):
-    done = subprocess.run([sys.executable, script], capture_output=True, text=True, cwd=tmp_path)
+    options = tiny_language_model(tmp_path) if script.stem == "language_model" else []
+    done = subprocess.run(
+        [sys.executable, script, *options], capture_output=True, text=True, cwd=tmp_path
+    )
     assert done.returncode == 0, done.stderr
     assert done.stdout
     if script.stem == "digits":

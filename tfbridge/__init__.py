@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from tfbridge.features import Bytes, Float, Image, Int, Raw, SerializedTensor, Text
     from tfbridge.loader import Loader
     from tfbridge.loader.prefetch import prefetch_to_device
+    from tfbridge.loader.trainer import TrainerMixin
     from tfbridge.ragged import Ragged
     from tfbridge.source import Source
     from tfbridge.sources.fixed_length import FixedLengthDataset
@@ -46,6 +47,7 @@ __all__ = [
     "TFRecordDataset",
     "TFRecordWriter",
     "Text",
+    "TrainerMixin",
     "UnsupportedError",
     "VideoDataset",
     "collate",
@@ -69,6 +71,7 @@ _HOMES = {
     "features": ["Bytes", "Float", "Image", "Int", "Raw", "SerializedTensor", "Text"],
     "loader": ["Loader"],
     "loader.prefetch": ["prefetch_to_device"],
+    "loader.trainer": ["TrainerMixin"],
     "ragged": ["Ragged"],
     "source": ["Source"],
     "sources.fixed_length": ["FixedLengthDataset"],

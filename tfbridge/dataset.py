@@ -14,7 +14,7 @@ import torch
 from torch.utils.data import IterableDataset
 
 from tfbridge.columns.memory import Memory
-from tfbridge.compat import accelerate
+from tfbridge.compat import accelerate, trainers
 from tfbridge.errors import Error, flag, one_of, whole_number
 from tfbridge.indexed import IndexedDataset
 from tfbridge.ipc.shared import is_spawning
@@ -31,11 +31,14 @@ from tfbridge.runtime.placement import MAX_THREADS, Rank, plan_rank, this_reader
 from tfbridge.runtime.plan import Plan
 from tfbridge.source import Source
 from tfbridge.stages.batch import Batch
+from tfbridge.stages.bucket import Bucket
 from tfbridge.stages.cache import cached
 from tfbridge.stages.concatenate import Concatenate
 from tfbridge.stages.filter import Filter
 from tfbridge.stages.flat_map import FlatMap
 from tfbridge.stages.map import Map
+from tfbridge.stages.pack import Pack
+from tfbridge.stages.pad import Collate, Pad
 from tfbridge.stages.read import Read
 from tfbridge.stages.repeat import Repeat
 from tfbridge.stages.sample import Sample
@@ -86,7 +89,7 @@ class Dataset(IterableDataset[Any]):
         self._plan, self._epochs = plan, Epochs(lineage)
         self._parent_rank: Rank | None = None
         self._parent_peers: Peers | None = None
-        self._length: int | None = None  # once it has been asked for
+        self._length: queries.Length | None = None  # once it has been asked for
         peers_for(plan)  # so that this rank can be seen not to read what another does
 
     @property
@@ -104,7 +107,8 @@ class Dataset(IterableDataset[Any]):
 
         It raises `TypeError` if the dataset is endless, or its count is unknown.
         """
-        return queries.examples(self._plan, plan_rank(self._plan, self._parent_rank))
+        rank = plan_rank(self._plan, self._parent_rank)
+        return queries.examples(self._plan, rank, self._counted_epoch(rank))
 
     def column(self, field: str) -> Any:
         """A stored field of every example, in order: a tensor, or a list of strings.
@@ -200,13 +204,77 @@ class Dataset(IterableDataset[Any]):
         """
         return self._then(Slice(self._plan.root, "skip", n))
 
-    def batch(self, batch_size: int, *, drop_last: bool = False) -> Self:
+    def batch(
+        self,
+        batch_size: int,
+        *,
+        drop_last: bool = False,
+        pad: float | Mapping[str, float] | None = None,
+        collate: Callable[[list[Any]], Any] | None = None,
+    ) -> Self:
         """Give each rank `batch_size` records a step.
 
         The last step or two are smaller unless `drop_last`. Give the result to a DataLoader with
         `batch_size=None`.
+
+        Args:
+            pad: a value, or one for each field. Those variable-length fields become dense, with
+                `{field}_lengths` beside them.
+            collate: makes each batch of the list of its examples.
         """
-        return self._then(Batch(self._records("batch"), batch_size, drop_last))
+        if pad is not None and collate is not None:
+            raise ValueError("collate makes the whole batch, so it cannot be given with pad")
+        root: Node = Batch(self._records("batch"), batch_size, drop_last)
+        if collate is not None:
+            root = Collate(root, collate)
+        return self._over(root if pad is None else Pad(root, pad))
+
+    def bucket(
+        self,
+        field: str,
+        *,
+        max_tokens: int | None = None,
+        batch_size: int | None = None,
+        pad: float | Mapping[str, float] | None = None,
+        multiple: int = 1,
+        buffer_size: int = 8192,
+        seed: int = 0,
+    ) -> Self:
+        """In place of `batch`: batches in which `field` has similar lengths.
+
+        Each `buffer_size` examples are sorted and cut into batches, which are then shuffled.
+
+        Args:
+            max_tokens: the most that a batch's rows times its padded length may be.
+            batch_size: the most rows in a batch.
+            pad: as for `batch`.
+            multiple: padded lengths are rounded up to a multiple of this.
+        """
+        limits = max_tokens, batch_size, multiple, buffer_size
+        stage = Bucket(self._records("bucket"), field, *limits, seed)
+        return self._then(stage)._over(Pad(stage, pad, field, multiple))
+
+    def pack(
+        self,
+        length: int,
+        fields: str | Iterable[str],
+        *,
+        method: str = "concat",
+        pad: float | Mapping[str, float] = 0,
+        overlong: str = "raise",
+    ) -> Self:
+        """Fill rows of exactly `length` with documents. Other fields are left out.
+
+        Rows gain `segment_ids`, from 1 with 0 for padding, and `positions`, from 0 in each segment.
+
+        Args:
+            fields: a name, or several whose lengths are equal.
+            method: `"concat"` joins documents and cuts anywhere, so only the last row is padded.
+                `"best_fit"` keeps them whole.
+            pad: a value, or one for each field; 0 for any that is not named.
+            overlong: `"split"` or `"truncate"` lets `"best_fit"` take documents longer than a row.
+        """
+        return self._then(Pack(self._records("pack"), length, fields, method, pad, overlong))
 
     def transform(
         self, ops: Mapping[Any, Sequence[Op]], *, seed: int = 0, layout: str | None = None
@@ -316,7 +384,7 @@ class Dataset(IterableDataset[Any]):
     def set_epoch(self, epoch: int) -> None:
         """Choose the next pass's epoch. Without this, each pass is the one after the last."""
         if accelerate.shards_again(sys._getframe(1).f_code) and self._reader().world_size > 1:
-            raise Error(accelerate.REFUSAL)
+            raise Error(trainers.REFUSAL if trainers.is_in_transformers() else accelerate.REFUSAL)
         self._epochs.set(whole_number("epoch", epoch))
 
     def __add__(self, other: Any) -> Any:
@@ -337,9 +405,12 @@ class Dataset(IterableDataset[Any]):
         )
 
     def __len__(self) -> int:
-        """This rank's item count. It may index every file once."""
-        self._length = queries.length(self._plan, plan_rank(self._plan, self._parent_rank))
-        return self._length
+        """This rank's items in the pass in progress, or else the next. It may index every file."""
+        if self._plan.length_varies:
+            trainers.refuse_one_length()
+        rank = plan_rank(self._plan, self._parent_rank)
+        self._length = queries.length(self._plan, rank, self._counted_epoch(rank))
+        return self._length.items
 
     def __bool__(self) -> bool:
         return True
@@ -363,6 +434,9 @@ class Dataset(IterableDataset[Any]):
         twin._epochs = copy.copy(self._epochs)
         return twin
 
+    def _counted_epoch(self, rank: Rank) -> int:
+        return self._epochs.current(rank) if self._plan.length_varies else 0
+
     def _reader(self) -> Reader:
         return this_reader(plan_rank(self._plan, self._parent_rank))
 
@@ -382,8 +456,8 @@ class Dataset(IterableDataset[Any]):
         """The input of a stage that cannot follow `batch`."""
         if self._plan.traits.batch:
             raise ValueError(
-                f"{stage} cannot follow batch: only map, random_map, transform, take, skip and "
-                "repeat can"
+                f"{stage} cannot follow batch or bucket: only map, random_map, transform, take, "
+                "skip and repeat can"
             )
         return self._plan.root
 

@@ -154,6 +154,10 @@ class Source(ABC):
         """Whether this field depends on the epoch."""
         return self.random
 
+    def may_vary(self, field: str) -> bool:
+        """Whether this field's shape may differ between records, as far as padding goes."""
+        return bool(getattr(self.features.get(field), "variable", field not in self.features))
+
     @property
     def caches_facts(self) -> bool:
         """Whether a field's values are worth keeping for each file."""

@@ -55,8 +55,9 @@ def _batches(
 
     data = dataset(job)
     if not is_recipe:
-        data = data.shuffle(None if uniform else job.buffer, seed=job.seed).repeat()
-    data = data.batch(job.batch)
+        data = (
+            data.shuffle(None if uniform else job.buffer, seed=job.seed).repeat().batch(job.batch)
+        )
     if threads:
         data = data.options(threads=threads)
     return DataLoader(data, batch_size=None, num_workers=workers)

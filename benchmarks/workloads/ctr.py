@@ -32,7 +32,7 @@ def mixed(job: Job) -> Any:
 
 
 def _recipe(job: Job) -> Any:
-    return mixed(job).filter(_is_kept, batched=True)
+    return mixed(job).filter(_is_kept, batched=True).batch(job.batch)
 
 
 def _expected(files: list[str]) -> Columns:

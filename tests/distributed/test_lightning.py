@@ -36,3 +36,11 @@ def test_resuming_skips_and_repeats_nothing(results, run, point, done):
     for whole, resumed in zip(results(run), results(f"{run}-{point}"), strict=True):
         assert resumed["training"] == whole["training"][done:]
         assert resumed["validation"][-3:] == whole["validation"][-3:]
+
+
+def test_an_epoch_that_is_longer_than_the_first_loses_no_step(results):
+    shares = results("varying")
+    steps = [sum(at == epoch for at, _ in shares[0]["training"]) for epoch in range(3)]
+    assert steps[0] < max(steps)
+    assert [*map(sorted, by_epoch(shares, "training"))] == [list(range(80))] * 3
+    assert [*map(sorted, by_epoch(shares, "validation"))] == [list(range(12))] * 3

@@ -40,8 +40,9 @@ def test_ranks_take_equal_steps_and_each_record_once(results, check, expected):
     assert not any(share.get("stopped_early") for share in shares)
 
 
-def test_any_counts_are_shared_out_and_resume_after_any_step_and_any_peek(results):
-    for shares in zip(*results("random"), strict=True):
+@pytest.mark.parametrize("check", ["random", "sequences"])
+def test_any_counts_are_shared_out_and_resume_after_any_step_and_any_peek(results, check):
+    for shares in zip(*results(check), strict=True):
         counts, size = shares[0]["counts"], shares[0]["size"]
         assert (len(set(steps(shares))), records(shares)) == (1, generated(counts))
         for share in shares:
@@ -74,6 +75,7 @@ def test_only_what_makes_no_whole_step_is_left_out(results):
     shares = results("shuffled")
     assert (steps(shares), len(set(records_of(shares)))) == ([6, 6, 6], 18)
     assert [share["stopped_early"] for share in shares] == [0, 0, 1]
+    assert (steps(results("left-out")), len(set(records(results("left-out"))))) == ([2, 2, 2], 6)
 
 
 def records_of(shares):
@@ -103,6 +105,7 @@ def test_processes_with_one_shard_get_the_same_batches(results):
     ("check", "message"),
     [
         ("unshuffled", "cannot share the last 1 of these records"),
+        ("unsplit", "bucket's last batches cannot be split"),
         ("few", "2 records cannot give each of 3 ranks a step"),
         ("short", "one ran out while another had more"),
         ("misfit", "group="),

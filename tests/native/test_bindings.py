@@ -146,3 +146,18 @@ def test_rows_are_moved_only_inside_their_arrays():
     ):
         with pytest.raises(ValueError):
             mistake()
+
+
+def test_pieces_are_placed_and_numbered_within_their_arrays():
+    values, rows = np.arange(1, 6, dtype=np.int16), np.empty((2, 4), np.int16)
+    starts, places, lengths = np.array([[3, 0, 0, 5], [1, 3, 4, 8], [2, 1, 3, 0]])
+    native.place_pieces(values, starts, places, lengths, np.int16(-1).tobytes(), rows)
+    assert rows.tolist() == [[-1, 4, 5, 1], [1, 2, 3, -1]]
+    segments, positions = np.empty((2, 2, 4), np.int64)
+    native.number_pieces(places, lengths, segments, positions)
+    assert segments.tolist() == [[0, 1, 1, 2], [1, 1, 1, 0]]
+    assert positions.tolist() == [[0, 0, 1, 0], [0, 1, 2, 0]]
+    for piece in ([4, 0, 2], [0, 7, 2], [-1, 0, 1], [0, -1, 1], [0, 0, -1], [1, 1, 2**63 - 1]):
+        with pytest.raises(ValueError, match="out of place"):
+            native.place_pieces(values, *np.array(piece)[:, None], b"00", rows)
+    assert native.best_fit(np.array([5, 4, 3, 3, 1]), 8).tolist() == [0, 1, 0, 1, 1]

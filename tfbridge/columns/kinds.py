@@ -20,7 +20,7 @@ from tfbridge.columns.collate import collated, unequal_shapes
 from tfbridge.columns.memory import Array, Memory
 from tfbridge.columns.names import ROOT, Nested, nested
 from tfbridge.errors import RowError, SchemaError
-from tfbridge.order.refs import Integers
+from tfbridge.order.refs import Integers, items_of
 from tfbridge.ragged import Ragged, mark_variable
 
 
@@ -168,14 +168,6 @@ class Blaming:
 def row_of(offsets: Integers, item: int) -> int:
     """The row that holds an item."""
     return int(np.searchsorted(offsets, item, side="right")) - 1
-
-
-def items_of(offsets: Integers, rows: Integers) -> tuple[Integers, Integers]:
-    """The items that some rows hold, and those rows' offsets among them."""
-    starts, own = offsets[rows], np.zeros(len(rows) + 1, np.int64)
-    lengths = offsets[rows + 1] - starts
-    np.cumsum(lengths, out=own[1:])
-    return np.arange(own[-1]) + np.repeat(starts - own[:-1], lengths), own
 
 
 def split_list(items: list[Any], offsets: Integers) -> list[list[Any]]:

@@ -22,14 +22,13 @@ from tfbridge.columns.kinds import (
     as_batch,
     as_examples,
     is_nested,
-    items_of,
     sliced,
 )
 from tfbridge.columns.memory import Memory
 from tfbridge.columns.names import ROOT, parts_of
 from tfbridge.columns.packing import Dense, Form, form_of
 from tfbridge.columns.tree import size_of
-from tfbridge.order.refs import Integers, inverse
+from tfbridge.order.refs import Integers, inverse, items_of
 from tfbridge.ragged import Ragged
 
 

@@ -15,3 +15,8 @@ _SHARDING_WRAPPERS = ("DataLoaderDispatcher.", "IterableDatasetShard.")
 def shards_again(caller: CodeType) -> bool:
     """Whether this is a method of a wrapper that divides the items among ranks."""
     return caller.co_qualname.startswith(_SHARDING_WRAPPERS)
+
+
+def skips_batches(caller: CodeType) -> bool:
+    """Whether this is the function that resumes by making a DataLoader anew."""
+    return caller.co_qualname.partition(".")[0] == "skip_first_batches"

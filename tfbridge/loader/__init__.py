@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import threading
 import weakref
 from collections.abc import Generator, Iterator, Mapping
@@ -9,12 +10,12 @@ from contextlib import closing
 from copy import copy
 from functools import partial
 from types import SimpleNamespace
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 import torch
 import torch.distributed as dist
 
-from tfbridge.compat import lightning
+from tfbridge.compat import accelerate, lightning, trainers
 from tfbridge.dataset import MAX_READ_AHEAD, Dataset, epochs_of, plan_of
 from tfbridge.device import transfer as devices
 from tfbridge.errors import Error, whole_number
@@ -29,7 +30,7 @@ from tfbridge.runtime.lineage import Start
 from tfbridge.runtime.passes import Item
 from tfbridge.runtime.peers import peers_for
 from tfbridge.runtime.placement import MAX_THREADS, Rank, plan_rank
-from tfbridge.runtime.queries import length
+from tfbridge.runtime.queries import Length, length
 from tfbridge.runtime.state import States
 
 
@@ -74,7 +75,7 @@ class Loader:
         self._made_positions: Positions | None = None
         self._choices_seen = epochs_of(dataset).times_chosen
         self._trainer: lightning.Trainer | None = None
-        self._length: int | None = None
+        self._length: Length | None = None
         self._states, self._stats = States(self._plan), Stats()
         self._open: weakref.WeakSet[Closable] = weakref.WeakSet()
         peers_for(self._plan, group)  # so that this rank can be seen not to read what another does
@@ -86,8 +87,26 @@ class Loader:
         return self._new_pass(self._settings)
 
     def __len__(self) -> int:
-        self._length = length(self._plan, self._rank())
-        return self._length
+        """This rank's items in the pass in progress, or else the next."""
+        if self._plan.length_varies:
+            trainers.refuse_one_length()
+        return self._measured()
+
+    def _measured(self) -> int:
+        epoch = 0
+        if self._plan.length_varies:
+            self._follow_dataset()
+            latest = self._positions.latest if self._started() else None
+            epoch = (latest.start if latest else self._positions.upcoming).epoch
+        self._length = length(self._plan, self._rank(), epoch)
+        return self._length.items
+
+    @property
+    def drop_last(self) -> NoReturn:
+        """Only Accelerate's `skip_first_batches` asks, to make a DataLoader in this one's place."""
+        if accelerate.skips_batches(sys._getframe(1).f_code):
+            raise Error(trainers.CANNOT_SKIP)
+        raise AttributeError("a Loader has no drop_last; give that to the dataset's batch")
 
     def __bool__(self) -> bool:
         return True
@@ -283,7 +302,8 @@ class Loader:
 
     def _is_last(self, item: Item, progress: Progress) -> bool:
         """A loop that knows the length may never ask for the end."""
-        return not progress.independent and bool(item.cursor and item.cursor.step == self._length)
+        length = self._length and self._length.at(progress.start.epoch)
+        return not progress.independent and bool(item.cursor and item.cursor.step == length)
 
     def _arrival(self, arrivals: Iterator[Item]) -> tuple[Item | None, list[Item]]:
         """The next item, and all that came up to it, without their values."""

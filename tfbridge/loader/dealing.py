@@ -10,6 +10,7 @@ from itertools import count
 from typing import NamedTuple
 
 from tfbridge.errors import Error
+from tfbridge.order.buckets import split_into
 from tfbridge.order.shares import even_part
 
 
@@ -62,10 +63,23 @@ def last_steps(left: Sequence[Sequence[int | None]], batch_size: int) -> list[St
             "data, or .shard(even=False) if ranks need not stay in step"
         )
     cuts = (even_part(len(rows), parts, part) for part in range(parts))
-    others = iter(
-        [[piece] for piece in whole if piece.place]
-        + [_joined(rows[start : start + size]) for start, size in cuts]
+    return _dealt(
+        whole, [_joined(rows[start : start + size]) for start, size in cuts], ranks, steps
     )
+
+
+def split_steps(left: Sequence[Sequence[int | None]]) -> list[Step]:
+    """As `last_steps`, for batches that may be split but not joined. Nothing if they cannot be."""
+    sizes = {Piece(r, p): size for r, own in enumerate(left) for p, size in enumerate(own)}
+    whole = [piece for piece, size in sizes.items() if size is None]
+    pieces, steps = [piece for piece in sizes if sizes[piece]], -(-len(sizes) // len(left))
+    cuts = split_into([*filter(None, sizes.values())], steps * len(left) - len(whole))
+    parts = [[pieces[at]._replace(rows=rows)] for at, rows in cuts or ()]
+    return _dealt(whole, parts, len(left), steps) if cuts else []
+
+
+def _dealt(whole: list[Piece], parts: list[list[Piece]], ranks: int, steps: int) -> list[Step]:
+    others = iter([[piece] for piece in whole if piece.place] + parts)
     # A rank may have given out its first batch already, if that stays whole.
     kept = {piece.rank: [piece] for piece in whole if not piece.place}
     return [[kept.pop(rank, []) or next(others) for rank in range(ranks)] for _ in range(steps)]

@@ -9,14 +9,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tfbridge.columns.collate import collate, example_of
+from tfbridge.columns.collate import example_of
 from tfbridge.columns.tree import size_of
 from tfbridge.errors import Error
 from tfbridge.loader import dealing
 from tfbridge.loader.channel import Channel, packed
 from tfbridge.loader.dealing import Piece
 from tfbridge.order.refs import Integers
-from tfbridge.order.shares import Reader, lost_tail
+from tfbridge.order.shares import Reader, lost_batches, lost_tail
 from tfbridge.runtime.cursor import Position
 from tfbridge.runtime.passes import Item
 from tfbridge.runtime.plan import Plan
@@ -103,16 +103,23 @@ class Rounds:
         if total and batch and self._plan.can_regroup:
             own = [one.unfinished and len(one.unfinished.table) for one in self._hand.batches]
             left = self._swapped(dict.fromkeys(range(ranks), own))
-            steps = dealing.last_steps([left[rank] for rank in range(ranks)], batch.size)
-            return self._carried_out(steps[self._in_tail :], last=True)
+            sizes = [left[rank] for rank in range(ranks)]
+            is_split = batch.is_bucketed
+            steps = (
+                dealing.split_steps(sizes) if is_split else dealing.last_steps(sizes, batch.size)
+            )
+            if steps:
+                return self._carried_out(steps[self._in_tail :], last=True)
         if 0 < total < ranks and self._is_fresh:
             raise Error(
                 f"{total} items cannot give each of {ranks} ranks a step; use more data, or "
                 ".shard(even=False) if ranks need not stay in step"
             )
         if total and not (self._plan.traits.shuffled or (batch and batch.drop_last)):
-            raise lost_tail(total % ranks, ranks)
-        return self._carried_out([dealing.whole_step(counts)], last=True) if total > ranks else []
+            raise (lost_batches if batch and batch.is_bucketed else lost_tail)(total % ranks, ranks)
+        if total < ranks:
+            return []
+        return self._carried_out([dealing.whole_step(counts)], last=True, is_partial=True)
 
     def say(self, numbers: int | Mapping[int, int]) -> list[int]:
         """One round: a number for all, or one for each process. Returns what each said here."""
@@ -179,7 +186,9 @@ class Rounds:
         arrived = self._channel.swap(parcels, sizes)
         return {self._shards[process]: value for process, value in arrived.items()}
 
-    def _carried_out(self, steps: Sequence[dealing.Step], *, last: bool) -> list[Step]:
+    def _carried_out(
+        self, steps: Sequence[dealing.Step], *, last: bool, is_partial: bool = False
+    ) -> list[Step]:
         own, batches = self._reader.rank, self._hand.batches
         outgoing: defaultdict[int, dict[Piece, Any]] = defaultdict(dict)
         used, any_moves = 0, False
@@ -196,7 +205,7 @@ class Rounds:
                 contents |= arrived
         items = [self._assembled([contents[one] for one in step[own]]) for step in steps]
         if last:
-            self.leaves_out = used < len(batches) and not self._plan.can_regroup
+            self.leaves_out = used < len(batches) and is_partial
             used = len(batches)
         *earlier, final = items
         in_tail = [one._replace(in_tail=True) for one in earlier]
@@ -206,9 +215,9 @@ class Rounds:
         if isinstance(contents[0], Item):
             return contents[0]
         parts = [part for part in contents if isinstance(part, _Rows)]
-        batch = collate([row for part in parts for row in part.examples])
+        examples = [row for part in parts for row in part.examples]
         table = np.concatenate([part.table for part in parts])
-        value = finished(self._plan, self._reader, Unfinished(batch, table))
+        value = finished(self._plan, self._reader, Unfinished(examples, table))
         return Item(value, examples=len(table), size=size_of(value))
 
 

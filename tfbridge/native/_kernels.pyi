@@ -126,6 +126,8 @@ class OffsetTable:
     def set(self, file: int, offsets: _Integers, /) -> None: ...
     def total_size(self, files: _Integers, records: _Integers, /) -> int: ...
     def starts(self, files: _Integers, records: _Integers, /) -> _Integers: ...
+    def values(self, files: _Integers, records: _Integers, /) -> _Integers:
+        """For a table that holds one number for each record, in place of offsets."""
 
 class Parsed:
     def value_offsets(self, column: int, /) -> _Integers: ...
@@ -158,6 +160,24 @@ def record_words(
     seed: int, stream: int, epochs: _Integers, files: _Integers, records: _Integers, each: int, /
 ) -> NDArray[np.uint32]: ...
 def permute(positions: _Integers, size: int, a: int, b: int, /) -> _Integers: ...
+def place_pieces(
+    values: _Buffer,
+    start: _Integers,
+    to: _Integers,
+    lengths: _Integers,
+    pad: bytes,
+    out: _Buffer,
+    /,
+) -> None:
+    """Copy runs of items into `out`, and fill the rest with the item `pad`. `to` rises."""
+
+def number_pieces(
+    to: _Integers, lengths: _Integers, segments: _Integers, positions: _Integers
+) -> None:
+    """Fill two tables of rows: see sequences.h."""
+
+def best_fit(lengths: _Integers, capacity: int, /) -> _Integers:
+    """Each length's row, as the place of the length that began it."""
 
 class Draws:
     """A run of weighted draws: see draws.h."""

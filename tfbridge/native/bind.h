@@ -126,6 +126,7 @@ void bind_records(nb::module_& module);
 void bind_storage(nb::module_& module);
 void bind_parsing(nb::module_& module);
 void bind_random(nb::module_& module);
+void bind_sequences(nb::module_& module);
 void bind_image(nb::module_& module);
 void bind_decoding(nb::module_& module);
 

@@ -27,6 +27,7 @@ NB_MODULE(_kernels, module) {
   bind_storage(module);
   bind_parsing(module);
   bind_random(module);
+  bind_sequences(module);
   bind_image(module);
   bind_decoding(module);
 }

@@ -46,6 +46,18 @@ struct OffsetTable {
     for (const Range& range : ranges(files, records)) found.push_back(range.start);
     return to_array(std::move(found));
   }
+
+  // For a table that holds one number for each record, in place of offsets.
+  auto values(const Integers& files, const Integers& records) const {
+    expect(files.size() == records.size(), "the lengths differ");
+    std::vector<int64_t> found(files.size());
+    for (size_t i = 0; i < found.size(); ++i) {
+      const Buffer* own = offsets.at(files(i)).get();
+      expect(own && static_cast<size_t>(records(i)) < own->size() / 8, "there is no such record");
+      found[i] = load<int64_t>(own->data() + 8 * records(i));
+    }
+    return to_array(std::move(found));
+  }
 };
 
 // Where a batch's records lie until it has been parsed.
@@ -274,7 +286,8 @@ void bind_storage(nb::module_& module) {
              table.offsets.at(file) = std::make_shared<Buffer>(offsets);
            })
       .def("total_size", &OffsetTable::total_size)
-      .def("starts", &OffsetTable::starts);
+      .def("starts", &OffsetTable::starts)
+      .def("values", &OffsetTable::values);
 }
 
 }  // namespace tfbridge

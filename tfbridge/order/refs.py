@@ -171,12 +171,25 @@ def concatenate(blocks: Sequence[Block]) -> Refs:
     return whole
 
 
+def items_of(offsets: Integers, rows: Integers) -> tuple[Integers, Integers]:
+    """The items that some rows hold, and those rows' offsets among them."""
+    starts, own = offsets[rows], np.zeros(len(rows) + 1, np.int64)
+    lengths = offsets[rows + 1] - starts
+    np.cumsum(lengths, out=own[1:])
+    return np.arange(own[-1]) + np.repeat(starts - own[:-1], lengths), own
+
+
+def ascending(numbers: Integers) -> Integers:
+    """A stable `argsort` of numbers that are not negative. NumPy sorts 16 bits in linear time."""
+    are_small = numbers.max(initial=0) < 2**16
+    return np.argsort(numbers.astype(np.uint16) if are_small else numbers, kind="stable")
+
+
 def grouped_rows(owners: Integers) -> Iterator[tuple[int, Integers]]:
     """Each number in `owners`, with the rows that have it."""
     if not len(owners):
         return
-    # NumPy sorts 16 bits in linear time.
-    rows = np.argsort(owners.astype(np.uint16) if owners.max() < 2**16 else owners, kind="stable")
+    rows = ascending(owners)
     ordered = owners[rows]
     edges = [0, *(np.flatnonzero(ordered[1:] != ordered[:-1]) + 1).tolist(), len(rows)]
     for start, stop in pairwise(edges):

@@ -104,6 +104,14 @@ def lost_tail(records: int, ranks: int) -> Error:
     )
 
 
+def lost_batches(batches: int, ranks: int) -> Error:
+    return Error(
+        f"bucket's last batches cannot be split to give each of {ranks} ranks one, and without a "
+        f"shuffle much the same {batches} would be left out in every epoch. Allow larger "
+        "batches; or use .shard(even=False) if ranks need not stay in step, as in evaluation"
+    )
+
+
 @dataclass(frozen=True)
 class Schedule:
     """Cuts an order into steps, and a step into one batch for each rank."""

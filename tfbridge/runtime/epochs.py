@@ -8,8 +8,10 @@ on its epoch.
 from __future__ import annotations
 
 import multiprocessing
-from collections.abc import Iterator
+import os
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from torch.utils.data import get_worker_info
@@ -38,7 +40,8 @@ class Epochs:
         self._worker_next: int | None = None
         self._is_first = True
         self._given_back: Position | None = None
-        self._peeks = 0
+        self._peeks = self._opened = 0
+        self._open: dict[int, None] = {}
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         with self._entry() as entry:
@@ -51,6 +54,36 @@ class Epochs:
     def upcoming(self, rank: Rank) -> Position:
         with self._entry() as entry:
             return self._next(entry, rank)
+
+    def current(self, rank: Rank) -> int:
+        """The epoch of the latest pass that is in progress, or else of the next."""
+        with self._entry() as entry:
+            passes = self._open_passes(entry)
+            return passes[-1][2] if passes else self._next(entry, rank).epoch
+
+    def open_pass(self, epoch: int) -> Callable[[], None]:
+        """Note a pass for `current`, until the result is called or this process ends."""
+        self._opened += 1
+        self._open[self._opened], own = None, [os.getpid(), self._opened, epoch]
+        with self._entry() as entry:
+            entry["open"] = [*self._open_passes(entry), own][-_UNFINISHED_PASSES_KEPT:]
+        return partial(self._end_pass, self._opened)
+
+    def _end_pass(self, number: int) -> None:
+        del self._open[number]
+        # In the training process, the garbage collector may call this in the middle of an edit.
+        if get_worker_info():
+            with self._entry() as entry:
+                entry["open"] = self._open_passes(entry)
+
+    def _open_passes(self, entry: dict[str, Any]) -> list[list[int]]:
+        """Each one's process, its number there, and its epoch."""
+        own, children = os.getpid(), {one.pid for one in multiprocessing.active_children()}
+        return [
+            one
+            for one in entry.get("open", ())
+            if (one[1] in self._open if one[0] == own else get_worker_info() or one[0] in children)
+        ]
 
     def set(self, epoch: int) -> None:
         self.lineage = self.lineage.restarted(epoch)

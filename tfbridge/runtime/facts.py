@@ -12,12 +12,19 @@ from tfbridge.columns.collate import collate
 from tfbridge.columns.kinds import Grouped, Objects, Unequal, as_examples
 from tfbridge.columns.memory import BFLOAT16, Array
 from tfbridge.columns.names import ROOT, field_of, no_such_field
+from tfbridge.columns.sequences import lengths_of
 from tfbridge.errors import Error
 from tfbridge.order.refs import Refs
-from tfbridge.ragged import Ragged
 from tfbridge.runtime.node import Fact, Node
 from tfbridge.runtime.queries import scanned
-from tfbridge.runtime.task import Task
+from tfbridge.runtime.task import Loaded, Task
+
+UNREADABLE_LENGTH = 1
+"""A bad record has a little room in a plan, so that the reader that gets it meets the fault."""
+
+
+def planning_fact(field: str) -> Fact:
+    return Fact(field, True, "pack or bucket", UNREADABLE_LENGTH)
 
 
 def check_fixed(node: Node, asker: str) -> None:
@@ -81,6 +88,11 @@ def loaded_facts(node: Node, refs: Refs, fact: Fact, task: Task) -> Array:
     loaded = node.load(refs, task)
     if not (fact.is_length and isinstance(loaded.columns.get(fact.field), Grouped)):
         loaded = task.resolved(node, loaded)
+    if task.skipped and fact.stand_in is not None:
+        _check_not_hopeless(task)
+        values = np.full(len(refs), fact.stand_in)
+        values[loaded.places] = _facts_in(loaded, fact, task) if len(loaded) else 0
+        return values
     if task.skipped:
         error = task.skipped[0][0]
         error.add_note(
@@ -88,6 +100,17 @@ def loaded_facts(node: Node, refs: Refs, fact: Fact, task: Task) -> Array:
             "record out for good with cache()."
         )
         raise error
+    return _facts_in(loaded, fact, task)
+
+
+def _check_not_hopeless(task: Task) -> None:
+    """A wrong declaration spoils every record, and finding each fault would take long."""
+    error, limit = task.skipped[0]
+    if len(task.skipped) > limit:
+        raise error
+
+
+def _facts_in(loaded: Loaded, fact: Fact, task: Task) -> Array:
     columns = loaded.columns
     column: Any = columns.get(fact.field)
     if column is None and ROOT in columns:
@@ -99,12 +122,8 @@ def loaded_facts(node: Node, refs: Refs, fact: Fact, task: Task) -> Array:
 
 
 def _lengths(column: Any, fact: Fact) -> Array:
-    if isinstance(column, Ragged | Grouped):
-        return np.diff(column.offsets)
     try:
-        if isinstance(column, np.ndarray):
-            return np.full(len(column), len(column[0]), np.int64)
-        return np.fromiter(map(len, column), np.int64, len(column))
+        return lengths_of(column)
     except TypeError:
         raise ValueError(f"{fact.field!r} is one number, so it has no length; use column") from None
 

@@ -23,6 +23,7 @@ from tfbridge.runtime.passes import ReaderPass
 from tfbridge.runtime.peers import Peers, peers_of_pass
 from tfbridge.runtime.placement import Rank
 from tfbridge.runtime.plan import Plan
+from tfbridge.runtime.queries import Length
 from tfbridge.runtime.state import States
 from tfbridge.runtime.takes import Outcome
 
@@ -46,6 +47,7 @@ class _Progress:
     handshake: Handshake | None = None
     given: int = 0
     is_recorded: bool = False
+    end_pass: Callable[[], None] | None = None
 
     def record(self) -> None:
         if not self.is_recorded:
@@ -53,6 +55,8 @@ class _Progress:
             self.epochs.lineage.record(self.rank, self.start.epoch, resumed=self.is_resumed)
 
     def leave(self) -> None:
+        if self.end_pass:
+            self.end_pass()
         if self.handshake:
             self.handshake.leave(self.given)
         if self.given == 1 and not self.is_recorded:
@@ -71,7 +75,7 @@ class DatasetIterator:
         find_reader: Callable[[], Reader],
         epochs: Epochs,
         peers: Peers | None,
-        length: int | None,
+        length: Length | None,
     ) -> None:
         self._plan, self._find_reader, self._epochs = plan, find_reader, epochs
         self._inherited_peers, self._length = peers, length
@@ -167,6 +171,8 @@ class DatasetIterator:
         memory = SharedMemory() if self._is_sent else None
         self._items = ReaderPass(plan, reader, progress.start.epoch, self._cursor, memory)
         self._outcome = Outcome()
+        if plan.length_varies:
+            progress.end_pass = self._epochs.open_pass(progress.start.epoch)
         self._leave = weakref.finalize(self, progress.leave)
         return self._items
 
@@ -178,9 +184,10 @@ class DatasetIterator:
 
     def _is_last(self, cursor: Cursor | None) -> bool:
         """A loop that knows the length may never ask for the end."""
-        if self._length is None or cursor is None:
+        length = self._length and self._length.at(self._begin().start.epoch)
+        if length is None or cursor is None:
             return False
-        return 0 <= self._length - cursor.step < self._reader.workers
+        return 0 <= length - cursor.step < self._reader.workers
 
     def _compare_takes(self, outcome: Outcome) -> None:
         self._outcome, reader = outcome, self._reader

@@ -19,6 +19,7 @@ from tfbridge.source import Source
 if TYPE_CHECKING:
     from tfbridge.order.files import FileShuffle
     from tfbridge.runtime.context import Context
+    from tfbridge.runtime.cursor import Cursor
     from tfbridge.runtime.task import Loaded, Task
 
 MAX_DEPTH = 150  # pickling and running a chain are recursive
@@ -31,6 +32,7 @@ CursorAfter: TypeAlias = Callable[[int], Any]
 class Batching(NamedTuple):
     size: int
     drop_last: bool
+    is_bucketed: bool = False  # `size` is only a bound, and batches may be split but not joined
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,9 @@ class Traits:
     endless: bool = False
     shuffled: bool = False  # any row may come last
     reordered_by: str | None = None  # the stage that changes the order from epoch to epoch
+    rows_vary: bool = False  # epochs differ in which rows they have, not only in their order
+    count_varies: bool = False  # and in how many items
+    planned: bool = False  # a stage has planned it on lengths, for all readers at once
     sliced: bool = False  # `take` or `skip` has chosen among its rows
     may_wait: bool = False  # a row may be long in coming, even until the last has been consumed
     batch: Batching | None = None
@@ -87,6 +92,7 @@ class Fact(NamedTuple):
     field: str
     is_length: bool
     asker: str  # for errors
+    stand_in: int | None = None  # for a record that is skipped, which is otherwise an error
 
 
 class Node:
@@ -196,6 +202,14 @@ class Node:
         """The stage after which a field may not be as it is stored, if there is one."""
         return next(filter(None, (one.changer(field) for one in self.inputs)), None)
 
+    def may_vary(self, field: str) -> bool:
+        """Whether a field's shape may differ between rows. It may unless declared otherwise."""
+        return not self.inputs or any(one.may_vary(field) for one in self.inputs)
+
+    def ties_world_size(self, cursor: Cursor) -> bool:
+        """Whether a global order can be resumed from here only by as many ranks."""
+        return bool(self.traits.batch) and self.input.ties_world_size(cursor)
+
     def facts(self, fact: Fact) -> Array | None:
         """For every row of a fixed order, if that takes less than reading this node."""
         return None
@@ -234,9 +248,9 @@ class Node:
 
     # Its order, once opened.
 
-    def count(self) -> int:
+    def count(self, epoch: int) -> int:
         """Rows over all readers, or after `batch` this rank's steps. It may count every file."""
-        return self.input.count()
+        return self.input.count(epoch)
 
     def order(self, epoch: int, share: Share | None, skipped: int) -> Blocks:
         """One epoch: the global order, or with a `share`, one reader's own.
@@ -248,6 +262,10 @@ class Node:
     def block(self, epoch: int, share: Share | None) -> Block:
         """The same order, to be read at any position."""
         return joined(self.order(epoch, share, 0))
+
+    def lengths_of(self, field: str, refs: Refs) -> Integers:
+        """A stored field's length in some rows of data that can seek."""
+        return self.input.lengths_of(field, refs)
 
     def sliced(self, part: Part) -> Node | None:
         """An input that takes over a later `take` or `skip`, to choose alike for any readers."""
@@ -275,13 +293,13 @@ class Node:
         """
         return self.input.steps(epoch, first, counts, needed)
 
-    def counts_after(self, steps: int) -> tuple[int, Counts]:
+    def counts_after(self, epoch: int, steps: int) -> tuple[int, Counts]:
         """How many of the first `steps` can be passed over by arithmetic, and the counts there."""
-        return self.input.counts_after(steps)
+        return self.input.counts_after(epoch, steps)
 
-    def examples_in(self, steps: int) -> int:
+    def examples_in(self, epoch: int, steps: int) -> int:
         """How many examples all ranks receive in the first `steps`."""
-        return self.input.examples_in(steps)
+        return self.input.examples_in(epoch, steps)
 
     # Its values, once opened. Several threads call this at once.
 

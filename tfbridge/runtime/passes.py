@@ -250,7 +250,8 @@ def reported(
     )
     if batch and plan.needs_vote(reader) and plan.can_regroup:
         # Enough batches, the last of them short, to make one more batch for every other rank.
-        unfinished = -(-(reader.world_size - 1) // (batch.size - 1)) + 1
+        fewest = 2 if batch.is_bucketed else batch.size
+        unfinished = -(-(reader.world_size - 1) // (fewest - 1)) + 1
     with closing(ReaderPass(plan, reader, position.epoch, cursor, memory, None, unfinished)) as own:
         for item in own:
             yield item._replace(worker=reader.worker, report=own.report(), size=size_of(item.value))

@@ -53,6 +53,11 @@ class Plan:
     def stage_names(self) -> list[str]:
         return [node.name for node in self.root.walk()]
 
+    @property
+    def length_varies(self) -> bool:
+        """Whether it has a length, which may differ between epochs."""
+        return self.traits.count_varies and not self.traits.endless
+
     def is_independent(self, reader: Reader) -> bool:
         return Sharing.of(self.traits, reader) is Sharing.INDEPENDENT
 

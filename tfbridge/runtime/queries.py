@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack, closing, contextmanager
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from tfbridge.order.refs import Refs
 from tfbridge.order.shares import ENDLESS, Reader
@@ -45,7 +45,7 @@ def opened(
 def count_of(node: Node) -> int:
     """The rows of a counted node with no `batch`."""
     with opened(Plan(node), Reader()) as stream:
-        return stream.root.count()
+        return stream.root.count(0)
 
 
 def scanned(
@@ -70,7 +70,7 @@ def scanned(
     with opened(plan, reader, cursor, asker, faults) as stream:
         monitor, total = (
             stream.context.monitor,
-            stream.count() if title and node.traits.seeks else 0,
+            stream.count(0) if title and node.traits.seeks else 0,
         )
         with closing(stream.ahead(stream.rows(0, pace), run, pace)) as results:
             try:
@@ -83,11 +83,12 @@ def scanned(
         source.after_pass()
 
 
-def examples(plan: Plan, rank: Rank) -> int:
+def examples(plan: Plan, rank: Rank, epoch: int) -> int:
     """How many all ranks receive in a pass."""
     _check_counted(plan, "count")
     with opened(plan, Reader(*rank)) as stream:
-        return stream.root.examples_in(ENDLESS**2) if plan.traits.batch else stream.root.count()
+        root = stream.root
+        return root.examples_in(epoch, ENDLESS**2) if plan.traits.batch else root.count(epoch)
 
 
 def _check_counted(plan: Plan, what: str) -> None:
@@ -97,15 +98,24 @@ def _check_counted(plan: Plan, what: str) -> None:
         raise TypeError(f"this dataset's {what} is not known until it has been read; see explain()")
 
 
-def length(plan: Plan, rank: Rank) -> int:
-    """How many items one rank receives in a pass."""
+class Length(NamedTuple):
+    """How many items one rank receives in a pass: in any, or only in that of `epoch`."""
+
+    items: int
+    epoch: int | None
+
+    def at(self, epoch: int) -> int | None:
+        return self.items if self.epoch in (None, epoch) else None
+
+
+def length(plan: Plan, rank: Rank, epoch: int) -> Length:
     _check_counted(plan, "length")
     with opened(plan, Reader(*rank)) as stream:
-        return min(stream.count(), sys.maxsize)
+        return Length(min(stream.count(epoch), sys.maxsize), epoch if plan.length_varies else None)
 
 
 def finished(plan: Plan, reader: Reader, rows: Unfinished) -> Any:
-    """Run the functions that follow `batch` on a batch that was put together outside any pass."""
+    """Make a batch of examples that were put together outside any pass."""
 
     def work(drawn: Drawn, task: Task) -> tuple[Any, bool, int]:
         return task._replace(regrouped=rows).batch(stream.root, drawn.refs)[1], True, 0

@@ -115,9 +115,11 @@ class Stream(Generic[Value]):
             resources.close()
             raise
 
-    def count(self) -> int:
+    def count(self, epoch: int) -> int:
         """This rank's items."""
-        return (self.root if self.root.traits.batch else Steps(self.root, self.context)).count()
+        return (self.root if self.root.traits.batch else Steps(self.root, self.context)).count(
+            epoch
+        )
 
     def rows(self, epoch: int, pace: Pace) -> Iterator[Drawn]:
         """For a tree with no `batch`."""

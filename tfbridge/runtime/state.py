@@ -126,7 +126,16 @@ class States:
         saved, now = state["sharing"], self._sharing(reader)
         begun = any(_upgraded(state)["cursors"]) or state.get("steps")
         is_global = saved["by"] == now["by"] == "records" and not self._plan.traits.held
-        if not begun or (elastic and is_global):
+        if not begun:
+            return
+        if elastic and is_global:
+            cursor = Position.of(_upgraded(state)).cursors[0]
+            is_tied = cursor and self._plan.root.ties_world_size(cursor)
+            if is_tied and (saved["world_size"], saved["even"]) != (now["world_size"], now["even"]):
+                _refuse(
+                    f"it was saved among bucket's last batches, which were split for world_size="
+                    f"{saved['world_size']}, so only that many ranks can finish the epoch"
+                )
             return
         for name, value in now.items():
             if saved[name] != value:

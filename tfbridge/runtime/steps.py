@@ -24,20 +24,20 @@ class Steps:
     def __init__(self, records: Node, context: Context, batch: Batching = _SINGLE) -> None:
         self._records, self._in_runs = records, context.sharing is Sharing.RUNS
         self._reader = reader = Reader() if context.is_independent else context.reader
-        self._schedule = Schedule(reader, *batch, context.even)
+        self._schedule = Schedule(reader, batch.size, batch.drop_last, context.even)
         ends_alike = not (records.traits.shuffled or records.traits.endless)
         self._may_lose_tail = ends_alike and context.even and reader.world_size > 1
         self._may_lose_tail &= batch == _SINGLE
 
-    def count(self) -> int:
-        return self._schedule.steps(self._records.count())
+    def count(self, epoch: int) -> int:
+        return self._schedule.steps(self._records.count(epoch))
 
-    def counts_after(self, steps: int) -> tuple[int, Counts]:
-        steps = min(steps, self._schedule.full_steps(self._records.count()))
+    def counts_after(self, epoch: int, steps: int) -> tuple[int, Counts]:
+        steps = min(steps, self._schedule.full_steps(self._records.count(epoch)))
         return steps, (steps * self._schedule.full_step, steps)
 
-    def examples_in(self, steps: int) -> int:
-        return self._schedule.delivered(self._records.count(), steps)
+    def examples_in(self, epoch: int, steps: int) -> int:
+        return self._schedule.delivered(self._records.count(epoch), steps)
 
     def steps(self, epoch: int, first: int, counts: Counts, needed: int) -> Iterator[Step]:
         schedule, reader = self._schedule, self._reader
@@ -107,10 +107,10 @@ class Steps:
         """The order past what has been used; and, if it is this reader's own run, the total."""
         schedule, records = self._schedule, self._records
         if self._may_lose_tail:
-            schedule.check_tail(records.count(), used, needed)
+            schedule.check_tail(records.count(epoch), used, needed)
         share, total, skipped = None, None, used
         if self._in_runs:
-            total = records.count()
+            total = records.count(epoch)
             share = schedule.share(total, first_worker)
             skipped = share.among(min(used, total))[1]
         if skipped:

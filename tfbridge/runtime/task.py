@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from tfbridge.columns import moving
-from tfbridge.columns.collate import has_rows
+from tfbridge.columns.collate import collate, has_rows
 from tfbridge.columns.copying import copied
 from tfbridge.columns.images import Encoded
 from tfbridge.columns.kinds import (
@@ -88,7 +88,7 @@ class Loaded:
 class Unfinished(NamedTuple):
     """A batch before the functions that follow `batch`, so that its rows can join other batches."""
 
-    batch: Any
+    batch: Any  # or the list of its examples, as it always is once they are regrouped
     table: Integers  # of its references
 
 
@@ -196,7 +196,8 @@ class Task(NamedTuple):
         """Load a node's rows as one batch: None if all were skipped."""
         is_first = not node.traits.maps_batches
         if is_first and self.regrouped:
-            return Loaded(refs, {ROOT: Collated(self.regrouped.batch)}), self.regrouped.batch
+            batch = collate(self.regrouped.batch)
+            return Loaded(refs, {ROOT: Collated(batch)}), batch
         loaded = self.resolved(node, node.load(refs, self))
         if not len(loaded):
             return loaded, None

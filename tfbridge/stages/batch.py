@@ -36,17 +36,17 @@ class Batch(Node):
     def opened(self, context: Context) -> Node:
         return super().opened(replace(context, rows_at_once=self._batching.size))
 
-    def count(self) -> int:
-        return self._steps.count()
+    def count(self, epoch: int) -> int:
+        return self._steps.count(epoch)
 
     def steps(self, epoch: int, first: int, counts: Counts, needed: int) -> Iterator[Step]:
         return self._steps.steps(epoch, first, counts, needed)
 
-    def counts_after(self, steps: int) -> tuple[int, Counts]:
-        return self._steps.counts_after(steps)
+    def counts_after(self, epoch: int, steps: int) -> tuple[int, Counts]:
+        return self._steps.counts_after(epoch, steps)
 
-    def examples_in(self, steps: int) -> int:
-        return self._steps.examples_in(steps)
+    def examples_in(self, epoch: int, steps: int) -> int:
+        return self._steps.examples_in(epoch, steps)
 
     def load(self, refs: Refs, task: Task) -> Loaded:
         """Columns are a batch as they stand."""

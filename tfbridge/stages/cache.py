@@ -123,6 +123,9 @@ class Cache(Source):
     def bytes_read(self, refs: Refs) -> int:
         return self._offsets.total_size(refs.file, refs.record)
 
+    def may_vary(self, field: str) -> bool:
+        return self._original.may_vary(field)
+
     def describe(self) -> str:
         return "cache"
 

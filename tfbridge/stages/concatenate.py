@@ -45,7 +45,9 @@ class Concatenate(Joining):
         traits = super().own_traits()
         # Only its last input's rows can come last.
         traits = replace(traits, shuffled=self.inputs[-1].traits.shuffled)
-        return traits if traits.counted else Holding.held_traits(traits)
+        # A plan for all readers cannot be shared in runs of files.
+        is_counted = traits.counted and not (traits.planned and traits.by_files)
+        return traits if is_counted else Holding.held_traits(traits)
 
     @property
     def level(self) -> str:  # type: ignore[override]
@@ -72,11 +74,11 @@ class Concatenate(Joining):
     def opened(self, context: Context) -> Node:
         return super().opened(context) if self.traits.counted else _OwnInTurn(self).opened(context)
 
-    def count(self) -> int:
-        return sum(one.count() for one in self.inputs)
+    def count(self, epoch: int) -> int:
+        return sum(one.count(epoch) for one in self.inputs)
 
     def order(self, epoch: int, share: Share | None, skipped: int) -> Blocks:
-        shares = self._shares(share)
+        shares = self._shares(epoch, share)
         if self._mixing_seed is None:
             for place, (one, own) in enumerate(zip(self.inputs, shares, strict=True)):
                 for block in one.order(epoch, own, skipped):
@@ -85,7 +87,7 @@ class Concatenate(Joining):
                     del block
             return
         pairs = [*zip(self.inputs, shares, strict=True)]
-        sizes = [own.among(one.count())[1] if own else one.count() for one, own in pairs]
+        sizes = [own.among(one.count(epoch))[1] if own else one.count(epoch) for one, own in pairs]
         inputs = [BlockReader(one.order(epoch, own, 0)) for one, own in pairs]
         empty = [place for place, size in enumerate(sizes) if not size]
         stream = epoch * self.context.reader.count + (self.context.reader.index if share else 0)
@@ -96,11 +98,13 @@ class Concatenate(Joining):
             del run, block
 
     def block(self, epoch: int, share: Share | None) -> Block:
-        each = zip(self.inputs, self._shares(share), self.first_files.tolist(), strict=False)
+        each = zip(self.inputs, self._shares(epoch, share), self.first_files.tolist(), strict=False)
         return joined(_moved(one.block(epoch, own), first) for one, own, first in each)
 
     def sliced(self, part: Part) -> Node | None:
-        starts = [0, *accumulate(one.count() for one in self.inputs)]
+        if self.traits.count_varies:
+            return None
+        starts = [0, *accumulate(one.count(0) for one in self.inputs)]
         views = [
             one.sliced(Part(max(part.start - start, 0), max(part.stop - start, 0)))
             for one, start in zip(self.inputs, starts, strict=False)
@@ -123,10 +127,10 @@ class Concatenate(Joining):
     def load(self, refs: Refs, task: Task) -> Loaded:
         return self.load_by_input(refs, task)
 
-    def _shares(self, share: Share | None) -> Sequence[Share | None]:
+    def _shares(self, epoch: int, share: Share | None) -> Sequence[Share | None]:
         if share is None:
             return [None] * len(self.inputs)
-        return [*map(share.after, [0, *accumulate(one.count() for one in self.inputs[:-1])])]
+        return [*map(share.after, [0, *accumulate(one.count(epoch) for one in self.inputs[:-1])])]
 
 
 def _check_alike(inputs: Sequence[Node]) -> None:

@@ -49,6 +49,9 @@ class Filter(Flattening):
     def changer(self, field: str) -> str | None:
         return self.input.input.changer(field)
 
+    def may_vary(self, field: str) -> bool:
+        return self.input.input.may_vary(field)
+
     def children(self, calling: Map, refs: Refs, task: Task) -> Loaded:
         # The function sees views, and the rows that it keeps are copied afterwards.
         input = calling.input

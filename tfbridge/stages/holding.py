@@ -102,6 +102,7 @@ class Holding(Node):
     @staticmethod
     def held_traits(traits: Traits) -> Traits:
         own = replace(traits, seeks=False, counted=False, by_files=True, held=True)
+        own = replace(own, planned=False, count_varies=False)
         return replace(own, calls=False, rowwise=True, most_permuted=0)
 
     def opened(self, context: Context) -> Node:
@@ -112,7 +113,7 @@ class Holding(Node):
         context.resources.callback(node._end_epoch)
         return node
 
-    def count(self) -> int:
+    def count(self, epoch: int) -> int:
         raise TypeError("the number of rows is not known before they are made")
 
     def order(self, epoch: int, share: Share | None, skipped: int) -> Blocks:

@@ -30,6 +30,9 @@ class Joining(Node):
             endless=any(one.endless for one in each),
             shuffled=all(one.shuffled for one in each),
             reordered_by="shuffle" if "shuffle" in reorderers else next(iter(reorderers), None),
+            rows_vary=any(one.rows_vary for one in each),
+            count_varies=any(one.count_varies for one in each),
+            planned=any(one.planned for one in each),
             sliced=any(one.sliced for one in each),
             may_wait=any(one.may_wait for one in each),
             calls=any(one.calls for one in each),
@@ -65,9 +68,19 @@ class Joining(Node):
         readers = self.context.reader.count
         return np.array([0, *accumulate(one.file_count(readers) for one in self.inputs)])
 
+    def lengths_of(self, field: str, refs: Refs) -> Integers:
+        lengths = np.empty(len(refs), np.int64)
+        for place, rows in self._by_input(refs):
+            own = refs.gather(rows).moved(-int(self.first_files[place]))
+            lengths[rows] = self.inputs[place].lengths_of(field, own)
+        return lengths
+
+    def _by_input(self, refs: Refs) -> Iterator[tuple[int, Integers]]:
+        return grouped_rows(np.searchsorted(self.first_files, refs.file, side="right") - 1)
+
     def load_by_input(self, refs: Refs, task: Task) -> Loaded:
         """Where each row is one input's: load each one's rows together, and merge them."""
-        groups = [*grouped_rows(np.searchsorted(self.first_files, refs.file, side="right") - 1)]
+        groups = [*self._by_input(refs)]
         own = task._replace(keeps_turn=False)
         if len(groups) > 1:
             own = own._replace(memory=task.scratch)
@@ -76,7 +89,8 @@ class Joining(Node):
             first = int(self.first_files[place])
             input, asked = self.inputs[place], refs.gather(rows).moved(-first)
             # Beside a stream's references, those that can seek carry blanks.
-            part = input.load(Refs(asked.table) if input.traits.seeks else asked, own)
+            is_bare = input.traits.seeks and not input.traits.planned
+            part = input.load(Refs(asked.table) if is_bare else asked, own)
             places, end = rows[part.places], int(rows[part.end])
             parts.append(Loaded(part.refs.moved(first), part.columns, places, part.error, end))
         return task.merged(self, parts)

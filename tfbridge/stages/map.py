@@ -63,6 +63,9 @@ class Map(Change):
     def changer(self, field: str) -> str | None:
         return self.name
 
+    def may_vary(self, field: str) -> bool:
+        return True
+
     def opened(self, context: Context) -> Node:
         node = super().opened(context)
         assert isinstance(node, Map)
@@ -80,11 +83,17 @@ class Map(Change):
         given, results = self.call_on_each(refs, task)
         return given.holding({ROOT: Objects(results)})
 
+    def argument(
+        self, refs: Refs, task: Task, fields: Collection[str] | None
+    ) -> tuple[Loaded, Any]:
+        """Some rows, and what a function of batches is given of them: None if all were skipped."""
+        return task.batch(self.input, refs, fields)
+
     def call_on_batch(
         self, refs: Refs, task: Task, fields: Collection[str] | None = None
     ) -> tuple[Loaded, Any]:
         """What the function was given, and its result."""
-        given, batch = self._asking(task, fields).batch(self.input, refs, fields)
+        given, batch = self.argument(refs, self._asking(task, fields), fields)
         if batch is None:
             return given, None
         task.sizes.append(given.size())

@@ -8,13 +8,12 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from tfbridge.errors import one_of, whole_number
-from tfbridge.forks import cached_property
 from tfbridge.order.draws import LONGEST_RUN, Run, Sampler
 from tfbridge.order.refs import (
     Block,
@@ -85,6 +84,7 @@ class Mix(Joining):
             traits,
             endless=all(one.endless for one in each) if first else traits.endless,
             reordered_by="mix" if varies else traits.reordered_by,
+            rows_vary=traits.rows_vary or (first and bool(traits.reordered_by)),
             most_permuted=MAX_PERMUTED,
         )
         return traits if seeks else Holding.held_traits(traits)
@@ -118,14 +118,14 @@ class Mix(Joining):
         )
         return node
 
-    def count(self) -> int:
-        return self._part.clip(self._count)[1]
+    def count(self, epoch: int) -> int:
+        return self._part.clip(self._count(epoch))[1]
 
     def order(self, epoch: int, share: Share | None, skipped: int) -> Blocks:
         if share is None:
             return self._blocks(epoch, skipped, LONGEST_RUN)
         # Concatenated with data that is shared by files, it too is shared in runs.
-        first, size = self._part.clip(self._count)
+        first, size = self._part.clip(self._count(epoch))
         start, size = share.among(size)
         rows = BlockReader(self._blocks(epoch, 0, LONGEST_RUN))
         rows.skip(first + start)
@@ -164,18 +164,25 @@ class Mix(Joining):
             inputs[-1].skip(count)
         stream = 0 if self.sampler.stops_at_first else epoch
         for run in self.sampler.runs(inputs, stream, hint.drawn, hint.retired, longest):
-            origins = [one.origin_after([])(0) for one in self.inputs]
+            firsts = ([run.parts[at]] if at in run.parts else [] for at in range(len(inputs)))
+            origins = [
+                one.origin_after(own)(0) for one, own in zip(self.inputs, firsts, strict=True)
+            ]
             self._recent.append(_Drawn(epoch, run.drawn, run.retired, taken, origins))
             taken = [sum(pair) for pair in zip(taken, run.draws.counts, strict=True)]
             yield run.block(self.first_files)
 
-    @cached_property
-    def _count(self) -> int:
-        counts = [one.count() for one in self.inputs]
+    def _count(self, epoch: int) -> int:
+        counts = tuple(one.count(epoch) for one in self.inputs)
         if not self.sampler.stops_at_first or min(counts) > ENDLESS // 2:
             return sum(counts)
-        inputs = [BlockReader([Computed(unread, min(count, 2**62))]) for count in counts]
-        return sum(len(run.draws) for run in self.sampler.runs(inputs, 0))
+        return _draws_until_one_ends(self.sampler, counts)
+
+
+@lru_cache(64)
+def _draws_until_one_ends(sampler: Sampler, counts: tuple[int, ...]) -> int:
+    inputs = [BlockReader([Computed(unread, min(count, 2**62))]) for count in counts]
+    return sum(len(run.draws) for run in sampler.runs(inputs, 0))
 
 
 class _Feed:

@@ -71,7 +71,7 @@ class Positional(Node):
         node.context = context
         return node
 
-    def count(self) -> int:
+    def count(self, epoch: int) -> int:
         return self._part.clip(self.size)[1]
 
     def order(self, epoch: int, share: Share | None, skipped: int) -> Blocks:

@@ -29,7 +29,7 @@ from tfbridge.runtime.plan import Plan
 from tfbridge.runtime.task import Loaded, Task
 from tfbridge.source import Source
 from tfbridge.stages.positional import with_own_draws
-from tfbridge.stages.scanning import facts_by_file
+from tfbridge.stages.scanning import StoredLengths, facts_by_file
 from tfbridge.stages.selection import Listed, Selection
 from tfbridge.storage.files import DataFile
 
@@ -43,6 +43,7 @@ class Read(Node):
     source: Source
     _catalog: OpenCatalog | None = None
     _files: Files
+    _lengths: dict[str, StoredLengths]
 
     def __init__(self, source: Source, policy: Policy, with_key: bool) -> None:
         self.source, self._policy, self._with_key = source, policy, with_key
@@ -110,6 +111,17 @@ class Read(Node):
 
     def changer(self, field: str) -> str | None:
         return "the source's random draws" if self.source.is_drawn(field) else None
+
+    def may_vary(self, field: str) -> bool:
+        return self.source.may_vary(field)
+
+    def lengths_of(self, field: str, refs: Refs) -> Integers:
+        if field not in self._lengths:
+            # A bad record is left for the reader that loads it, in its place and under its policy.
+            lenient = copy.copy(self)
+            lenient._policy = self._policy._replace(skips=True)
+            self._lengths[field] = StoredLengths(lenient, _catalog_of(self), field)
+        return self._lengths[field].of(refs)
 
     def facts(self, fact: Fact) -> Array | None:
         by_file = None if self._with_key and fact.field == "key" else self._facts_by_file(fact)
@@ -184,6 +196,8 @@ class Read(Node):
         node, source = copy.copy(self), self.source
         node.context, node._catalog = context, OpenCatalog(source, self._policy, context)
         context.resources.callback(node._catalog.close)
+        node._lengths = {}
+        context.resources.callback(node._lengths.clear)
         node._catalog.recall(context.origin)
         own = context.reader if context.is_independent else None
         node._files = Files(
@@ -191,7 +205,7 @@ class Read(Node):
         )
         return node
 
-    def count(self) -> int:
+    def count(self, epoch: int) -> int:
         return self._files.length()
 
     def order(self, epoch: int, share: Share | None, skipped: int) -> Blocks:

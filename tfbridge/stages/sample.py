@@ -45,7 +45,7 @@ class Sample(Positional):
 
     def own_traits(self) -> Traits:
         traits = replace(self.input.traits, shuffled=True, reordered_by=self.name, most_permuted=0)
-        return traits.with_stream(self._seed, draws=True)
+        return replace(traits, rows_vary=True).with_stream(self._seed, draws=True)
 
     def describe(self) -> list[str]:
         how = f"seed={self._seed}, replacement={self._replaces}"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from functools import partial
@@ -16,10 +16,11 @@ from tfbridge.columns.memory import BFLOAT16, Array
 from tfbridge.forks import Working
 from tfbridge.order.refs import BlockReader, Integers, Refs, concatenate
 from tfbridge.runtime.catalog import OpenCatalog
-from tfbridge.runtime.facts import concatenated, loaded_facts
+from tfbridge.runtime.facts import concatenated, loaded_facts, planning_fact
 from tfbridge.runtime.node import Fact, Node
 from tfbridge.runtime.pool import THREAD_PREFIX, Ahead, Jobs
 from tfbridge.runtime.reading import Pace
+from tfbridge.runtime.state import digest
 from tfbridge.runtime.task import Task
 from tfbridge.storage.cache import Entry
 
@@ -27,24 +28,43 @@ _KIND = "facts 1"
 _LARGEST_CACHED_ROW = 1024  # bytes; larger values are read as fast from where they lie
 
 
-def facts_by_file(node: Node, catalog: OpenCatalog, fact: Fact) -> list[Array]:
+class StoredLengths:
+    """One field's lengths in any records of a source. A file is scanned when first asked for."""
+
+    def __init__(self, node: Node, catalog: OpenCatalog, field: str) -> None:
+        self._scan = partial(facts_by_file, node, catalog, planning_fact(field))
+        self._table = native.OffsetTable(catalog.file_count)
+        self._are_known = np.zeros(catalog.file_count, bool)
+
+    def of(self, refs: Refs) -> Integers:
+        if files := np.unique(refs.file[~self._are_known[refs.file]]).tolist():
+            for file, lengths in zip(files, self._scan(files), strict=True):
+                self._table.set(file, lengths)
+            self._are_known[files] = True
+        return self._table.values(refs.file, refs.record)
+
+
+def facts_by_file(
+    node: Node, catalog: OpenCatalog, fact: Fact, files: Sequence[int] | None = None
+) -> list[Array]:
     """`node` is the opened one that reads the catalog's source."""
     source, monitor = catalog.source, node.context.monitor
-    kind = f"{_KIND} {fact.field!r} {fact.is_length} {source.signature()!r}"
+    files = range(catalog.file_count) if files is None else files
+    kind = f"{_KIND} {digest([fact.field, fact.is_length, fact.stand_in, source.signature()])}"
+    is_cached = source.caches_facts
     found: dict[int, Array] = {}
     pace = Pace.of_rows(as_examples=False)
 
     def find(file: int, *, waits: bool) -> None:
         monitor.check_cancelled()
-        stamp = source.stamp(file)
+        stamp = source.stamp(file) if is_cached else None
         entry = stamp and Entry(kind, stamp[0], stamp[1])
         build = partial(_scanned, node, catalog, fact, file, pace)
         values = _through(entry, build, waits) if entry else build()
         if values is not None:
             found[file] = values
-            monitor.progress(f"reading {fact.field!r}", len(found) / catalog.file_count)
+            monitor.progress(f"reading {fact.field!r}", len(found) / len(files))
 
-    files = range(catalog.file_count)
     with ThreadPoolExecutor(catalog.threads, f"{THREAD_PREFIX}-facts") as executor:
         try:
             # A file that another process is reading is left until the others are done.

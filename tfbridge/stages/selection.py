@@ -104,13 +104,23 @@ class Selection(Source):
 
     def signature(self) -> object:
         own = self.source.signature()
-        return own and (own, [*map(self._chosen.fingerprint, range(len(self.files)))])
+        files = range(len(self.files))
+        chosen = [(self._total(file), *self._chosen.fingerprint(file)) for file in files]
+        return own and (own, self._chosen.name, chosen)
+
+    @property
+    def caches_facts(self) -> bool:
+        return self.source.caches_facts
 
     def stamp(self, file: int) -> tuple[str, object] | None:
-        return self.source.stamp(file)
+        stamp = self.source.stamp(file)
+        return stamp and (f"{stamp[0]} as file {file}", stamp[1])  # it may be listed twice
 
     def records_name(self, file: int) -> object:
         return self.source.records_name(file)
+
+    def may_vary(self, field: str) -> bool:
+        return self.source.may_vary(field)
 
     def is_drawn(self, field: str) -> bool:
         return self.source.is_drawn(field)

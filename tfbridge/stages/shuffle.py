@@ -66,7 +66,7 @@ class Shuffle(Node):
 
     def order(self, epoch: int, share: Share | None, skipped: int) -> Blocks:
         if self._is_uniform:
-            self._check_size()
+            self._check_size(epoch)
             yield shuffle.permuted(self.input.block(epoch, share), self._seed, epoch)
             return
         yield from shuffle.buffered(
@@ -82,9 +82,9 @@ class Shuffle(Node):
     def _is_uniform(self) -> bool:
         return self._size is None and self.traits.seeks
 
-    def _check_size(self) -> None:
+    def _check_size(self, epoch: int) -> None:
         most = self.input.traits.most_permuted
-        if most and (count := self.input.count()) > most:
+        if most and (count := self.input.count(epoch)) > most:
             raise Error(
                 f"shuffle() cannot follow a mix of {count:,} records, as every reader would first "
                 f"make all of its draws; the limit is {most:,}. Shuffle the inputs, as in "

@@ -40,7 +40,13 @@ class Slice(Node):
 
     def own_traits(self) -> Traits:
         traits, ends = self.input.traits, self._part.stop < ENDLESS
-        return replace(traits, endless=traits.endless and not ends, sliced=True)
+        return replace(
+            traits,
+            endless=traits.endless and not ends,
+            sliced=True,
+            rows_vary=traits.rows_vary or bool(traits.reordered_by),
+            count_varies=traits.count_varies and not traits.endless,
+        )
 
     def describe(self) -> list[str]:
         part = self._part
@@ -75,8 +81,8 @@ class Slice(Node):
         inner = self.sliced(WHOLE)
         return inner and inner.with_files_shuffled(shuffle)
 
-    def count(self) -> int:
-        return self._part.clip(self.input.count())[1]
+    def count(self, epoch: int) -> int:
+        return self._part.clip(self.input.count(epoch))[1]
 
     def order(self, epoch: int, share: Share | None, skipped: int) -> Blocks:
         reader = self.context.reader
@@ -84,7 +90,7 @@ class Slice(Node):
         part = self._own_part(reader.worker * reader.world_size + reader.rank, reader.count)
         start, size = part.start, part.stop - part.start
         if share:
-            start, size = part.clip(self.input.count())
+            start, size = part.clip(self.input.count(epoch))
             even = Share.even(share.reader)
             widened = even.then(start, share.then(size, even))
             start, size, share = even.among(start)[1], share.among(size)[1], widened
@@ -107,7 +113,7 @@ class Slice(Node):
                 "or put take and skip before batch"
             )
         if not counts and part.start > _STEPS_WALKED and self.traits.counted:
-            counts = self.counts_after(0)[1]
+            counts = self.counts_after(epoch, 0)[1]
         read, *inner = counts or (0,)
         needed = part.then(Part(stop=needed)).stop
         steps = self.input.steps(epoch, first - part.start, (*inner,), needed)
@@ -119,13 +125,13 @@ class Slice(Node):
         if self._settle:
             self._settle(read < part.stop, lambda: next(steps, None))
 
-    def counts_after(self, steps: int) -> tuple[int, Counts]:
-        read, inner = self.input.counts_after(min(self._part.start + steps, self._part.stop))
+    def counts_after(self, epoch: int, steps: int) -> tuple[int, Counts]:
+        read, inner = self.input.counts_after(epoch, min(self._part.start + steps, self._part.stop))
         return max(read - self._part.start, 0), (read, *inner)
 
-    def examples_in(self, steps: int) -> int:
+    def examples_in(self, epoch: int, steps: int) -> int:
         part = self._part.then(Part(stop=steps))
-        return self.input.examples_in(part.stop) - self.input.examples_in(part.start)
+        return self.input.examples_in(epoch, part.stop) - self.input.examples_in(epoch, part.start)
 
     @property
     def _is_half(self) -> bool:

@@ -81,6 +81,9 @@ class Transform(Change):
     def changer(self, field: str) -> str | None:
         return self.name if field in _names(self._groups) else self.input.changer(field)
 
+    def may_vary(self, field: str) -> bool:
+        return field not in _names(self._groups) and self.input.may_vary(field)
+
     def load(self, refs: Refs, task: Task) -> Loaded:
         groups, wanted = self._groups, task.fields
         if wanted is not None:

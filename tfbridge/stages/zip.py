@@ -15,7 +15,7 @@ from tfbridge.columns.names import ROOT, Nested, is_among, parts_of
 from tfbridge.forks import cached_property
 from tfbridge.order.random import EPOCH_LIMIT
 from tfbridge.order.refs import Block, Integers, Refs
-from tfbridge.runtime.facts import facts_of
+from tfbridge.runtime.facts import facts_of, loaded_facts, planning_fact
 from tfbridge.runtime.node import IDENTITY, Fact, Node, Place, Traits
 from tfbridge.runtime.task import Loaded, Task
 from tfbridge.stages.joining import Joining
@@ -62,6 +62,16 @@ class Zip(Positional, Joining):
     def changer(self, field: str) -> str | None:
         found = self._owner(field)
         return found[0].changer(found[1]) if found else super().changer(field)
+
+    def may_vary(self, field: str) -> bool:
+        found = self._owner(field)
+        return found[0].may_vary(found[1]) if found else True
+
+    def lengths_of(self, field: str, refs: Refs) -> Integers:
+        if found := self._owner(field):
+            return found[0].lengths_of(found[1], self._inner(self.inputs.index(found[0]), refs))
+        task = Task.alone(self.context.equipment.scratch)
+        return loaded_facts(self, refs, planning_fact(field), task)
 
     def facts(self, fact: Fact) -> Array | None:
         if fact.field == IDENTITY:

@@ -5,6 +5,7 @@ import lightning
 import torch
 import torch._dynamo
 import torch.distributed as dist
+from documents import drawn, stored
 from forking import announce_to_frameworks, dataset, report, run
 from lightning.pytorch.callbacks import ModelCheckpoint
 
@@ -67,8 +68,16 @@ def work(name, records, validation, options):
         )
 
 
+def with_varying_length(records, validation):
+    announce_to_frameworks()
+    data = records.shuffle(seed=5).bucket("ids", max_tokens=24, buffer_size=7, pad=0)
+    data = data.map(lambda batch: {"id": batch["number"]})
+    report("varying", fit(data, validation))
+
+
 if __name__ == "__main__":
     records, validation = dataset([25, 15]).shuffle(), dataset([12]).batch(2)
+    run(2, with_varying_length, stored(sys.argv[1], drawn(80, 12)), validation)
     run(1, work, "alone", records, validation, {})
     run(2, work, "ddp", records, validation, {})
     run(2, work, "gzip", dataset([25, 15], "gzip").shuffle(), validation, {})

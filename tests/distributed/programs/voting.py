@@ -75,6 +75,29 @@ def random_case(seed):
     return {"counts": counts, "size": size, "steps": steps, "rests": rests}
 
 
+def sequences_case(seed):
+    """As `random_case`, for batches that are bucketed, padded or collated."""
+    draw = random.Random(seed)
+    counts = [draw.choice([0, 1, draw.randrange(22)]) for _ in range(3)]
+    counts[draw.randrange(3)] += 9
+    data = counted(counts).shuffle(3).map(lambda one: {**one, "x": [7] * (one["id"] % 4)})
+    data = [
+        data.bucket("x", max_tokens=12, pad=0, multiple=2),
+        data.batch(3, pad=0),
+        data.batch(3, collate=lambda rows: {"id": np.array([one["id"] for one in rows])}),
+    ][seed % 3]
+    loader, steps, states = tb.Loader(data), [], []
+    for batch in loader:
+        if "x" in batch:
+            assert batch["x"].numel() <= 12 and batch["x"].shape[1] <= batch["x_lengths"].max() + 1
+            assert batch["x_lengths"].tolist() == (batch["id"] % 4).tolist()
+            assert batch["x"].sum(1).tolist() == (7 * batch["x_lengths"]).tolist()
+        steps.append(batch["id"].tolist())
+        states.append(loader.state_dict())
+    rests = [loader.load_state_dict(state) or items(iter(loader)) for state in states]
+    return {"counts": counts, "size": 6, "steps": steps, "rests": rests}
+
+
 def peeked_before_a_collective():
     loader = tb.Loader(counted([30, 0, 0]).batch(2))
     time.sleep(0.3 * dist.get_rank())
@@ -110,6 +133,10 @@ def work(records, url, options):
     report("endless", items(islice(tb.Loader(counted([5, 0, 5]).repeat().batch(2)), 9)))
     report("collectives", world._get_sequence_number_for_group() - before)
     report("random", [random_case(seed) for seed in range(60)])
+    report("sequences", [sequences_case(seed) for seed in range(30)])
+    single = counted([4, 1, 2]).map(lambda one: {**one, "x": [1, 1]})
+    report("unsplit", failure(flat, tb.Loader(single.bucket("x", max_tokens=2))))
+    report("left-out", observed(single.shuffle().bucket("x", max_tokens=2), items))
     report("peeked", peeked_before_a_collective())
     report("left", left_early(kept.batch(2)))
     batches = tb.Loader(tb.from_generator(ragged).batch(3))

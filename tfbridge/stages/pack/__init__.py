@@ -1,0 +1,5 @@
+"""`pack`: documents into rows of one length."""
+
+from tfbridge.stages.pack.planned import Pack
+
+__all__ = ["Pack"]

@@ -1,0 +1,265 @@
+"""Packs on references, where the documents' lengths are known without loading them."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tfbridge.errors import FileChangedError
+from tfbridge.features import Int
+from tfbridge.order.packing import STRETCH, Packing, Pieces
+from tfbridge.order.refs import (
+    Block,
+    BlockReader,
+    Blocks,
+    Computed,
+    Integers,
+    Refs,
+    Skipped,
+    concatenate,
+    gather,
+    grouped_rows,
+    inverse,
+    unread,
+)
+from tfbridge.order.shares import Share
+from tfbridge.runtime.context import Context
+from tfbridge.runtime.facts import UNREADABLE_LENGTH
+from tfbridge.runtime.node import CursorAfter, Node, Traits
+from tfbridge.runtime.task import Loaded, Task
+from tfbridge.stages.pack.held import OwnPack
+from tfbridge.stages.pack.rows import ADDED, Rows, check_progress, references
+from tfbridge.stages.planning import Planning
+
+_MOST_ROWS = 1 << 18  # in a stretch, however long its documents
+_STRETCHES_KEPT = 128  # where rows are looked up by position; each takes about 0.6 MB
+_STRETCH = "stretch"  # which each reference carries, with its row there as its offset
+
+
+class _Start(NamedTuple):
+    """The origin: the first row of a stretch, and its first token. It only saves time."""
+
+    epoch: int = -1
+    row: int = 0
+    document: int = 0
+    token: int = 0
+    origin: Any = ()  # the input's, at that document or before
+
+
+@dataclass(eq=False, slots=True)
+class _Stretch:
+    start: _Start
+    documents: Refs
+    is_last: bool
+    packing: Packing
+
+    def refs(self, rows: Integers | None = None) -> Refs:
+        pieces = self.packing.pieces
+        refs = references(self.documents, pieces if rows is None else pieces.of_rows(rows))
+        refs.offset[:] = np.arange(len(refs)) if rows is None else rows
+        refs.carried[_STRETCH] = np.full(len(refs), self, object)
+        return refs
+
+
+class Pack(Planning):
+    name = "pack"
+    _latest: _Start
+
+    def __init__(
+        self,
+        input: Node,
+        length: int,
+        fields: str | Iterable[str],
+        method: str,
+        pad: Any,
+        overlong: str,
+    ) -> None:
+        self._rows = Rows.of(length, fields, method, pad, overlong)
+        self._packer = self._rows.packer
+        super().__init__(input, [*self._rows.pads])
+
+    def own_traits(self) -> Traits:
+        traits = super().own_traits()
+        if traits.planned and self._packer.method == "concat":  # only the sum of lengths counts
+            traits = replace(traits, count_varies=traits.rows_vary)
+        return replace(traits, rowwise=not traits.calls)
+
+    def describe(self) -> list[str]:
+        length, method, overlong = vars(self._packer).values()
+        return [f"pack({length}, {self._fields[0]!r}, method={method}, overlong={overlong})"]
+
+    def title(self) -> str:
+        return f"pack({self._packer.length}, {self._packer.method})"
+
+    def signature(self) -> object:
+        return self.describe(), self._rows.pads
+
+    def features(self) -> dict[str, Any]:
+        stored = {name: one for name, one in super().features().items() if name in self._fields}
+        return stored | dict.fromkeys(ADDED, Int((self._packer.length,)))
+
+    def class_names(self) -> dict[str, list[str]]:
+        return {}
+
+    def field_names(self) -> list[str] | None:
+        return None if self.input.field_names() is None else [*self._fields, *ADDED]
+
+    def changer(self, field: str) -> str:
+        return self.name
+
+    def may_vary(self, field: str) -> bool:
+        return False
+
+    def opened(self, context: Context) -> Node:
+        if not self.traits.planned:
+            return OwnPack(self.input, self._rows).opened(context)
+        start = _Start(*context.origin)
+        node = super().opened(replace(context, origin=start.origin))
+        assert isinstance(node, Pack)
+        node.context, node._latest = context, start
+        return node
+
+    def count(self, epoch: int) -> int:
+        def rows() -> int:
+            stretches = self._stretches(self.input.order(epoch, None, 0), _Start(epoch))
+            return sum(one.packing.pieces.rows for one in stretches)
+
+        return self.remembered(epoch, rows)
+
+    def order(self, epoch: int, share: Share | None, skipped: int) -> Blocks:
+        start = _Start(*self.context.origin)
+        if start.epoch != epoch or start.row > skipped:
+            start = _Start(epoch)
+        yield Skipped(unread, start.row)
+        documents = self.input.order(epoch, None, start.document)
+        yield from map(_Stretch.refs, self._stretches(documents, start))
+
+    def block(self, epoch: int, share: Share | None) -> Block:
+        documents, marks, firsts = self.input.block(epoch, None), [], [0]
+        for one in self._stretches([documents], _Start(epoch)):
+            marks.append((one.start, len(one.documents), one.is_last))
+            firsts.append(firsts[-1] + one.packing.pieces.rows)
+        starts = np.array(firsts)
+
+        @lru_cache(_STRETCHES_KEPT)
+        def rows_of(number: int) -> Computed:
+            start, count, is_last = marks[number]
+            own = documents.slice(start.document, start.document + count).resolve()
+            stretch = self._planned(start, own, is_last)
+            return Computed(stretch.refs, stretch.packing.pieces.rows)
+
+        def at(positions: Integers) -> Refs:
+            owners = np.searchsorted(starts, positions, side="right") - 1
+            return gather(rows_of, owners, positions - starts[owners])
+
+        return Computed(at, firsts[-1])
+
+    def dry_run(self, skipped: Callable[[], Blocks]) -> None:
+        pass
+
+    def origin_after(self, blocks: Sequence[Block]) -> CursorAfter:
+        if blocks and isinstance(first := blocks[0], Refs) and len(first):
+            self._latest = first.carried[_STRETCH][0].start
+        start = self._latest
+        return lambda rows: start
+
+    def load(self, refs: Refs, task: Task) -> Loaded:
+        wanted, pieces = _contents(refs)
+        documents = self._rows.documents(self.input, wanted, task)
+        loaded, places = Loaded(refs, {}), pieces.places(self._packer.length)
+        if documents.kept is not None:
+            loaded, pieces, places = self._without_lost(loaded, pieces, places, documents)
+        if len(loaded):
+            self._check_lengths(documents)
+            loaded.columns = self._rows.filled(documents.columns, pieces, places, task.memory)
+        return loaded.only(task.fields)
+
+    def _stretches(self, blocks: Iterable[Block], start: _Start) -> Iterator[_Stretch]:
+        """Each has rows. The documents that it leaves begin the next."""
+        order, left = BlockReader(blocks), unread(np.arange(0))
+        order.skip(start.document)
+        origins, last_row_at = deque[tuple[int, Any]](), start.document
+        wanted = STRETCH
+        while True:
+            origins.append((start.document + len(left), self.input.origin_after([])(0)))
+            while len(origins) > 1 and origins[1][0] <= start.document:
+                origins.popleft()
+            documents = concatenate([left, *order.read(wanted - len(left))])
+            if not len(documents):
+                return
+            start = start._replace(origin=origins[0][1])
+            stretch = self._planned(start, documents, len(documents) < wanted)
+            pieces, done, token = stretch.packing
+            start = _Start(start.epoch, start.row + pieces.rows, start.document + done, token)
+            left = documents.slice(done, len(documents))
+            wanted = max(STRETCH, len(left) * (1 if pieces.rows else 2))
+            if pieces.rows:
+                last_row_at = start.document
+                yield stretch
+            check_progress(self.input, start.document + len(left) - last_row_at)
+
+    def _planned(self, start: _Start, documents: Refs, is_last: bool) -> _Stretch:
+        lengths, *others = (self.input.lengths_of(field, documents) for field in self._fields)
+        are_faulty = self._packer.is_refused(lengths)
+        for other in others:
+            are_faulty |= other != lengths
+        lengths[are_faulty] = UNREADABLE_LENGTH
+        most = _MOST_ROWS * self._packer.length
+        packing = self._packer.plan(lengths, start.token, most, is_last=is_last)
+        return _Stretch(start, documents, is_last, packing)
+
+    def _without_lost(
+        self, asked: Loaded, pieces: Pieces, places: Integers, documents: Loaded
+    ) -> tuple[Loaded, Pieces, Integers]:
+        """A skipped document becomes padding, and a row of nothing else is skipped too."""
+        rows = np.arange(pieces.rows).repeat(np.diff(pieces.bounds))
+        are_kept = np.isin(pieces.document, documents.places)
+        if documents.error:
+            asked.error, asked.end = documents.error, int(rows[pieces.document >= documents.end][0])
+            are_kept &= rows < asked.end
+        kept, firsts, rows = np.unique(rows[are_kept], return_index=True, return_inverse=True)
+        own = Pieces(
+            np.searchsorted(documents.places, pieces.document[are_kept]),
+            pieces.start[are_kept],
+            pieces.length[are_kept],
+            np.append(firsts, len(rows)),
+        )
+        length = self._packer.length
+        return asked.take(kept), own, places[are_kept] % length + rows * length
+
+    def _check_lengths(self, documents: Loaded) -> None:
+        ragged: Any = documents.columns[self._fields[0]]
+        planned = self.input.lengths_of(self._fields[0], documents.refs)
+        for row in np.flatnonzero(np.diff(ragged.offsets) != planned)[:1].tolist():
+            place = self.locate(documents.refs.slice(row, row + 1), self.context.reader.count)
+            problem = "this record's length has changed during the pass; start another"
+            raise FileChangedError.at(place.file, problem, record=place.record)
+
+
+def _contents(refs: Refs) -> tuple[Refs, Pieces]:
+    """The documents of some rows, each once and as they first come, and the rows' pieces."""
+    stretches = refs.carried[_STRETCH]
+    owners = np.unique(np.fromiter(map(id, stretches), np.int64), return_inverse=True)[1]
+    tables, parts, groups = [], [], [rows for _, rows in grouped_rows(owners)]
+    for rows in groups:
+        stretch = stretches[rows[0]]
+        parts.append(own := stretch.packing.pieces.of_rows(refs.offset[rows]))
+        tables.append(stretch.documents.table.take(own.document, axis=0))
+    table = np.concatenate(tables)
+    pieces = Pieces(
+        np.arange(len(table)),
+        np.concatenate([part.start for part in parts]),
+        np.concatenate([part.length for part in parts]),
+        np.cumsum(np.concatenate([[0], *(np.diff(part.bounds) for part in parts)])),
+    ).of_rows(inverse(np.concatenate(groups)))
+    table = table.take(pieces.document, axis=0)
+    each = Refs(table)
+    names = each.file * (each.record.max() + 1) + each.record
+    _, firsts, numbers = np.unique(names, return_index=True, return_inverse=True)
+    order = np.argsort(firsts)
+    return each.gather(firsts[order]), pieces._replace(document=inverse(order)[numbers])
