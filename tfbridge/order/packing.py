@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tfbridge import native
-from tfbridge.order.refs import Integers, ascending, items_of
+from tfbridge.order.refs import Integers, ascending
 
 STRETCH = 8192
 """How many documents are planned together."""
@@ -25,10 +25,6 @@ class Pieces(NamedTuple):
     @property
     def rows(self) -> int:
         return len(self.bounds) - 1
-
-    def of_rows(self, rows: Integers) -> Pieces:
-        own, bounds = items_of(self.bounds, rows)
-        return Pieces(self.document[own], self.start[own], self.length[own], bounds)
 
     def places(self, row_length: int) -> Integers:
         """Where each starts, were the rows laid end to end."""
@@ -52,9 +48,12 @@ class Packer:
     method: str
     overlong: str
 
+    @property
+    def refuses_overlong(self) -> bool:
+        return self.method == "best_fit" and self.overlong == "raise"
+
     def is_refused(self, lengths: Integers) -> np.ndarray:
-        refuses = self.method == "best_fit" and self.overlong == "raise"
-        return (lengths > self.length) & refuses
+        return (lengths > self.length) & self.refuses_overlong
 
     def plan(self, lengths: Integers, first_token: int, most: int, *, is_last: bool) -> Packing:
         """Rows for one or more documents, from a token of the first on, with about `most` tokens

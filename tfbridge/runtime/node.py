@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeAlias
 
+from tfbridge.columns import moving
 from tfbridge.columns.memory import Array
 from tfbridge.order.refs import Block, Blocks, Integers, Refs, joined
 from tfbridge.order.shares import Part, Share
@@ -305,6 +306,13 @@ class Node:
 
     def load(self, refs: Refs, task: Task) -> Loaded:
         return self.input.load(refs, task)
+
+    def load_batches(
+        self, refs: Refs, edges: list[int], task: Task
+    ) -> tuple[Loaded, list[int], list[Any]]:
+        """If it is `rowwise`: its rows, and the edges and batches among them."""
+        loaded, edges = task.cut(self, refs, edges)
+        return loaded, edges, moving.as_batches(loaded.columns, edges, task.memory)
 
     @property
     def origin(self) -> Node:

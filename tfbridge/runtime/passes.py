@@ -11,9 +11,6 @@ from itertools import count, pairwise
 from operator import sub
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from tfbridge.columns import moving
 from tfbridge.columns.memory import Memory
 from tfbridge.columns.tree import size_of
 from tfbridge.errors import Error
@@ -97,11 +94,7 @@ def _batches(root: Node, drawn: Drawn, task: Task) -> _Items:
 
 
 def _batches_together(root: Node, drawn: Drawn, task: Task) -> _Items:
-    loaded = task.resolved(root, root.load(drawn.refs, task))
-    edges: Any = drawn.edges
-    if loaded.kept is not None:
-        edges = np.searchsorted(loaded.kept, edges).tolist()
-    batches = moving.as_batches(loaded.columns, edges, task.memory)
+    loaded, edges, batches = root.loader.load_batches(drawn.refs, drawn.edges or [], task)
     cursors, sizes = map(drawn.cursor_after, count(1)), map(sub, edges[1:], edges)
     return _Items([*map(Item, batches, cursors, sizes)], task.size(loaded))
 

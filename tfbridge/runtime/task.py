@@ -206,6 +206,11 @@ class Task(NamedTuple):
             self.unfinished.append(Unfinished(copied(batch), loaded.refs.table))
         return loaded, batch
 
+    def cut(self, node: Node, refs: Refs, edges: list[int]) -> tuple[Loaded, list[int]]:
+        """Load several batches as one. Gives their edges among the rows that were not skipped."""
+        loaded = self.resolved(node, node.load(refs, self))
+        return loaded, edges if loaded.kept is None else loaded.kept.searchsorted(edges).tolist()
+
     def size(self, loaded: Loaded) -> int:
         """About how many bytes a load takes. A map may keep what it was given out of sight."""
         return max([loaded.size(), *self.sizes]) + _ROW_BYTES * len(loaded)

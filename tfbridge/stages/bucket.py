@@ -140,17 +140,19 @@ class Bucket(Planning):
         loaded = self.input.load(Refs(refs.table, carried), task._replace(for_batch=True))
         if not are_refused.any():
             return loaded
-        # Such a row is alone in its batch.
-        return task.sound(self, loaded, partial(self._refuse, int(refs.carried[_LENGTH][0])))
+        return task.sound(self, loaded, partial(self._checked, refs.carried[_LENGTH]))
 
-    def _refuse(self, length: int, rows: Loaded) -> Columns:
+    def _checked(self, lengths: Integers, rows: Loaded) -> Columns:
+        if not (are_refused := self._limits.are_too_long(lengths[rows.places])).any():
+            return rows.columns
+        length = int(lengths[rows.places[row := int(are_refused.argmax())]])
         padded = self._limits.padded(length)
         problem = (
             f"its length, {length:,}{f' padded to {padded:,}' * (padded > length)}, is over "
             f"bucket's max_tokens={self._limits.max_tokens}. Raise that, cut it in a map, or leave "
             "it out with select or filter"
         )
-        raise RowError(SchemaError, 0, problem, self._fields[0])
+        raise RowError(SchemaError, row, problem, self._fields[0])
 
     @property
     def _reader(self) -> Reader:

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
 from tfbridge.columns.copying import copied
-from tfbridge.columns.kinds import Columns, Objects, as_examples
+from tfbridge.columns.kinds import Columns, Objects, as_batch, as_examples, sliced
 from tfbridge.columns.memory import Array, Memory
 from tfbridge.columns.names import ROOT, Nested, no_such_field
 from tfbridge.columns.sequences import as_ragged, by_field, holds_sequences, in_rows, lengths_of
@@ -60,7 +61,7 @@ class Pad(Change):
         super().__init__(input)
 
     def own_traits(self) -> Traits:
-        return replace(self.input.traits, maps_batches=True, rowwise=False)
+        return replace(self.input.traits, maps_batches=True)
 
     def describe(self) -> list[str]:
         return []
@@ -68,39 +69,67 @@ class Pad(Change):
     def load(self, refs: Refs, task: Task) -> Loaded:
         given = _rows(self.input, refs, task._replace(keeps_turn=False))
         task.sizes.append(given.size())
-        return task.sound(self, given, lambda rows: self._padded(rows, task.memory))
+        return task.sound(
+            self, given, lambda rows: self._padded(rows, [0, len(rows)], task.memory)[0]
+        )
 
-    def _padded(self, rows: Loaded, memory: Memory) -> Columns:
-        given, columns = by_field(rows.columns, len(rows), memory), dict[str, Any]()
-        is_named = isinstance(self._pad, dict)
+    def load_batches(
+        self, refs: Refs, edges: list[int], task: Task
+    ) -> tuple[Loaded, list[int], list[Any]]:
+        given, edges = task.cut(self.input, refs, edges)
+        if all(map(_is_simple, given.columns.values())):
+            tables = self._padded(given, edges, task.memory)
+        else:  # a batch's own rows decide its types and inner sizes
+            parts = (given.take(np.arange(*own)) for own in pairwise(edges))
+            tables = [
+                self._padded(one, [0, len(one)], task.memory)[0] if len(one) else {}
+                for one in parts
+            ]
+        pairs = zip(tables, pairwise(edges), strict=True)
+        return (
+            given,
+            edges,
+            [as_batch(one, task.memory) if start < stop else None for one, (start, stop) in pairs],
+        )
+
+    def _padded(self, rows: Loaded, edges: list[int], memory: Memory) -> list[Columns]:
+        """A table for each batch."""
+        given, bounds = by_field(rows.columns, len(rows), memory), [*pairwise(edges)]
+        is_named, columns = isinstance(self._pad, dict), dict[str, list[Any]]()
         if ROOT in given:
             raise TypeError("pad needs examples that are dicts, to add their lengths; map them so")
         for name in self._pad if is_named else ():
             if name not in given:
                 raise no_such_field(given, name, "pad")
         for name, column in given.items():
-            is_padded = name in self._pad if is_named else self._varies(name, column)
-            if not is_padded:
+            if not (name in self._pad if is_named else self._varies(name, column)):
                 is_lead = name == self._lead and not _is_ragged(column) and holds_sequences(column)
-                columns[name] = as_ragged(column, name) if is_lead else column
+                column = as_ragged(column, name) if is_lead else column
+                columns[name] = [sliced(column, *own) for own in bounds]
                 continue
             if (beside := _lengths_name(name)) in given:
                 raise ValueError(
                     f"pad would add {beside!r}, which is a field already; rename that in a map"
                 )
             lengths = lengths_of(ragged := _as_nested(column, name))
-            width = int(lengths.max())
-            # A function's field may have a fixed size, which rounding would spoil.
-            if self._multiple > 1 and (
-                is_named
-                or _is_ragged(column)
-                or lengths.min() < width
-                or np.array_equal(lengths, lengths_of(given[self._lead or name]))
-            ):
-                width = -(-width // self._multiple) * self._multiple
+            columns[beside] = [lengths[start:stop].copy() for start, stop in bounds]
+            widths = [int(own.max(initial=0)) for own in columns[beside]]
+            if self._multiple > 1:
+                lead = (
+                    None
+                    if is_named or _is_ragged(column)
+                    else lengths_of(given[self._lead or name])
+                )
+                for at, ((start, stop), own) in enumerate(
+                    zip(bounds, columns[beside], strict=True)
+                ):
+                    # A function's field may have a fixed size, which rounding would spoil.
+                    if lead is None or (own < widths[at]).any() or (own == lead[start:stop]).all():
+                        widths[at] += -widths[at] % self._multiple
             value = self._pad[name] if is_named else self._pad
-            columns[name], columns[beside] = _dense(ragged, width, value, name, memory), lengths
-        return columns
+            columns[name] = _dense(ragged, edges, widths, value, name, memory)
+            columns[beside] = columns.pop(beside)  # so that it follows its field
+        return [dict(zip(columns, own, strict=True)) for own in zip(*columns.values(), strict=True)]
 
     def _varies(self, name: str, column: Any) -> bool:
         """The same for every batch, whatever lengths happen to meet in this one."""
@@ -111,6 +140,10 @@ class Pad(Change):
 
 def _is_ragged(column: Any) -> bool:
     return isinstance(column, Ragged) or (type(column) is Objects and type(column[0]) is Ragged)
+
+
+def _is_simple(column: Any) -> bool:
+    return type(column.values if isinstance(column, Ragged) else column) in (np.ndarray, list)
 
 
 def _as_nested(column: Any, name: str) -> Ragged:
@@ -124,12 +157,20 @@ def _as_nested(column: Any, name: str) -> Ragged:
     return Ragged(inner, np.cumsum([0, *map(len, column)]))
 
 
-def _dense(ragged: Ragged, width: int, pad: float, name: str, memory: Memory) -> Array:
-    values, starts = ragged.values, ragged.offsets[:-1]
+def _dense(
+    ragged: Ragged, edges: list[int], widths: list[int], pad: float, name: str, memory: Memory
+) -> list[Array]:
+    """An array for the rows between each two edges."""
+    values, starts, rows = ragged.values, ragged.offsets[:-1], np.diff(edges)
     if isinstance(values, Ragged):
-        values = _dense(values, int(np.diff(values.offsets).max(initial=0)), pad, name, memory)
-    pieces = starts, np.arange(len(starts)) * width, ragged.offsets[1:] - starts
-    return in_rows(values, pieces, (len(starts), width), pad, name, memory)
+        longest = int(np.diff(values.offsets).max(initial=0))
+        (values,) = _dense(values, [0, len(values)], [longest], pad, name, memory)
+    room = np.repeat(widths, rows)
+    pieces = starts, np.cumsum(room) - room, ragged.offsets[1:] - starts
+    ends = [0, *np.cumsum(rows * widths).tolist()]
+    (flat,) = in_rows(values, pieces, (1, ends[-1]), pad, name, memory)
+    shapes = zip(pairwise(ends), rows.tolist(), widths, strict=True)
+    return [flat[start:stop].reshape(*shape, *flat.shape[1:]) for (start, stop), *shape in shapes]
 
 
 def _lengths_name(name: str) -> str:

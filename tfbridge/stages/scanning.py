@@ -37,7 +37,9 @@ class StoredLengths:
         self._are_known = np.zeros(catalog.file_count, bool)
 
     def of(self, refs: Refs) -> Integers:
-        if files := np.unique(refs.file[~self._are_known[refs.file]]).tolist():
+        unknown = () if self._are_known.all() else refs.file[~self._are_known[refs.file]]
+        if len(unknown):
+            files = np.unique(unknown).tolist()
             for file, lengths in zip(files, self._scan(files), strict=True):
                 self._table.set(file, lengths)
             self._are_known[files] = True

@@ -71,7 +71,7 @@ class OwnPack(Holding):
         stream: Stream[Loaded] = Stream(self.input, context.reader, Cursor.of(cursor), context)
 
         def work(drawn: Drawn, task: Task) -> tuple[Loaded, bool, int]:
-            loaded = self._rows.documents(stream.root, drawn.refs, task)
+            loaded = self._rows.documents(stream.root, drawn.refs, task, task.scratch)
             if self._packer.overlong == "truncate":
                 loaded.columns = {name: self._cut(one) for name, one in loaded.columns.items()}
             after = np.full(len(loaded), drawn.cursor_after, object)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -14,6 +14,8 @@ from tfbridge.errors import FileChangedError
 from tfbridge.features import Int
 from tfbridge.order.packing import STRETCH, Packing, Pieces
 from tfbridge.order.refs import (
+    COLUMNS,
+    EPOCH,
     Block,
     BlockReader,
     Blocks,
@@ -25,6 +27,7 @@ from tfbridge.order.refs import (
     gather,
     grouped_rows,
     inverse,
+    items_of,
     unread,
 )
 from tfbridge.order.shares import Share
@@ -37,8 +40,10 @@ from tfbridge.stages.pack.rows import ADDED, Rows, check_progress, references
 from tfbridge.stages.planning import Planning
 
 _MOST_ROWS = 1 << 18  # in a stretch, however long its documents
-_STRETCHES_KEPT = 128  # where rows are looked up by position; each takes about 0.6 MB
+_STRETCHES_KEPT = 128  # where rows are looked up by position; each takes about 0.7 MB
 _STRETCH = "stretch"  # which each reference carries, with its row there as its offset
+# A piece is its document's reference, and then these.
+_WHOLE_LENGTH, _START, _LENGTH, _PLACE = range(COLUMNS, COLUMNS + 4)
 
 
 class _Start(NamedTuple):
@@ -51,19 +56,39 @@ class _Start(NamedTuple):
     origin: Any = ()  # the input's, at that document or before
 
 
-@dataclass(eq=False, slots=True)
 class _Stretch:
-    start: _Start
-    documents: Refs
-    is_last: bool
-    packing: Packing
+    """Some rows, and all that loading them needs."""
+
+    def __init__(self, planned: _Planned, length: int) -> None:
+        start, documents, lengths, _, (pieces, _, _) = planned
+        self.start, self.rows, self._bounds = start, pieces.rows, pieces.bounds
+        self._refs = references(documents, pieces)
+        self._refs.offset[:] = np.arange(self.rows)
+        # One line for each piece, since each NumPy call of this size gives up the GIL.
+        self._lines = np.empty((len(pieces.document), _PLACE + 1), np.int64)
+        self._lines[:, :COLUMNS] = documents.table.take(pieces.document, axis=0)
+        self._lines[:, _START], self._lines[:, _LENGTH] = pieces.start, pieces.length
+        self._lines[:, _WHOLE_LENGTH] = lengths[pieces.document]
+        self._lines[:, _PLACE] = pieces.places(length) % length
 
     def refs(self, rows: Integers | None = None) -> Refs:
-        pieces = self.packing.pieces
-        refs = references(self.documents, pieces if rows is None else pieces.of_rows(rows))
-        refs.offset[:] = np.arange(len(refs)) if rows is None else rows
-        refs.carried[_STRETCH] = np.full(len(refs), self, object)
-        return refs
+        table = self._refs.table.copy() if rows is None else self._refs.table.take(rows, axis=0)
+        return Refs(table, {_STRETCH: np.full(len(table), self, object)})
+
+    def lines(self, rows: Integers) -> tuple[Integers, Integers]:
+        """Those rows' pieces, and how many each has."""
+        counts, first, last = self._bounds[rows + 1] - self._bounds[rows], rows[0], rows[-1]
+        if last - first == len(rows) - 1 and (rows[1:] > rows[:-1]).all():
+            return self._lines[self._bounds[first] : self._bounds[last + 1]], counts
+        return self._lines.take(items_of(self._bounds, rows)[0], axis=0), counts
+
+
+class _Planned(NamedTuple):
+    start: _Start
+    documents: Refs
+    lengths: Integers
+    is_last: bool
+    packing: Packing
 
 
 class Pack(Planning):
@@ -137,7 +162,9 @@ class Pack(Planning):
             start = _Start(epoch)
         yield Skipped(unread, start.row)
         documents = self.input.order(epoch, None, start.document)
-        yield from map(_Stretch.refs, self._stretches(documents, start))
+        yield from (
+            _Stretch(one, self._packer.length).refs() for one in self._stretches(documents, start)
+        )
 
     def block(self, epoch: int, share: Share | None) -> Block:
         documents, marks, firsts = self.input.block(epoch, None), [], [0]
@@ -150,8 +177,8 @@ class Pack(Planning):
         def rows_of(number: int) -> Computed:
             start, count, is_last = marks[number]
             own = documents.slice(start.document, start.document + count).resolve()
-            stretch = self._planned(start, own, is_last)
-            return Computed(stretch.refs, stretch.packing.pieces.rows)
+            stretch = _Stretch(self._planned(start, own, is_last), self._packer.length)
+            return Computed(stretch.refs, stretch.rows)
 
         def at(positions: Integers) -> Refs:
             owners = np.searchsorted(starts, positions, side="right") - 1
@@ -169,17 +196,18 @@ class Pack(Planning):
         return lambda rows: start
 
     def load(self, refs: Refs, task: Task) -> Loaded:
-        wanted, pieces = _contents(refs)
-        documents = self._rows.documents(self.input, wanted, task)
-        loaded, places = Loaded(refs, {}), pieces.places(self._packer.length)
+        lines, pieces, places = _contents(refs, self._packer.length)
+        wanted = Refs(lines[:, :COLUMNS].copy())
+        memory = task.memory if self._packer.method == "concat" else task.scratch
+        documents, loaded = self._rows.documents(self.input, wanted, task, memory), Loaded(refs, {})
         if documents.kept is not None:
             loaded, pieces, places = self._without_lost(loaded, pieces, places, documents)
         if len(loaded):
-            self._check_lengths(documents)
+            self._check_lengths(documents, lines[documents.places, _WHOLE_LENGTH])
             loaded.columns = self._rows.filled(documents.columns, pieces, places, task.memory)
         return loaded.only(task.fields)
 
-    def _stretches(self, blocks: Iterable[Block], start: _Start) -> Iterator[_Stretch]:
+    def _stretches(self, blocks: Iterable[Block], start: _Start) -> Iterator[_Planned]:
         """Each has rows. The documents that it leaves begin the next."""
         order, left = BlockReader(blocks), unread(np.arange(0))
         order.skip(start.document)
@@ -203,7 +231,7 @@ class Pack(Planning):
                 yield stretch
             check_progress(self.input, start.document + len(left) - last_row_at)
 
-    def _planned(self, start: _Start, documents: Refs, is_last: bool) -> _Stretch:
+    def _planned(self, start: _Start, documents: Refs, is_last: bool) -> _Planned:
         lengths, *others = (self.input.lengths_of(field, documents) for field in self._fields)
         are_faulty = self._packer.is_refused(lengths)
         for other in others:
@@ -211,7 +239,7 @@ class Pack(Planning):
         lengths[are_faulty] = UNREADABLE_LENGTH
         most = _MOST_ROWS * self._packer.length
         packing = self._packer.plan(lengths, start.token, most, is_last=is_last)
-        return _Stretch(start, documents, is_last, packing)
+        return _Planned(start, documents, lengths, is_last, packing)
 
     def _without_lost(
         self, asked: Loaded, pieces: Pieces, places: Integers, documents: Loaded
@@ -232,34 +260,29 @@ class Pack(Planning):
         length = self._packer.length
         return asked.take(kept), own, places[are_kept] % length + rows * length
 
-    def _check_lengths(self, documents: Loaded) -> None:
+    def _check_lengths(self, documents: Loaded, planned: Integers) -> None:
         ragged: Any = documents.columns[self._fields[0]]
-        planned = self.input.lengths_of(self._fields[0], documents.refs)
         for row in np.flatnonzero(np.diff(ragged.offsets) != planned)[:1].tolist():
             place = self.locate(documents.refs.slice(row, row + 1), self.context.reader.count)
             problem = "this record's length has changed during the pass; start another"
             raise FileChangedError.at(place.file, problem, record=place.record)
 
 
-def _contents(refs: Refs) -> tuple[Refs, Pieces]:
-    """The documents of some rows, each once and as they first come, and the rows' pieces."""
+def _contents(refs: Refs, length: int) -> tuple[Integers, Pieces, Integers]:
+    """A line for each document of some rows, their pieces, and where those start in the rows."""
     stretches = refs.carried[_STRETCH]
-    owners = np.unique(np.fromiter(map(id, stretches), np.int64), return_inverse=True)[1]
-    tables, parts, groups = [], [], [rows for _, rows in grouped_rows(owners)]
-    for rows in groups:
-        stretch = stretches[rows[0]]
-        parts.append(own := stretch.packing.pieces.of_rows(refs.offset[rows]))
-        tables.append(stretch.documents.table.take(own.document, axis=0))
-    table = np.concatenate(tables)
-    pieces = Pieces(
-        np.arange(len(table)),
-        np.concatenate([part.start for part in parts]),
-        np.concatenate([part.length for part in parts]),
-        np.cumsum(np.concatenate([[0], *(np.diff(part.bounds) for part in parts)])),
-    ).of_rows(inverse(np.concatenate(groups)))
-    table = table.take(pieces.document, axis=0)
-    each = Refs(table)
-    names = each.file * (each.record.max() + 1) + each.record
-    _, firsts, numbers = np.unique(names, return_index=True, return_inverse=True)
-    order = np.argsort(firsts)
-    return each.gather(firsts[order]), pieces._replace(document=inverse(order)[numbers])
+    addresses = np.fromiter(map(id, stretches), np.int64, len(refs))
+    groups = [rows for _, rows in grouped_rows(addresses)]
+    parts = [stretches[rows[0]].lines(refs.offset[rows]) for rows in groups]
+    lines, counts = parts[0] if len(parts) == 1 else map(np.concatenate, zip(*parts, strict=True))
+    bounds = np.concatenate([[0], np.cumsum(counts)])
+    if len(parts) > 1:
+        own, bounds = items_of(bounds, inverse(np.concatenate(groups)))
+        lines = lines.take(own, axis=0)
+    # A document that goes on into the next row is loaded once.
+    are_first = lines[:, _START] == 0
+    later = np.flatnonzero(~are_first)
+    are_first[later] = (lines[later, :EPOCH] != lines[later - 1, :EPOCH]).any(axis=1) | (later == 0)
+    pieces = Pieces(np.cumsum(are_first) - 1, lines[:, _START], lines[:, _LENGTH], bounds)
+    places = lines[:, _PLACE] + (np.arange(len(refs)) * length).repeat(np.diff(bounds))
+    return lines.compress(are_first, axis=0), pieces, places

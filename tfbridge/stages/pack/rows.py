@@ -49,11 +49,9 @@ class Rows:
         pads = {name: pad.get(name, 0) if isinstance(pad, dict) else pad for name in names}
         return Rows(Packer(whole_number("length", length, 1, MAX_LENGTH), method, overlong), pads)
 
-    def documents(self, input: Node, refs: Refs, task: Task) -> Loaded:
+    def documents(self, input: Node, refs: Refs, task: Task, memory: Memory) -> Loaded:
         """Those that can be packed, with a Ragged for each field."""
-        own = task._replace(
-            memory=task.scratch, fields=[*self.pads], for_batch=False, keeps_turn=False
-        )
+        own = task._replace(memory=memory, fields=[*self.pads], for_batch=False, keeps_turn=False)
         loaded = own.resolved(input, input.load(refs, own).only(own.fields))
         task.sizes.append(loaded.size())
         return own.sound(input, loaded, lambda rows: self._checked(rows, task.scratch))
@@ -61,11 +59,19 @@ class Rows:
     def filled(self, documents: Columns, pieces: Pieces, places: Any, memory: Memory) -> Columns:
         """`places` are where the pieces start, were the rows laid end to end."""
         shape, columns = (pieces.rows, self.packer.length), dict[str, Any]()
+        size = pieces.rows * self.packer.length
         for name, pad in self.pads.items():
             ragged: Any = documents[name]
-            own = ragged.offsets[pieces.document] + pieces.start, places, pieces.length
-            column = in_rows(ragged.values, own, shape, pad, name, memory)
-            columns[name] = column
+            starts, values = ragged.offsets[pieces.document] + pieces.start, ragged.values
+            # Joined documents were parsed into their places, unless much else would be kept too.
+            is_full = pieces.length.sum() == size and len(values) < size + size // 4
+            if is_full and (starts - places == starts[0]).all():
+                columns[name] = values[starts[0] : starts[0] + size].reshape(
+                    *shape, *values.shape[1:]
+                )
+            else:
+                own = starts, places, pieces.length
+                columns[name] = in_rows(values, own, shape, pad, name, memory)
         columns[SEGMENTS], columns[POSITIONS] = memory.empties(2, shape, np.int64)
         native.number_pieces(places, pieces.length, columns[SEGMENTS], columns[POSITIONS])
         return columns
@@ -75,6 +81,8 @@ class Rows:
         for name in self.pads:
             column = column_named(rows.columns, len(rows), name, "pack", memory)
             columns[name] = as_ragged(column, name, one_dtype=True)
+        if len(columns) == 1 and not self.packer.refuses_overlong:
+            return columns
         (first, lengths), *others = ((name, np.diff(one.offsets)) for name, one in columns.items())
         for name, own in others:
             for row in np.flatnonzero(own != lengths)[:1].tolist():
