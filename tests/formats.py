@@ -24,6 +24,21 @@ def _hdf5(folder, storage, **options):
     return tb.HDF5Dataset(folder, **options)
 
 
+def _hdf5_cut(folder, **options):
+    _hdf5(folder, None)
+    return tb.HDF5Dataset(folder, **options).map(_only_value)
+
+
+def _only_value(example):
+    return {**example, "id": example["id"][0]}
+
+
+def _episodes(folder, **options):
+    for number in IDS:
+        write_hdf5(folder / f"{number:02}.h5", id=[number])
+    return tb.HDF5Dataset(folder, episodes="/", **options).map(_only_value)
+
+
 def _by_index(example):
     return {**example, "id": example["index"]}
 
@@ -58,6 +73,8 @@ FORMATS = {
     "hdf5 lzf": lambda folder, **options: _hdf5(
         folder, {"compression": "lzf", "chunks": (2,)}, **options
     ),
+    "hdf5 patches": lambda folder, **options: _hdf5_cut(folder, patch=(1,), **options),
+    "hdf5 episodes": _episodes,
     "images": _images,
     "video": lambda folder, **options: _videos(folder, 12, "random", _by_index, **options),
     "video clips": lambda folder, **options: _videos(folder, 3, "all", _by_clip, **options),

@@ -121,7 +121,7 @@ def by_position(stage):
         try:
             return stage(data, model, draw)
         except ValueError as error:
-            reasons = "follow (shuffle|mix|sample|random_map|transform)|cache|clips=|more than once"
+            reasons = "follow (shuffle|mix|sample|random_map|transform)|cache|clips=|more than once|overlap"
             assert re.search(reasons, str(error)), error
             assert model.reordered or not model.counted or not model.plain, error
             return data, model
@@ -194,6 +194,21 @@ def pack(data, model, draw):
     return data, model.rewritten(model.pool).uncounted()
 
 
+def as_episode(one):
+    return {"id": np.full(one["id"] % 3, one["id"])}
+
+
+def windows(data, model, draw):
+    """Each record is an episode of up to two steps."""
+    pool = [value for value in model.pool for _ in range(value % 3)]
+    episodes, result = data.map(as_episode), model.rewritten(pool).uncounted()
+    if model.plain and not model.reordered and draw.random() < 0.7:
+        episodes = episodes.cache(draw.folder, version=draw.random().hex())
+        result = replace(model.rewritten(pool), counted=True, plain=False)
+    steps = episodes.windows({"id": [-1, 0]})
+    return steps.map(lambda one: with_common_fields({"id": one["id"][0]})), result
+
+
 def batch(data, model, draw):
     options = draw.choice([{}, {}, {"pad": 0}, {"collate": tb.collate}])
     return data.batch(draw.randint(2, 4), **options), model
@@ -206,7 +221,7 @@ def bucket(data, model, draw):
 
 
 ENDINGS = [batch, batch, batch, bucket]
-STAGES = [pack, select, split, sample, cache, zip_, concatenate]
+STAGES = [pack, windows, select, split, sample, cache, zip_, concatenate]
 STAGES += [shuffle, repeat, take, skip, map_, random_map, transform, filter_, flat_map, mix]
 NOT_STAGES = {"shard", "options", "set_epoch"}  # every composition ends with these
 NOT_STAGES |= {"explain", "count", "column", "lengths", "indexed"}  # and these give no dataset

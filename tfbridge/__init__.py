@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from tfbridge.ragged import Ragged
     from tfbridge.source import Source
     from tfbridge.sources.fixed_length import FixedLengthDataset
-    from tfbridge.sources.hdf5 import HDF5Dataset
+    from tfbridge.sources.hdf5 import HDF5Dataset, HDF5Field
     from tfbridge.sources.images import ImageDataset
     from tfbridge.sources.tensorflow import from_tensorflow
     from tfbridge.sources.tfds import TFDSDataset
@@ -34,6 +34,7 @@ __all__ = [
     "FixedLengthDataset",
     "Float",
     "HDF5Dataset",
+    "HDF5Field",
     "Image",
     "ImageDataset",
     "Int",
@@ -75,7 +76,7 @@ _HOMES = {
     "ragged": ["Ragged"],
     "source": ["Source"],
     "sources.fixed_length": ["FixedLengthDataset"],
-    "sources.hdf5": ["HDF5Dataset"],
+    "sources.hdf5": ["HDF5Dataset", "HDF5Field"],
     "sources.images": ["ImageDataset"],
     "sources.tensorflow": ["from_tensorflow"],
     "sources.tfds": ["TFDSDataset"],

@@ -47,6 +47,7 @@ from tfbridge.stages.shuffle import Shuffle
 from tfbridge.stages.slice import Slice
 from tfbridge.stages.split import parts_of
 from tfbridge.stages.transform import Transform
+from tfbridge.stages.windows import Windows
 from tfbridge.vision.program import Op
 
 MAX_READ_AHEAD = 65_536
@@ -275,6 +276,26 @@ class Dataset(IterableDataset[Any]):
             overlong: `"split"` or `"truncate"` lets `"best_fit"` take documents longer than a row.
         """
         return self._then(Pack(self._records("pack"), length, fields, method, pad, overlong))
+
+    def windows(
+        self,
+        offsets: Mapping[str, int | Iterable[int]],
+        *,
+        pad: str | None = "edge",
+        stride: int = 1,
+    ) -> Self:
+        """One example for each step of each episode: `{"state": [-1, 0], "action": range(16)}`.
+
+        Each named field holds the steps at those offsets, with `{field}_is_pad` beside it; a single
+        number gives no window axis. `episode_index` and `step_index` are added. Fields with no time
+        axis are repeated, and the others are left out.
+
+        Args:
+            pad: beyond an episode's ends, `"edge"` repeats the nearest step and `"zero"` gives
+                zeros. None leaves such windows out.
+            stride: the steps from one window to the next.
+        """
+        return self._then(Windows(self._records("windows"), offsets, pad, stride))
 
     def transform(
         self, ops: Mapping[Any, Sequence[Op]], *, seed: int = 0, layout: str | None = None

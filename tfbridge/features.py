@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
-from typing import Any, ClassVar, TypeAlias
+from typing import Any, ClassVar, Self, TypeAlias
 
 import numpy as np
 import torch
@@ -85,6 +86,12 @@ class Feature:
     def _set(self, **values: Any) -> None:
         for name, value in values.items():
             object.__setattr__(self, name, value)
+
+    def with_shape(self, shape: Shape) -> Self:
+        """The same declaration for another shape, which is not checked."""
+        own = copy.copy(self)
+        own._set(shape=shape)
+        return own
 
     @property
     def variable(self) -> bool:

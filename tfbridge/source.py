@@ -16,6 +16,7 @@ from typing import Any, Self
 from tfbridge.columns.kinds import Columns
 from tfbridge.columns.memory import Memory
 from tfbridge.errors import redacted
+from tfbridge.features import Feature, FeatureList
 from tfbridge.order.refs import Integers, Refs
 from tfbridge.order.shares import Reader
 from tfbridge.storage.files import DataFile
@@ -111,6 +112,37 @@ class Source(ABC):
     def load_fields(self, refs: Refs, fields: Collection[str], memory: Memory) -> Columns:
         """As `load`, when only these of the `features` will be read. Others may be left out."""
         return self.load(refs, memory)
+
+    def stepwise(self, named: Collection[str], repeated: Collection[str]) -> Source:
+        """A source of the same records, for `windows` to take steps of the `named` fields from."""
+        return self
+
+    def load_steps(
+        self, refs: Refs, steps: Mapping[str, Integers], repeated: Collection[str], memory: Memory
+    ) -> Columns | None:
+        """Some steps of each record, without the others; None to have them cut from `load`'s.
+
+        `steps` has a line of positions for each reference, and that field's column a row for each
+        position. The `repeated` fields are as in `load`.
+        """
+        return None
+
+    def lengths(self, file: int, field: str) -> Integers | None:
+        """A field's length in each record of a counted file, if that takes no loading."""
+        return None
+
+    def has_steps(self, field: str, lead: str) -> bool | None:
+        """Whether a field's first axis is time, given that `lead`'s is. None if not declared."""
+        own, leading = (self.features.get(name) for name in (field, lead))
+        if not (isinstance(own, Feature) and isinstance(leading, Feature)):
+            return None
+        if isinstance(leading, FeatureList):
+            return isinstance(own, FeatureList)
+        return own.shape[:1] == leading.shape[:1] != ()
+
+    def record_name(self, file: int, record: int) -> str:
+        """What the file calls a record, if anything. It may be asked of a source that is closed."""
+        return ""
 
     def bytes_read(self, refs: Refs) -> int:
         """About how much memory loading these takes beside its result, to bound a task."""

@@ -13,7 +13,8 @@ PACKAGES = ("torch", "tfbridge")
 IMPORTS = (
     *PACKAGES,
     "tfbridge.sources.tfrecord",
-    "tfbridge.sources.hdf5",
+    "tfbridge.sources.hdf5.source",
+    "tfbridge.sources.tfds",
     "tfbridge.sources.video",
 )
 

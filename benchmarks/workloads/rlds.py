@@ -70,32 +70,32 @@ def write(folder: Path, count: int) -> None:
     _features().save_config(str(folder))
 
 
-def _folder_and_split(files: list[str]) -> tuple[str, str]:
+def folder_and_split(files: list[str]) -> tuple[str, str]:
     """A multiplied set is links with no metadata, so the split is repeated instead."""
     folder, times = Path(files[0]).parent, len(files) // SHARDS
     return str(folder if times == 1 else folder.with_name("full")), "+".join(["train"] * times)
 
 
-def _builder(folder: str) -> Any:
+def builder_at(folder: str) -> Any:
     import tensorflow_datasets as tfds
 
     tfds.core.utils.gcs_utils._is_gcs_disabled = True
     return tfds.builder_from_directory(folder)
 
 
-def _flat(step: Any) -> dict[str, Any]:
+def flat(step: Any) -> dict[str, Any]:
     seen = step["observation"]
     return {"action": step["action"], "state": seen["state"], "image": seen["image"]}
 
 
 def expected(files: list[str]) -> Columns:
-    episodes = _builder(_folder_and_split(files)[0]).as_dataset(split="train")
-    steps = [_flat(step) for episode in episodes for step in episode["steps"].as_numpy_iterator()]
+    episodes = builder_at(folder_and_split(files)[0]).as_dataset(split="train")
+    steps = [flat(step) for episode in episodes for step in episode["steps"].as_numpy_iterator()]
     return {name: np.stack([step[name] for step in steps]) for name in steps[0]}
 
 
 def _steps(episode: Any) -> Iterator[dict[str, Any]]:
-    columns = _flat(episode["steps"])
+    columns = flat(episode["steps"])
     return (dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True))
 
 
@@ -103,7 +103,7 @@ def dataset(job: Job) -> Any:
     import tfbridge as tb
 
     fields = ["steps/action", "steps/observation/state", "steps/observation/image"]
-    episodes = tb.TFDSDataset(*_folder_and_split(job.files), fields=fields, decode_images=False)
+    episodes = tb.TFDSDataset(*folder_and_split(job.files), fields=fields, decode_images=False)
     return episodes.shuffle(seed=job.seed).flat_map(_steps).transform({"image": []})
 
 
@@ -111,8 +111,8 @@ def _tfds_batches(cycle_length: int, job: Job) -> Iterable[Batch]:
     import tensorflow as tf
     import tensorflow_datasets as tfds
 
-    folder, split = _folder_and_split(job.files)
-    builder = _builder(folder)
+    folder, split = folder_and_split(job.files)
+    builder = builder_at(folder)
     step = builder.info.features["steps"].feature
     seen = {name: step["observation"][name] for name in ("state", "image")}
     # As a Sequence, an episode is plain tensors and not a dataset that must be built for each.
@@ -133,7 +133,7 @@ def _tfds_batches(cycle_length: int, job: Job) -> Iterable[Batch]:
     options.deterministic = False
     return (
         episodes.repeat()
-        .map(lambda episode: _flat(episode["steps"]))
+        .map(lambda episode: flat(episode["steps"]))
         .unbatch()
         .shuffle(job.buffer, seed=job.seed)
         .map(

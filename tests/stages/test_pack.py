@@ -156,7 +156,7 @@ def test_nothing_but_empty_documents_gives_no_row(tmp_path, route, method):
 
 @pytest.mark.parametrize("route", ["planned", "gzip"])
 def test_empty_documents_without_end_are_an_error(tmp_path, monkeypatch, route):
-    monkeypatch.setattr("tfbridge.stages.pack.rows._MOST_EMPTY", 100)
+    monkeypatch.setattr("tfbridge.stages.planning._MOST_BARREN", 100)
     with pytest.raises(tb.Error, match="for ever"):
         next(iter(ROUTES[route](tmp_path, [[]] * 50).repeat().pack(4, "ids")))
 
@@ -455,3 +455,34 @@ def test_the_first_row_does_not_wait_for_the_last_file(tmp_path, monkeypatch):
     data = stored(tmp_path, documents_of([4] * 2000)).pack(4, "ids").batch(1).options(read_ahead=1)
     Path(data.files[1]).write_bytes(b"\1" * 64)
     assert rows_of([next(iter(data))]) == [[1, 2, 3, 4]]
+
+
+def test_inputs_of_two_types_are_named(tmp_path):
+    files = stored(tmp_path, drawn(9, 8)).files
+    each = [
+        tb.TFRecordDataset(files, {"ids": tb.Int((None,), dtype=one)}) for one in ("int32", "int64")
+    ]
+    with pytest.raises(tb.SchemaError, match="declare one dtype"):
+        [*tb.mix(each).pack(8, "ids")]
+
+
+@pytest.mark.usefixtures("short_stretches")
+def test_a_loop_that_counts_to_another_epochs_length_is_stopped(tmp_path):
+    def epochs(data, length_of):
+        batches = None
+        for epoch in range(8):
+            length, batches = length_of(data, epoch), iter(data)
+            yield len(tokens_of([next(batches) for _ in range(length)]))
+
+    def after_set_epoch(data, epoch):
+        data.set_epoch(epoch)
+        return len(data)
+
+    data = varying(tmp_path)
+    for one in (data, tb.Loader(data)):
+        assert len({*epochs(one, after_set_epoch)}) == 1
+    lengths = [after_set_epoch(data, epoch) for epoch in range(8)]
+    once = tb.Loader(data)
+    shortest = after_set_epoch(once, lengths.index(min(lengths)))
+    with pytest.raises(tb.Error, match="read each to its end"):
+        [*epochs(once, lambda *_: shortest)]

@@ -59,10 +59,18 @@ def test_a_functions_values_in_nested_dicts():
     assert batch["y"].tolist() == [[[1, 1]], [[7, 7]]] and batch["y"].dtype == torch.int8
 
 
-def test_multiple_leaves_a_functions_fixed_field_alone():
+def test_multiple_rounds_every_field_that_is_padded():
     data = of(*[{"ids": [1] * 3, "mask": [1] * 3, "vector": np.ones(5)}] * 2)
-    (batch,) = iter(data.bucket("ids", batch_size=2, pad=0, multiple=4))
-    assert [batch[name].shape[1] for name in ("ids", "mask", "vector")] == [4, 4, 5]
+    for pad, widths in ((0, [4, 4, 8]), ({"ids": 0, "mask": 0}, [4, 4, 5])):
+        (batch,) = iter(data.bucket("ids", batch_size=2, pad=pad, multiple=4))
+        assert [batch[name].shape[1] for name in ("ids", "mask", "vector")] == widths
+
+
+def test_tuples_are_padded_and_a_missing_value_is_named():
+    (batch,) = iter(of({"x": (1,)}, {"x": (2, 3)}).batch(2, pad=0))
+    assert batch["x"].tolist() == [[1, 0], [2, 3]]
+    with pytest.raises(tb.SchemaError, match="record 0, field 'x'"):
+        next(iter(of({"x": None}, {"x": [1]}).batch(2, pad=0)))
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ from tfbridge.cli.indexing import record_count
 from tfbridge.cli.inspecting import declaration, inspect, media_options
 from tfbridge.cli.output import progress
 from tfbridge.encoding.example import encode_example, require_storable
-from tfbridge.errors import redacted
+from tfbridge.errors import extra, redacted
 from tfbridge.order.shares import even_part
 from tfbridge.sources.example.survey import INFERENCE_RECORDS
 from tfbridge.storage.file_set import FileSet
@@ -58,6 +58,17 @@ def convert(
     }
 
 
+def _unpacking(file: str, keys: list[str] | None) -> list[Any] | None:
+    """The keys, with netCDF's packed variables asked for as their values."""
+    with extra("h5py", "hdf5"):
+        from tfbridge.sources.hdf5.overview import overview
+
+    entries = overview(DataFile.named(file))
+    if not (packed := {entry.path: entry.field for entry in entries if entry.field}):
+        return keys or None
+    return [packed.get(key, key) for key in keys or (one.path for one in entries if one.shape)]
+
+
 def _conversion(patterns: list[str], keys: list[str] | None) -> Conversion:
     if any(map(formats.tfds_folders, patterns)):
         raise tb.Error(
@@ -71,7 +82,7 @@ def _conversion(patterns: list[str], keys: list[str] | None) -> Conversion:
         return tb.TFRecordDataset(found.files, parse=False), lambda one: one["record"], options
     if found.format == formats.HDF5:
         try:
-            data = tb.HDF5Dataset(found.files, keys or None)
+            data = tb.HDF5Dataset(found.files, _unpacking(found.files[0], keys))
         except tb.Error as error:
             error.args = (str(error).replace("with keys=", "with --key"),)
             raise

@@ -7,6 +7,8 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sized
 from contextlib import suppress
 from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -127,8 +129,9 @@ def _tfrecord(found: formats.Found, records: int) -> Inspection:
 def _hdf5(found: formats.Found) -> Inspection:
     with extra("h5py", "hdf5"):
         from tfbridge.sources.hdf5.overview import overview
+        from tfbridge.sources.hdf5.suggesting import suggested
 
-    entries, by_length = overview(DataFile.named(found.files[0])), defaultdict(list)
+    entries = overview(file := DataFile.named(found.files[0]))
     fields = [
         {
             "name": entry.path,
@@ -139,23 +142,26 @@ def _hdf5(found: formats.Found) -> Inspection:
         }
         for entry in entries
     ]
-    for entry in entries:
-        if entry.has_tensor_form and not entry.fault:
-            by_length[entry.shape[0]].append((entry.path, entry.nbytes))
-    if not by_length:
+    if not (options := suggested(file, entries))["keys"]:
         nothing = tb.Error.at(
             found.files[0], "no dataset has rows that can become tensors or strings"
         )
         raise next((entry.fault for entry in entries if entry.fault), nothing)
-    # Datasets of one length make examples; take the group that holds the most.
-    chosen = max(by_length.values(), key=lambda group: sum(size for _, size in group))
-    inspection = Inspection(
-        found, "HDF5Dataset", {"keys": [path for path, _ in chosen]}, fields=fields
-    )
+    inspection = Inspection(found, "HDF5Dataset", options, fields=fields)
     observed = {row["name"]: row["values"] for row in _observed(inspection.dataset, _VALUES_SHOWN)}
     for row in fields:
         row["values"] = observed.get(row["name"], row["values"])
-    if len(chosen) < len(fields):
+    if "episodes" in options:
+        first = next(
+            row["name"] for row in fields if fnmatchcase(row["name"], f"{options['episodes']}/*")
+        )
+        group = "/".join(first.split("/")[: options["episodes"].count("/") + 1])
+        own = partial(fnmatchcase, pat=f"{options['episodes']}/*")
+        fields[:] = [
+            row for row in fields if row["name"].startswith(f"{group}/") or not own(row["name"])
+        ]
+        inspection.facts["note"] = f"each example is an episode, and only {group!r} is listed"
+    elif len(options["keys"]) < len(fields):
         inspection.facts["note"] = (
             "the declaration takes the largest group of readable datasets of one length"
         )

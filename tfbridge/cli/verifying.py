@@ -154,7 +154,9 @@ def _datasets(format: str, name: str, faults: list[tb.Error]) -> list[tb.Dataset
 
     entries = overview(DataFile.named(name))
     faults += [entry.fault for entry in entries if entry.fault]
-    keys = [entry.path for entry in entries if entry.has_tensor_form and not entry.fault]
+    keys = [
+        entry.field or entry.path for entry in entries if entry.has_tensor_form and not entry.fault
+    ]
     return [tb.HDF5Dataset(name, key, **options).batch(64) for key in keys]
 
 

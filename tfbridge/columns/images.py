@@ -17,6 +17,8 @@ from tfbridge.ragged import Ragged
 from tfbridge.vision.decoding import encoded_clips, uint16_pixels
 from tfbridge.vision.program import Clips, Integers, Program, compile_ops, run
 
+_FILE_STARTS = b"\xff\xd8\xff\xe0", b"\xff\xd8\xff\xe1", b"\xff\xd8\xff\xdb", b"\x89PNG"
+
 
 @dataclass(frozen=True, slots=True)
 class Encoded(Deferred):
@@ -58,6 +60,11 @@ class KeptEncoded(Encoded):
         return self.images.copies() if isinstance(self.images, native.Spans) else list(self.images)
 
 
+def is_encoded(column: Column) -> bool:
+    """Whether each row is an encoded image, or a list of them."""
+    return isinstance(column.items if isinstance(column, Grouped) else column, Encoded)
+
+
 def holds_bytes(value: Any) -> bool:
     """Whether this is bytes, or lists with nothing else in them."""
     if isinstance(value, bytes):
@@ -83,6 +90,7 @@ def as_clips(column: Column, memory: Memory) -> Clips:
     if isinstance(column, Scattered):
         return Clips.alike(column.spans, column.shape, column.dtype)
     column = resolved(column, memory)
+    _refuse_encoded_rows(column)
     if isinstance(column, np.ndarray):
         offsets = np.arange(len(column) + 1) * column[:1].nbytes
         spans = native.Spans.cut(np.ascontiguousarray(column), offsets)
@@ -94,6 +102,24 @@ def as_clips(column: Column, memory: Memory) -> Clips:
         problem = "transform needs pixels; declare the field as tb.Image or tb.Raw"
         raise RowError(SchemaError, 0, problem)
     return Clips.of(column)
+
+
+def starts_as_image(row: Array) -> bool:
+    """Whether these uint8 numbers begin as a JPEG or PNG file does."""
+    return row[:4].tobytes() in _FILE_STARTS
+
+
+def _refuse_encoded_rows(column: Any) -> None:
+    """Rows of uint8 that each hold an image's file would pass for a grey picture."""
+    rows = column.values if isinstance(column, Ragged) else column[0] if len(column) else None
+    if not (isinstance(rows, np.ndarray) and rows.dtype == np.uint8 and rows.ndim in (1, 2)):
+        return
+    if rows.size and starts_as_image(rows.reshape(-1, rows.shape[-1])[0]):
+        problem = (
+            "these bytes are an encoded image, not pixels; declare the field as "
+            "tb.HDF5Field(path, feature=tb.Image()), or in a TFRecord as tb.Image()"
+        )
+        raise RowError(ArgumentError, 0, problem)
 
 
 def computed(program: Program, clips: Clips, before: Column, memory: Memory) -> Column:

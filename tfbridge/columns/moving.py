@@ -17,6 +17,7 @@ from tfbridge.columns.kinds import (
     Column,
     Columns,
     Deferred,
+    Grouped,
     Objects,
     Unequal,
     as_batch,
@@ -57,6 +58,8 @@ def size_of_column(column: Column) -> int:
         return column.nbytes
     if isinstance(column, Objects):
         return len(column) * size_of(column[:1])
+    if isinstance(column, Grouped):
+        return size_of_column(column.items)
     if isinstance(column, Encoded):
         return int(column.spans().sizes().sum())
     return size_of(column)

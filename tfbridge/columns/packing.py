@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import pairwise
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -21,6 +22,7 @@ from tfbridge.columns.kinds import (
     Column,
     Columns,
     Given,
+    Grouped,
     Objects,
     Unequal,
     as_examples,
@@ -68,7 +70,33 @@ class Images(NamedTuple):
         return replace(self.model, images=spans)
 
 
-Form: TypeAlias = Dense | Variable | Images
+class ImageLists(NamedTuple):
+    """Each row is its number of images, where each starts and the last ends, and their bytes."""
+
+    items: Images
+    fixed: bool
+
+    def spans(self, column: Any) -> native.Spans:
+        images, rows = column.items.spans(), []
+        for start, stop in pairwise(column.offsets.tolist()):
+            own = images.take(np.arange(start, stop))
+            head = np.cumsum([0, 8 * (len(own) + 2), *own.sizes()])
+            head[0] = len(own)
+            rows.append(row := np.empty(head[-1], np.uint8))
+            row[: head.nbytes] = head.view(np.uint8)
+            own.join_into(row[head.nbytes :])
+        return native.Spans.of(rows)
+
+    def column(self, spans: native.Spans, memory: Memory) -> Column:
+        parts = []
+        for row in spans.copies():
+            offsets = np.frombuffer(row, np.int64, int.from_bytes(row[:8], "little") + 1, 8)
+            parts.append(native.Spans.cut(row, offsets))
+        images: Any = self.items.column(native.Spans.joined(parts), memory)
+        return Grouped(images, np.cumsum([0, *map(len, parts)]), self.fixed)
+
+
+Form: TypeAlias = Dense | Variable | Images | ImageLists
 
 
 def form_of(column: Column) -> Form | None:
@@ -77,6 +105,8 @@ def form_of(column: Column) -> Form | None:
         return None if column.dtype.hasobject else Dense(column.dtype, column.shape[1:])
     if isinstance(column, Encoded):
         return Images(replace(column, images=()))
+    if isinstance(column, Grouped) and isinstance(column.items, Encoded):
+        return ImageLists(Images(replace(column.items, images=())), column.fixed)
     if isinstance(column, Ragged) and isinstance(items := form_of(column.values), Dense):
         size = items.dtype.itemsize * math.prod(items.shape)
         return Variable(*items, size) if size else None
@@ -133,7 +163,7 @@ def unpacked(rows: Packed, memory: Memory, *, for_batch: bool) -> Columns:
         for _, name, form, _ in rows.layout
     }
     dense = [column for column in columns.values() if column is not None]
-    varying = sum(isinstance(field.form, Variable | Images) for field in rows.layout)
+    varying = sum(isinstance(field.form, Variable | Images | ImageLists) for field in rows.layout)
     others = iter(native.unpack(rows.data.spans(), dense, varying))
     objects = zip(*(() if rows.objects is None else rows.objects), strict=True)
     for _, name, form, kind in rows.layout:

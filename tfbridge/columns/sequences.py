@@ -66,16 +66,24 @@ def lengths_of(column: Any) -> Integers:
     return np.fromiter(map(len, column), np.int64, len(column))
 
 
+def name_beside(name: str, suffix: str) -> str:
+    """For a field that describes another, in the same nested dict."""
+    if isinstance(name, Nested):
+        return Nested.of((*name.parts[:-1], name.parts[-1] + suffix))
+    return name + suffix
+
+
 def holds_sequences(column: Any) -> bool:
     """Whether its rows are arrays or lists of numbers."""
     if isinstance(column, Ragged | np.ndarray):
         return isinstance(column, Ragged) or column.ndim > 1
-    if not isinstance(column, Objects | Unequal):
+    if not isinstance(column, Objects | Unequal) or all(one is None for one in column):
         return False
-    row = next((one for one in column if not isinstance(one, list) or one), [0])
-    if not isinstance(row, list):
+    rows = (one for one in column if one is not None)
+    row = next((one for one in rows if not isinstance(one, list | tuple) or one), [0])
+    if not isinstance(row, list | tuple):
         return _is_array(row) and row.ndim > 0
-    while isinstance(row, list) and row:
+    while isinstance(row, list | tuple) and row:
         row = row[0]
     return isinstance(row, _NUMBERS) or _is_array(row)
 
@@ -93,7 +101,7 @@ def as_ragged(column: Any, field: str, *, one_dtype: bool = False) -> Ragged:
         return Ragged(column.reshape(count * length, *rest), np.arange(count + 1) * length)
     if not isinstance(column, list):
         raise _no_sequence(0, field)
-    arrays = [_array(value, row, field) for row, value in enumerate(column)]
+    arrays = [as_array(value, row, field) for row, value in enumerate(column)]
     # An empty list has no type or shape of its own.
     filled = [(row, array) for row, array in enumerate(arrays) if len(array)]
     for row, array in filled:
@@ -115,7 +123,7 @@ def check_alike(model: Array, array: Array, row: int, field: str, *, one_dtype: 
         raise RowError(SchemaError, row, problem, field)
 
 
-def _array(value: Any, row: int, field: str) -> Array:
+def as_array(value: Any, row: int, field: str) -> Array:
     if isinstance(value, torch.Tensor):
         is_half = value.dtype == torch.bfloat16
         array = (

@@ -44,5 +44,5 @@ def refuse_one_length() -> None:
         if (package, function) == ("transformers", "set_initial_training_values"):
             raise Error(
                 "this dataset's length differs between epochs, and Hugging Face's Trainer would "
-                f"cut the longer ones short. Give it data.indexed(), or stream with {_MIX_IN}"
+                f"cut the longer ones short. Give it to {_MIX_IN}"
             )

@@ -8,14 +8,13 @@ from __future__ import annotations
 
 import json
 import math
-from collections.abc import Iterator
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from tfbridge.errors import Error
 
 _VERSION = 1
+_AFRESH = ". To start its epoch afresh, set ignore_data_skip=True"
 _HOOKS = ("_get_dataloader", "_init_training_state", "_run_epoch", "_save_rng_state")
 
 
@@ -80,34 +79,33 @@ class Following:
     def _init_training_state(self, *arguments: Any, **options: Any) -> tuple[int, int]:
         counted: tuple[int, int] = self._base._init_training_state(*arguments, **options)
         folder = options.get("resume_from_checkpoint", arguments[3] if len(arguments) > 3 else None)
-        self._is_placed = False
         if not self._followed or folder is None:
             return counted
-        saved = self._saved_in(Path(folder))
-        if self.args.ignore_data_skip:
-            return saved["loader"]["epoch"] if saved else counted[0], 0
-        if saved is None and (self._followed.length_varies or self._followed.length(0) is None):
-            raise Error(
-                f"{folder} holds no place in the data; to start its epoch afresh, set "
-                "ignore_data_skip=True"
-            )
-        if saved is None:
-            return counted
+        if (saved := self._saved_in(Path(folder))) is None:
+            if self.args.ignore_data_skip:
+                return counted
+            raise Error(f"{folder} holds no place in the data{_AFRESH}")
         epoch, steps = saved["loader"]["epoch"], saved["loader"]["steps"]
-        self._followed.load_state_dict(saved["loader"])
+        if steps == saved["length"]:
+            return epoch + 1, 0
+        if self.args.ignore_data_skip:
+            return epoch, 0
+        try:
+            self._followed.load_state_dict(saved["loader"])
+        except Error as error:
+            raise Error(str(error).partition(". To start an epoch afresh")[0] + _AFRESH) from None
         if (length := self._followed.length(epoch)) != saved["length"]:
             raise Error(
                 f"epoch {epoch} had {saved['length']} batches for each rank and now has {length}, "
-                "but the Trainer counts steps. Resume with the same ranks times batch size, or "
-                "set ignore_data_skip=True to start the epoch afresh"
+                f"but the Trainer counts steps. Resume with the same ranks and batches{_AFRESH}"
             )
-        self._is_placed = True
-        return (epoch + 1, 0) if steps == length else (epoch, steps)
+        return epoch, steps
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
-        if dataloader is not self._followed:
-            return self._base.get_resumed_dataloader(dataloader, num_batches)
-        return dataloader if self._is_placed else _ReadPast(dataloader, num_batches)
+        is_placed = dataloader is self._followed
+        return (
+            dataloader if is_placed else self._base.get_resumed_dataloader(dataloader, num_batches)
+        )
 
     def _run_epoch(self, **options: Any) -> None:
         if self._followed and self._followed.length_varies:
@@ -144,13 +142,3 @@ class Following:
 
 def _state_file(folder: Path, rank: int) -> Path:
     return folder / f"tfbridge_state_{rank}.json"
-
-
-class _ReadPast:
-    """For a checkpoint of a Trainer that saved no place in the data."""
-
-    def __init__(self, loader: Any, batches: int) -> None:
-        self._loader, self._batches, self.set_epoch = loader, batches, loader.set_epoch
-
-    def __iter__(self) -> Iterator[Any]:
-        return islice(self._loader, self._batches, None)

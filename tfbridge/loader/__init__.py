@@ -76,6 +76,7 @@ class Loader:
         self._choices_seen = epochs_of(dataset).times_chosen
         self._trainer: lightning.Trainer | None = None
         self._length: Length | None = None
+        self._told: tuple[Progress, Length | None] | None = None  # as the last pass began
         self._states, self._stats = States(self._plan), Stats()
         self._open: weakref.WeakSet[Closable] = weakref.WeakSet()
         peers_for(self._plan, group)  # so that this rank can be seen not to read what another does
@@ -190,6 +191,7 @@ class Loader:
         return {
             **vars(self),
             "_open": None,
+            "_told": None,
             "_made_positions": copy(self._made_positions),
             "_trainer": copy(self._trainer),
         }
@@ -242,11 +244,13 @@ class Loader:
             if trainer.ends_at_once():
                 return
         reader, positions = self._reader(), self._positions
+        self._check_not_cut_short()
         independent = self._plan.is_independent(reader)
         self._stats.begin_pass()
         if not positions.upcoming.cursors:  # files may change between passes
             self._states = States(self._plan)
         progress = positions.begin(reader.workers if independent else 1, independent=independent)
+        self._told = progress, self._length
         progress.is_read_ahead = threading.current_thread().name == devices.THREAD_NAME
         if not progress.may_be_peek:
             self._confirm(progress)
@@ -261,6 +265,18 @@ class Loader:
                 opened.handshake.leave(progress.given, was_peek=was_peek)
             if was_peek:
                 positions.give_back(progress)
+
+    def _check_not_cut_short(self) -> None:
+        """A loop that counts up to another epoch's length loses steps without asking for them."""
+        (last, told), self._told = self._told or (None, None), None
+        if not (last and told and told.at(last.start.epoch) is None and last.given == told.items):
+            return
+        if (true := length(self._plan, self._rank(), last.start.epoch).items) > last.reached.steps:
+            raise Error(
+                f"the last pass was left after {told.items} steps, which was the length of epoch "
+                f"{told.epoch}, but it had {true}. The length differs between epochs: read each to "
+                "its end, or ask for len() after iter() or set_epoch()"
+            )
 
     def _steps(
         self, opened: OpenPass, progress: Progress, closed: threading.Event

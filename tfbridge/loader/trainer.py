@@ -19,6 +19,8 @@ class TrainerMixin(Following):
     """
 
     def _own_loader(self, dataset: Any, batch_size: int, collate: Any) -> Loader | None:
+        if isinstance(dataset, Loader):
+            raise TypeError("give the Trainer the dataset itself, and it makes the tb.Loader")
         if not isinstance(dataset, Dataset):
             return None
         args = self.args
@@ -30,7 +32,14 @@ class TrainerMixin(Following):
         return _TrainersLoader(dataset, device=device, num_workers=args.dataloader_num_workers)
 
     def _looked_up(self, dataset: Any) -> Any:
-        return dataset.indexed() if isinstance(dataset, Dataset) else dataset
+        if not isinstance(dataset, Dataset):
+            return dataset
+        if plan_of(dataset).traits.batch:
+            raise ValueError(
+                "the Trainer batches what it evaluates, so give it the dataset before its batch or "
+                "bucket, and a data_collator if that must be padded"
+            )
+        return dataset.indexed()
 
 
 class _TrainersLoader(Loader):

@@ -87,6 +87,7 @@ def scatter(
     """`outs[c][rows] = arrays[c]` for every column."""
 
 def crc32c(data: _Buffer, /) -> int: ...
+def crc32c_of_each(spans: Spans, /) -> _Integers: ...
 def frame_record(payload: _Buffer, /) -> bytes: ...
 def find_frames(block: _Buffer, start: int, max_payload: int, /) -> tuple[_Integers, str]:
     """`start` and the end of each frame whose header is in the block; and any problem met."""
@@ -114,6 +115,19 @@ class FileTable:
         self, files: _Integers, rows: _Integers, bases: _Integers, step: int, out: _Buffer, /
     ) -> None:
         """Fill the i-th of equal parts of `out` from `bases[files[i]] + rows[i] * step`."""
+
+    def read_boxes(
+        self,
+        arrays: OffsetTable,
+        files: _Integers,
+        lines: _Integers,
+        starts: _Integers,
+        sizes: _Integers,
+        item_bytes: int,
+        out: _Buffer,
+        /,
+    ) -> _Integers:
+        """Lay boxes of arrays end to end. Gives those that are left, as not stored plainly."""
 
     def read_one(self, file: int, start: int, size: int, /) -> bytes: ...
     def payloads(self, offsets: OffsetTable, files: _Integers, records: _Integers, /) -> Spans:
@@ -147,6 +161,9 @@ class Parser:
 
 def describe_record(record: bytes, /) -> list[tuple[bool, bytes, list[tuple[int, int]]]] | None:
     """(is a feature list, key, (kind, count) of each cell) for each entry; None if malformed."""
+
+def find_steps(records: Spans, key: bytes, unit: int, size: int, /) -> tuple[_Integers, _Integers]:
+    """Each record's steps, or -1; and each step's start, size and CRC-32C. See steps.h."""
 
 def tensor_contents(
     protos: Spans, dtype: int, shape: Sequence[int], row_bytes: int, /

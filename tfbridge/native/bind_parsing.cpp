@@ -1,7 +1,9 @@
 #include <algorithm>
 
 #include "bind.h"
+#include "crc32c.h"
 #include "example.h"
+#include "steps.h"
 #include "tensor_proto.h"
 #include "varint.h"
 
@@ -151,6 +153,25 @@ nb::list field_runs(const nb::bytes& message, uint64_t field) {
   return runs;
 }
 
+auto steps_of(const Spans& records, const nb::bytes& key, int unit, size_t size) {
+  expect(unit >= 0 && unit <= static_cast<int>(Unit::kBytes) && size, "a cut is invalid");
+  const Buffer name(key);
+  std::vector<int64_t> counts, found;
+  GilRelease released(true);
+  std::vector<Span> steps;
+  for (const Span& record : records.items) {
+    steps.clear();
+    const bool cut = find_steps(record, {name.span(), static_cast<Unit>(unit), size}, steps);
+    counts.push_back(cut ? static_cast<int64_t>(steps.size()) : -1);
+    if (!cut) continue;
+    for (const Span& step : steps) {
+      found.insert(found.end(), {step.data - record.data, int64_t(step.size), crc32c(step)});
+    }
+  }
+  released.end();
+  return std::pair(to_array(std::move(counts)), to_array(std::move(found)));
+}
+
 }  // namespace
 
 void bind_parsing(nb::module_& module) {
@@ -166,6 +187,7 @@ void bind_parsing(nb::module_& module) {
       .def("parse", parse)
       .def("parse_feed", parse_feed);
   module.def("describe_record", describe);
+  module.def("find_steps", steps_of);
   module.def("tensor_contents", tensor_contents);
   module.def("tensor_header", tensor_header);
   module.def("field_runs", field_runs);

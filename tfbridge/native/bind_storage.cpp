@@ -4,12 +4,15 @@
 #include <utility>
 
 #include "bind_shelf.h"
+#include "boxes.h"
 #include "crc32c.h"
 #include "files.h"
 #include "framing.h"
 
 namespace tfbridge {
 namespace {
+
+using Table = nb::ndarray<const int64_t, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
 
 // Each file's index: where its records start, and where the last one ends.
 struct OffsetTable {
@@ -151,6 +154,52 @@ struct FileTable {
     read_ranges(files, *cache, std::move(ranges));
   }
 
+  // A file's entry in `arrays` has a line for each of its arrays: see sources/hdf5/located.py.
+  // Gives the boxes that it did not read, as their arrays are not stored plainly.
+  auto read_boxes(const OffsetTable& arrays, const Integers& indexes, const Integers& lines,
+                  const Table& starts, const Table& sizes, int64_t item_bytes,
+                  nb::handle object) const {
+    const Buffer out(object, true);
+    const size_t count = indexes.size(), rank = starts.shape(1), width = 3 + 2 * rank;
+    expect(arrays.offsets.size() == files.size() && lines.size() == count && rank &&
+               rank <= kMaxRank && starts.shape(0) == count && sizes.size() == starts.size(),
+           "the lengths differ");
+    std::vector<int64_t> others;
+    GilRelease released(true);
+    std::vector<Range> ranges;
+    size_t done = 0;
+    for (size_t i = 0; i < count; ++i) {
+      const Buffer* entry = arrays.offsets.at(indexes(i)).get();
+      const size_t known = entry ? entry->size() / 8 : 0;
+      expect(static_cast<size_t>(lines(i)) < known / width, "there is no such array");
+      const auto* numbers = reinterpret_cast<const int64_t*>(entry->data());
+      const int64_t* line = numbers + lines(i) * width;
+      const StoredArray array{rank, item_bytes, line + 3, line + 3 + rank, numbers + line[2]};
+      const Box box{indexes(i), static_cast<int64_t>(i), &starts(i, 0), &sizes(i, 0),
+                    out.data() + done};
+      size_t bytes = item_bytes, chunks = 1;
+      for (size_t axis = 0; axis < rank; ++axis) {
+        const int64_t side = array.chunk_shape[axis];
+        expect(box.start[axis] >= 0 && box.size[axis] >= 0 && side > 0 &&
+                   box.size[axis] <= array.shape[axis] - box.start[axis] &&
+                   !__builtin_mul_overflow(bytes, box.size[axis], &bytes),
+               "a box is out of bounds");
+        chunks *= (array.shape[axis] + side - 1) / side;
+      }
+      expect(bytes <= out.size() - done, "the output has another size");
+      done += bytes;
+      if (line[0] != 0 || line[1] != item_bytes) {
+        others.push_back(box.row);
+        continue;
+      }
+      expect(line[2] >= 0 && line[2] + 2 * chunks <= known, "a chunk is not listed");
+      read_box(files, array, box, ranges);
+    }
+    read_ranges(files, *cache, std::move(ranges));
+    released.end();
+    return to_array(std::move(others));
+  }
+
   nb::bytes read_one(size_t index, int64_t start, int64_t size) const {
     expect(index < files.size() && start >= 0 && size >= 0, "a range is out of bounds");
     nb::bytes content = blank_bytes(size);
@@ -228,6 +277,13 @@ void bind_storage(nb::module_& module) {
     GilRelease released(data.size() > 1 << 16);
     return crc32c(data.span());
   });
+  module.def("crc32c_of_each", [](const Spans& spans) {
+    std::vector<int64_t> sums;
+    GilRelease released(spans.bytes() > 1 << 16);
+    for (const Span& item : spans.items) sums.push_back(crc32c(item));
+    released.end();
+    return to_array(std::move(sums));
+  });
   module.def("frame_record", [](nb::handle object) {
     const Buffer payload(object);
     nb::bytes frame = blank_bytes(payload.size() + kFrameOverhead);
@@ -274,6 +330,7 @@ void bind_storage(nb::module_& module) {
       .def("set", &FileTable::set)
       .def("read", &FileTable::read)
       .def("read_rows", &FileTable::read_rows)
+      .def("read_boxes", &FileTable::read_boxes)
       .def("read_one", &FileTable::read_one)
       .def("payloads", &FileTable::payloads)
       .def("feed", &FileTable::feed, nb::keep_alive<0, 1>(), nb::keep_alive<0, 2>());

@@ -15,8 +15,6 @@
 namespace tfbridge {
 namespace {
 
-// Copying a gap this long costs about as much as one more system call.
-constexpr int64_t kMaxGap = 4096;
 constexpr int64_t kMaxCallBytes = 1 << 18;  // so that what was read is still cached when checked
 constexpr size_t kMaxPieces = 1000;         // below IOV_MAX
 
@@ -42,21 +40,6 @@ void check_unchanged(int descriptor, const File& file, int64_t row) {
     throw Fault{row, "changed"};
   }
 }
-
-struct Opened {
-  int descriptor = -1;
-
-  ~Opened() {
-    if (descriptor >= 0) close(descriptor);
-  }
-
-  int open_unchanged(const File& file, int64_t row) {
-    descriptor = open(file.path.c_str(), O_RDONLY | O_CLOEXEC);
-    if (descriptor < 0) fail_with_errno(row);
-    check_unchanged(descriptor, file, row);
-    return descriptor;
-  }
-};
 
 ssize_t read_at(int descriptor, uint8_t* out, size_t size, int64_t start) {
 #if defined(__linux__) && defined(__LP64__)
@@ -119,9 +102,9 @@ void read_runs(const std::vector<File>& files, BlockCache& cache, std::vector<Ra
     Range* const file_end =
         std::find_if(next, end, [&](const Range& range) { return range.file != next->file; });
     const File& file = files[next->file];
-    Opened opened;
-    const int descriptor =
-        file.descriptor >= 0 ? file.descriptor : opened.open_unchanged(file, next->row);
+    const OpenFile opened(file, next->row);
+    const int descriptor = opened.descriptor();
+    if (file.descriptor < 0) opened.check_unchanged();  // before any of it is cached
     try {
       while (next != file_end) {
         Range* const first = next;
@@ -139,6 +122,22 @@ void read_runs(const std::vector<File>& files, BlockCache& cache, std::vector<Ra
 }
 
 }  // namespace
+
+OpenFile::OpenFile(const File& file, int64_t row)
+    : file_(file), row_(row), descriptor_(file.descriptor) {
+  if (descriptor_ < 0) descriptor_ = open(file.path.c_str(), O_RDONLY | O_CLOEXEC);
+  if (descriptor_ < 0) fail_with_errno(row);
+}
+
+OpenFile::~OpenFile() {
+  if (descriptor_ != file_.descriptor) close(descriptor_);
+}
+
+void OpenFile::read(int64_t start, int64_t size, uint8_t* out) const {
+  read_whole(descriptor_, {0, start, size, out, row_});
+}
+
+void OpenFile::check_unchanged() const { tfbridge::check_unchanged(descriptor_, file_, row_); }
 
 void BlockCache::earn(int64_t calls_saved) {
   if (credit_.load(std::memory_order_relaxed) < kMostCredit) credit_ += calls_saved;

@@ -25,6 +25,26 @@ struct Range {
   int64_t row;
 };
 
+// Copying a gap this long costs about as much as one more system call.
+constexpr int64_t kMaxGap = 4096;
+
+// A file's own descriptor, or one for as long as this lasts. All of it throws as `read_ranges`.
+class OpenFile {
+ public:
+  OpenFile(const File& file, int64_t row);
+  OpenFile(const OpenFile&) = delete;
+  ~OpenFile();
+
+  int descriptor() const { return descriptor_; }
+  void read(int64_t start, int64_t size, uint8_t* out) const;
+  void check_unchanged() const;
+
+ private:
+  const File& file_;
+  int64_t row_;
+  int descriptor_;
+};
+
 using Block = std::shared_ptr<uint8_t[]>;
 
 // Recently read blocks of files. A shuffle buffer takes small records from the same stretch of a

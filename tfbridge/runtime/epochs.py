@@ -98,6 +98,7 @@ class Epochs:
         """Make `epoch` the next pass's."""
         with self._entry() as entry:
             self._move(entry, Position(epoch))
+            entry.pop("open", None)
         self._is_first = True
 
     def begin(self, rank: Rank) -> tuple[Position, bool]:

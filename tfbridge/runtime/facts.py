@@ -19,12 +19,10 @@ from tfbridge.runtime.node import Fact, Node
 from tfbridge.runtime.queries import scanned
 from tfbridge.runtime.task import Loaded, Task
 
-UNREADABLE_LENGTH = 1
-"""A bad record has a little room in a plan, so that the reader that gets it meets the fault."""
-
 
 def planning_fact(field: str) -> Fact:
-    return Fact(field, True, "pack or bucket", UNREADABLE_LENGTH)
+    """A plan gives a bad record a little room, so that the reader that gets it meets the fault."""
+    return Fact(field, True, "planning by length", -1)
 
 
 def check_fixed(node: Node, asker: str) -> None:
@@ -125,7 +123,8 @@ def _lengths(column: Any, fact: Fact) -> Array:
     try:
         return lengths_of(column)
     except TypeError:
-        raise ValueError(f"{fact.field!r} is one number, so it has no length; use column") from None
+        advice = "use column" if fact.stand_in is None else "name a field that is a sequence"
+        raise ValueError(f"{fact.field!r} is one number, so it has no length; {advice}") from None
 
 
 def _values(column: Any, fact: Fact) -> Array:

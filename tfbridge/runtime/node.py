@@ -11,6 +11,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeAlias
 
+import numpy as np
+
 from tfbridge.columns import moving
 from tfbridge.columns.memory import Array
 from tfbridge.order.refs import Block, Blocks, Integers, Refs, joined
@@ -81,6 +83,7 @@ class Place(NamedTuple):
     record: int
     policy: Policy | None = None
     offsets: Callable[[], list[int] | None] = list  # only to be asked of a record that was read
+    name: Callable[[], str] = str  # what its file calls it, if anything
 
 
 IDENTITY = "\ud801"
@@ -117,6 +120,9 @@ class Node:
 
     repeats_rows = False
     """Whether it may give a record more than once in an epoch."""
+
+    overlaps = False
+    """Whether its neighbouring rows share values, so that a split must not part them."""
 
     source: Source | None = None
     context: Context  # once opened
@@ -207,6 +213,10 @@ class Node:
         """Whether a field's shape may differ between rows. It may unless declared otherwise."""
         return not self.inputs or any(one.may_vary(field) for one in self.inputs)
 
+    def has_steps(self, field: str, lead: str) -> bool | None:
+        """Whether a field's first axis is time, given that `lead`'s is. None if not declared."""
+        return self.input.has_steps(field, lead) if self.inputs else None
+
     def ties_world_size(self, cursor: Cursor) -> bool:
         """Whether a global order can be resumed from here only by as many ranks."""
         return bool(self.traits.batch) and self.input.ties_world_size(cursor)
@@ -227,6 +237,28 @@ class Node:
     def file_count(self, readers: int) -> int:
         """How many file numbers its references use."""
         return sum(one.file_count(readers) for one in self.inputs)
+
+    def stored_counts(self, files: int, readers: int) -> Integers:
+        """How many records each of its first files has, with those that a selection leaves out.
+        One that cannot be counted has room for 2^32."""
+        parts = [np.full(0 if self.inputs else files, 2**32)]
+        for one in self.inputs:
+            own = min(one.file_count(readers), files - sum(map(len, parts)))
+            parts += [one.stored_counts(own, readers)] if own else []
+        return np.concatenate(parts)
+
+    def stored_records(self, refs: Refs, readers: int) -> Integers:
+        """The places of these rows among those."""
+        if len(self.inputs) == 1:
+            return self.input.stored_records(refs, readers)
+        records, first = refs.record.copy(), 0
+        for one in self.inputs:
+            rows = np.flatnonzero(
+                (first <= refs.file) & (refs.file < first + one.file_count(readers))
+            )
+            records[rows] = one.stored_records(refs.gather(rows).moved(-first), readers)
+            first += one.file_count(readers)
+        return records
 
     def locate(self, ref: Refs, readers: int, field: str | None = None) -> Place:
         """For errors. File numbers run on from one input's to the next."""
@@ -265,7 +297,7 @@ class Node:
         return joined(self.order(epoch, share, 0))
 
     def lengths_of(self, field: str, refs: Refs) -> Integers:
-        """A stored field's length in some rows of data that can seek."""
+        """A stored field's length in some rows of data that can seek; -1 in a bad record."""
         return self.input.lengths_of(field, refs)
 
     def sliced(self, part: Part) -> Node | None:

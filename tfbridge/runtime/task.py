@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
@@ -13,7 +13,7 @@ import numpy as np
 from tfbridge.columns import moving
 from tfbridge.columns.collate import collate, has_rows
 from tfbridge.columns.copying import copied
-from tfbridge.columns.images import Encoded
+from tfbridge.columns.images import is_encoded
 from tfbridge.columns.kinds import (
     Blaming,
     Collated,
@@ -92,6 +92,19 @@ class Unfinished(NamedTuple):
     table: Integers  # of its references
 
 
+class Window(NamedTuple):
+    """Each reference has a step as its offset, and its episode's number of steps as its size."""
+
+    offsets: Mapping[str, Integers]  # a single number for a field that gets no window axis
+    repeated: Collection[str]  # fields that are known to have no steps
+
+    def steps(self, field: str, refs: Refs) -> Integers:
+        """[row, place in the window], where the nearest step stands for one that is not there."""
+        wanted: Integers = refs.offset[:, None] + self.offsets[field]
+        np.minimum(np.maximum(wanted, 0, out=wanted), refs.size[:, None] - 1, out=wanted)
+        return wanted
+
+
 class Task(NamedTuple):
     """A node passes `_replace`d copies to its inputs."""
 
@@ -106,6 +119,7 @@ class Task(NamedTuple):
     own_rows: bool = False  # whether examples may be kept for long, and so must not be views
     keeps_turn: bool = False  # whether a function that runs in order comes next
     unfinished: list[Unfinished] | None = None  # gains this batch, if ranks may regroup it
+    window: Window | None = None  # asks for these steps of each row, and not for all
     regrouped: Unfinished | None = None  # is loaded in place of the references
 
     @staticmethod
@@ -152,7 +166,7 @@ class Task(NamedTuple):
             for name, column in loaded.columns.items()
             if type(column) is not np.ndarray
             and isinstance(column, Deferred)
-            and not (but_images and isinstance(column, Encoded))
+            and not (but_images and is_encoded(column))
         ]
 
         def resolve(rows: Loaded) -> Columns:
@@ -226,7 +240,7 @@ class Task(NamedTuple):
             )
             placed = error.kind.at(
                 place.file,
-                error.problem,
+                f"in {name!r}, {error.problem}" if (name := place.name()) else error.problem,
                 record=place.record,
                 offset=next(iter(place.offsets() or ()), None),
                 field=error.field,

@@ -14,10 +14,12 @@ from tfbridge.dataset import Dataset
 from tfbridge.errors import CorruptDataError, Error, RowError, UnsupportedError, flag, whole_number
 from tfbridge.features import Bytes, Feature, FeatureList
 from tfbridge.order.refs import Integers, Refs
+from tfbridge.source import Source
 from tfbridge.sources.example.absence import Unseen
 from tfbridge.sources.example.inference import Payloads, inferred_schema
 from tfbridge.sources.example.parser import ExampleParser
 from tfbridge.sources.example.sampling import Sample
+from tfbridge.sources.example.steps import Cut, Reading, StepReader, of_any_length
 from tfbridge.sources.stored import StoredSource, recompressed
 from tfbridge.storage import framing, record_index
 from tfbridge.storage.files import DataFile, RangeReader, Stamp, StorageOptions, Versions
@@ -39,6 +41,7 @@ class TFRecordSource(StoredSource):
     """Gives payloads as they are, until `declare` is called."""
 
     rowwise = True
+    _stepwise: tuple[Collection[str], Collection[str]] = (), ()  # named and repeated fields
 
     def __init__(
         self,
@@ -89,6 +92,10 @@ class TFRecordSource(StoredSource):
         self._versions = Versions()
         self._parsers: dict[tuple[str, ...], ExampleParser] = {}  # of some of the fields
         self._loaded_bytes = 0
+        readings = self._readings()
+        self._steps = readings and StepReader(
+            readings, self._data, self._ranges, self._offsets, self._readable
+        )
         self._is_fed = False  # whether the last load held only a few records at a time
 
     def after_pass(self) -> None:
@@ -203,6 +210,40 @@ class TFRecordSource(StoredSource):
             by_all = self._loaded_bytes * self.reader.count if self.reader.index == 0 else 0
             self.unseen.watch(columns, by_all, self.sample())
         return columns
+
+    def stepwise(self, named: Collection[str], repeated: Collection[str]) -> Source:
+        return self.changed(_stepwise=(named, repeated)) if self.seekable else self
+
+    def load_steps(
+        self, refs: Refs, steps: Mapping[str, Integers], repeated: Collection[str], memory: Memory
+    ) -> Columns | None:
+        if not self._steps or (self.unseen and self.unseen.names):
+            return None
+        return self._steps.load(refs, steps, repeated, memory)
+
+    def lengths(self, file: int, field: str) -> Integers | None:
+        return self._steps.lengths(file, field) if self._steps else None
+
+    def reading(self, field: str, *, in_steps: bool) -> Reading | None:
+        """None if the field's bytes cannot be read alone."""
+        feature = self.features[field]
+        if not self._parse or not (cut := Cut.of(field, feature) if in_steps else Cut(field)):
+            return None
+        if isinstance(feature, FeatureList) and not in_steps:
+            return None
+        stored = {field: of_any_length(feature) if in_steps else feature}
+        return Reading([cut], stored, lambda parsed, _: parsed[field])
+
+    def _readings(self) -> dict[str, Reading] | None:
+        named, repeated = self._stepwise
+        wanted = [name for name in self.features if name in named or name in repeated]
+        each = {name: self.reading(name, in_steps=name in named) for name in wanted}
+        readings = {name: one for name, one in each.items() if one}
+        return readings if len(readings) == len(each) > 0 else None
+
+    def _readable(self, file: int) -> record_index.Index:
+        """The index of a file that has been counted."""
+        return self._index(file)
 
     def bytes_read(self, refs: Refs) -> int:
         if refs.data is not None or self._is_fed:

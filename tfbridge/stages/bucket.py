@@ -202,7 +202,8 @@ class Bucket(Planning):
                 return
             refs = concatenate(blocks)
             if self.traits.planned:
-                refs = Refs(refs.table, {_LENGTH: self.input.lengths_of(self._fields[0], refs)})
+                lengths = self.input.lengths_of(self._fields[0], refs)
+                refs = Refs(refs.table, {**refs.carried, _LENGTH: lengths.clip(0)})
             else:
                 origin = self.input.origin_after([refs])(0)
             longest_first, edges = self._limits.batches(refs.carried[_LENGTH])

@@ -75,7 +75,7 @@ class Cache(Source):
         self.class_names = {
             name: own for name, own in input.class_names().items() if not input.changer(name)
         }
-        self.overlaps = any(node.source.overlaps for node in input.walk() if node.source)
+        self.overlaps = any(node.overlaps for node in input.walk())
         self._has_code = any(map(_runs_code, input.walk()))
         self._original, self._input, count = input, input, 1
         if input.keeps_order_in_runs:
@@ -122,6 +122,9 @@ class Cache(Source):
 
     def bytes_read(self, refs: Refs) -> int:
         return self._offsets.total_size(refs.file, refs.record)
+
+    def has_steps(self, field: str, lead: str) -> bool | None:
+        return self._original.has_steps(field, lead)
 
     def may_vary(self, field: str) -> bool:
         return self._original.may_vary(field)

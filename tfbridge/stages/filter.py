@@ -49,6 +49,9 @@ class Filter(Flattening):
     def changer(self, field: str) -> str | None:
         return self.input.input.changer(field)
 
+    def has_steps(self, field: str, lead: str) -> bool | None:
+        return self.input.input.has_steps(field, lead)
+
     def may_vary(self, field: str) -> bool:
         return self.input.input.may_vary(field)
 

@@ -70,6 +70,12 @@ def as_loaded(input: Node, refs: Refs, task: Task) -> Loaded:
     return input.load(refs, task)
 
 
+def held_bytes(ref: Refs) -> int:
+    """What one row takes as it is held."""
+    objects = 0 if ref.held is None else size_of(ref.held.tolist())
+    return max(int(ref.carried["data"].spans().sizes()[0]) + objects, 1)
+
+
 class _Token:
     """Carried by every row of a lot. One that is dropped never leaves the order, but is freed."""
 
@@ -219,7 +225,8 @@ class Holding(Node):
             with closing(self.lots(epoch, cursor)) as lots:
                 for refs, restart in lots:
                     if len(refs):
-                        self._weight = self._weight or self._weight_of(refs.slice(0, 1))
+                        weigh = self.weight_of if self.context.is_weighed else held_bytes
+                        self._weight = self._weight or weigh(refs.slice(0, 1))
                         self._enter(refs, Replay(finished, epoch, made, (), self._weight), restart)
                         made += len(refs)
                         yield refs
@@ -230,7 +237,8 @@ class Holding(Node):
     def _bare(self, count: int) -> Computed:
         return Computed(lambda at: Refs.of(0, at, size=self._weight), count)
 
-    def _weight_of(self, ref: Refs) -> int:
+    def weight_of(self, ref: Refs) -> int:
+        """What every row counts for in a buffer, from the first."""
         memory = self.context.equipment.scratch
         columns = unpacked(self._packed(ref), memory, for_batch=False)
         return max(size_of(Task.placed(self, ref, as_examples, columns, 1, memory)), 1)

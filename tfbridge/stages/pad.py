@@ -12,8 +12,15 @@ import numpy as np
 from tfbridge.columns.copying import copied
 from tfbridge.columns.kinds import Columns, Objects, as_batch, as_examples, sliced
 from tfbridge.columns.memory import Array, Memory
-from tfbridge.columns.names import ROOT, Nested, no_such_field
-from tfbridge.columns.sequences import as_ragged, by_field, holds_sequences, in_rows, lengths_of
+from tfbridge.columns.names import ROOT, no_such_field
+from tfbridge.columns.sequences import (
+    as_ragged,
+    by_field,
+    holds_sequences,
+    in_rows,
+    lengths_of,
+    name_beside,
+)
 from tfbridge.order.refs import Refs
 from tfbridge.ragged import Ragged
 from tfbridge.runtime.node import Change, Node, Traits
@@ -33,7 +40,7 @@ def checked_pad(pad: Any, names: Collection[str] | None) -> Any:
 
 def _number(value: Any) -> float:
     number = value.item() if getattr(value, "ndim", None) == 0 else value
-    if not isinstance(number, int | float):
+    if not isinstance(number, int | float) or (isinstance(number, int) and abs(number) >= 2**64):
         raise TypeError(f'pad is a number, or one for each field as in {{"ids": 0}}, not {value!r}')
     return number
 
@@ -107,25 +114,14 @@ class Pad(Change):
                 column = as_ragged(column, name) if is_lead else column
                 columns[name] = [sliced(column, *own) for own in bounds]
                 continue
-            if (beside := _lengths_name(name)) in given:
+            if (beside := name_beside(name, "_lengths")) in given:
                 raise ValueError(
                     f"pad would add {beside!r}, which is a field already; rename that in a map"
                 )
             lengths = lengths_of(ragged := _as_nested(column, name))
             columns[beside] = [lengths[start:stop].copy() for start, stop in bounds]
-            widths = [int(own.max(initial=0)) for own in columns[beside]]
-            if self._multiple > 1:
-                lead = (
-                    None
-                    if is_named or _is_ragged(column)
-                    else lengths_of(given[self._lead or name])
-                )
-                for at, ((start, stop), own) in enumerate(
-                    zip(bounds, columns[beside], strict=True)
-                ):
-                    # A function's field may have a fixed size, which rounding would spoil.
-                    if lead is None or (own < widths[at]).any() or (own == lead[start:stop]).all():
-                        widths[at] += -widths[at] % self._multiple
+            longest = (int(own.max(initial=0)) for own in columns[beside])
+            widths = [length + -length % self._multiple for length in longest]
             value = self._pad[name] if is_named else self._pad
             columns[name] = _dense(ragged, edges, widths, value, name, memory)
             columns[beside] = columns.pop(beside)  # so that it follows its field
@@ -171,12 +167,6 @@ def _dense(
     (flat,) = in_rows(values, pieces, (1, ends[-1]), pad, name, memory)
     shapes = zip(pairwise(ends), rows.tolist(), widths, strict=True)
     return [flat[start:stop].reshape(*shape, *flat.shape[1:]) for (start, stop), *shape in shapes]
-
-
-def _lengths_name(name: str) -> str:
-    if isinstance(name, Nested):
-        return Nested.of((*name.parts[:-1], f"{name.parts[-1]}_lengths"))
-    return f"{name}_lengths"
 
 
 class Collate(Map):

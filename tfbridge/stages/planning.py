@@ -6,12 +6,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from tfbridge.columns.names import no_such_field
+from tfbridge.errors import Error
 from tfbridge.order.shares import ENDLESS
 from tfbridge.runtime.node import Node, Traits
 from tfbridge.runtime.state import digest
 from tfbridge.stages.holding import Holding
 
 _COUNTS_KEPT = 1024
+_MOST_BARREN = 1_000_000
 
 
 class Planning(Node):
@@ -64,3 +66,12 @@ class Planning(Node):
     @property
     def _changer(self) -> str | None:
         return next(filter(None, map(self.input.changer, self._fields)), None)
+
+
+def check_progress(stage: Node, barren: int) -> None:
+    """So many examples have come since its last row."""
+    if stage.traits.endless and barren > _MOST_BARREN:
+        raise Error(
+            f"the last {barren:,} examples were too short to give a row, and {stage.name} would "
+            "wait for ever; check its fields and their lengths"
+        )

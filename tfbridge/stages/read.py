@@ -6,6 +6,7 @@ import copy
 import hashlib
 import zlib
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from itertools import pairwise
@@ -28,12 +29,17 @@ from tfbridge.runtime.node import IDENTITY, CursorAfter, Fact, Node, Place, Poli
 from tfbridge.runtime.plan import Plan
 from tfbridge.runtime.task import Loaded, Task
 from tfbridge.source import Source
+from tfbridge.stages.cutting import cut_from_whole, in_windows
 from tfbridge.stages.positional import with_own_draws
 from tfbridge.stages.scanning import StoredLengths, facts_by_file
 from tfbridge.stages.selection import Listed, Selection
 from tfbridge.storage.files import DataFile
 
 _SIZED = (np.ndarray, list)
+
+
+class _CannotSeekSteps(Exception):
+    """The source must load whole records."""
 
 
 class Read(Node):
@@ -48,6 +54,7 @@ class Read(Node):
     def __init__(self, source: Source, policy: Policy, with_key: bool) -> None:
         self.source, self._policy, self._with_key = source, policy, with_key
         self.is_random, self.runs_users_code = source.random, source.signature() is None
+        self.overlaps = source.overlaps
         super().__init__()
 
     def own_traits(self) -> Traits:
@@ -112,6 +119,21 @@ class Read(Node):
     def changer(self, field: str) -> str | None:
         return "the source's random draws" if self.source.is_drawn(field) else None
 
+    def has_steps(self, field: str, lead: str) -> bool | None:
+        return False if self._with_key and field == "key" else self.source.has_steps(field, lead)
+
+    def stored_counts(self, files: int, readers: int) -> Integers:
+        source = self.source
+        if isinstance(source, Selection) and source.is_listed:
+            return source.unlisted(unread(np.arange(0)))[0][:files]
+        return self._counts(files) if source.countable else super().stored_counts(files, readers)
+
+    def stored_records(self, refs: Refs, readers: int) -> Integers:
+        source = self.source
+        if isinstance(source, Selection) and source.is_listed:
+            refs = source.unlisted(refs)[1]
+        return refs.record
+
     def may_vary(self, field: str) -> bool:
         return self.source.may_vary(field)
 
@@ -157,9 +179,9 @@ class Read(Node):
         source.after_pass()
         return by_file
 
-    def _counts(self) -> Integers:
+    def _counts(self, files: int | None = None) -> Integers:
         with queries.opened(Plan(self), Reader()) as stream:
-            return _catalog_of(stream.root).counts(np.arange(len(self.source.files)))
+            return _catalog_of(stream.root).counts(np.arange(len(self.source.files))[:files])
 
     def _identities(self) -> list[Array]:
         numbers = []
@@ -190,6 +212,7 @@ class Read(Node):
             self.source.stored_number(file, record),
             self._policy,
             partial(self._catalog.source.offsets, ref) if self._catalog else list,
+            partial(self.source.record_name, file, record),
         )
 
     def opened(self, context: Context) -> Node:
@@ -234,9 +257,26 @@ class Read(Node):
         return lambda rows: learnt
 
     def load(self, refs: Refs, task: Task) -> Loaded:
+        if task.window:
+            with suppress(_CannotSeekSteps):
+                return task.sound(self, Loaded(refs, {}), lambda rows: self._steps(rows.refs, task))
+            return cut_from_whole(self, refs, task)
         return task.sound(self, Loaded(refs, {}), lambda rows: self._columns(rows.refs, task)).only(
             task.fields
         )
+
+    def _steps(self, refs: Refs, task: Task) -> Columns:
+        assert self._catalog and task.window
+        source, window = self._catalog.source, task.window
+        steps = {name: window.steps(name, refs) for name in window.offsets}
+        repeated = [name for name in source.features if name in window.repeated]
+        if (columns := source.load_steps(refs, steps, repeated, task.memory)) is None:
+            raise _CannotSeekSteps
+        for name, offsets in window.offsets.items():
+            columns[name] = in_windows(columns[name], len(refs), offsets)
+        if self._with_key and "key" in window.repeated:
+            columns["key"] = source.keys(refs)
+        return columns
 
     def _columns(self, refs: Refs, task: Task) -> Columns:
         assert self._catalog

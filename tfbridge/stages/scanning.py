@@ -59,10 +59,12 @@ def facts_by_file(
 
     def find(file: int, *, waits: bool) -> None:
         monitor.check_cancelled()
-        stamp = source.stamp(file) if is_cached else None
-        entry = stamp and Entry(kind, stamp[0], stamp[1])
-        build = partial(_scanned, node, catalog, fact, file, pace)
-        values = _through(entry, build, waits) if entry else build()
+        values = _known_lengths(catalog, file, fact.field) if fact.is_length else None
+        if values is None:
+            stamp = source.stamp(file) if is_cached else None
+            entry = stamp and Entry(kind, stamp[0], stamp[1])
+            build = partial(_scanned, node, catalog, fact, file, pace)
+            values = _through(entry, build, waits) if entry else build()
         if values is not None:
             found[file] = values
             monitor.progress(f"reading {fact.field!r}", len(found) / len(files))
@@ -76,6 +78,15 @@ def facts_by_file(
             monitor.cancelled = True
             raise
     return [found[file] for file in files]
+
+
+def _known_lengths(catalog: OpenCatalog, file: int, field: str) -> Integers | None:
+    if not catalog.source.offers("lengths") or not catalog.source.seekable:
+        return None
+    if not catalog.count(file):
+        return np.empty(0, np.int64)
+    with Working():
+        return catalog.source.lengths(file, field)
 
 
 def _through(entry: Entry, build: Callable[[], Array], waits: bool) -> Array | None:

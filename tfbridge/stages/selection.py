@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -146,6 +146,35 @@ class Selection(Source):
 
     def load_fields(self, refs: Refs, fields: Collection[str], memory: Memory) -> Columns:
         return self.source.load_fields(self._stored(refs), fields, memory)
+
+    def stepwise(self, named: Collection[str], repeated: Collection[str]) -> Source:
+        own = Selection(self.source.stepwise(named, repeated), self._chosen)
+        return own.changed(by=self.by, cycle_length=self.cycle_length)
+
+    def load_steps(
+        self, refs: Refs, steps: Mapping[str, Integers], repeated: Collection[str], memory: Memory
+    ) -> Columns | None:
+        return self.source.load_steps(self._stored(refs), steps, repeated, memory)
+
+    def lengths(self, file: int, field: str) -> Integers | None:
+        whole = self.source.lengths(file, field)
+        return None if whole is None else self.chosen_of(file, whole)
+
+    def has_steps(self, field: str, lead: str) -> bool | None:
+        return self.source.has_steps(field, lead)
+
+    def record_name(self, file: int, record: int) -> str:
+        return self.source.record_name(
+            file, int(self._stored(Refs.of(file, np.array([record]))).record[0])
+        )
+
+    def unlisted(self, refs: Refs) -> tuple[Integers, Refs]:
+        """For one that `is_listed`: its files' counts before any choosing, and these among them."""
+        inner, stored = self.source, self._stored(refs)
+        if isinstance(inner, Selection) and inner.is_listed:
+            return inner.unlisted(stored)
+        assert self._chosen.totals is not None
+        return self._chosen.totals, stored
 
     def bytes_read(self, refs: Refs) -> int:
         return self.source.bytes_read(self._stored(refs))

@@ -18,6 +18,7 @@ from tfbridge.order.refs import Block, Integers, Refs
 from tfbridge.runtime.facts import facts_of, loaded_facts, planning_fact
 from tfbridge.runtime.node import IDENTITY, Fact, Node, Place, Traits
 from tfbridge.runtime.task import Loaded, Task
+from tfbridge.stages.cutting import cut_from_whole
 from tfbridge.stages.joining import Joining
 from tfbridge.stages.positional import Positional, seekable_count
 
@@ -63,6 +64,17 @@ class Zip(Positional, Joining):
         found = self._owner(field)
         return found[0].changer(found[1]) if found else super().changer(field)
 
+    def has_steps(self, field: str, lead: str) -> bool | None:
+        found, leading = self._owner(field), self._owner(lead)
+        is_beside = found and leading and found[0] is leading[0]
+        return found[0].has_steps(found[1], leading[1]) if found and leading and is_beside else None
+
+    def stored_counts(self, files: int, readers: int) -> Integers:
+        return np.array([self.size])
+
+    def stored_records(self, refs: Refs, readers: int) -> Integers:
+        return refs.record
+
     def may_vary(self, field: str) -> bool:
         found = self._owner(field)
         return found[0].may_vary(found[1]) if found else True
@@ -95,6 +107,8 @@ class Zip(Positional, Joining):
         return lambda positions: Refs.of(0, positions, epoch=epoch)
 
     def load(self, refs: Refs, task: Task) -> Loaded:
+        if task.window:
+            return cut_from_whole(self, refs, task)
         parts: dict[int, Loaded] = {}
         for place, input in enumerate(self.inputs):
             fields = task.fields and self._own_fields(place, task.fields)

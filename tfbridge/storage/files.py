@@ -210,6 +210,15 @@ class RangeReader:
         except native.Fault as fault:
             raise self._explained(fault, files) from None
 
+    def read_boxes(
+        self, arrays: native.OffsetTable, files: NDArray[np.int64], *boxes: Any
+    ) -> NDArray[np.int64]:
+        """For local files: `native.FileTable.read_boxes`."""
+        try:
+            return self._table.read_boxes(arrays, files, *boxes)
+        except native.Fault as fault:
+            raise self._explained(fault, files) from None
+
     def read_one(self, file: int, start: int, size: int) -> memoryview:
         if file in self._remote:
             out = np.empty(size, np.uint8)

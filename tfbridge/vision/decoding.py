@@ -95,8 +95,14 @@ def encoded_clips(
     dtype: str | None = None,
 ) -> Clips:
     """Images whose sizes are known, and which are decoded as they are transformed."""
-    images, sizes = [], np.empty((len(encoded), 4), np.int64)
-    for row, data in enumerate(encoded.copies() if isinstance(encoded, native.Spans) else encoded):
+    images, sizes = list[Raster](), np.empty((len(encoded), 4), np.int64)
+    contents = encoded.copies() if isinstance(encoded, native.Spans) else encoded
+    firsts = _first_equals(contents)
+    for row, data in enumerate(contents):
+        if firsts[row] < row:
+            images.append(images[firsts[row]])
+            sizes[row] = sizes[firsts[row]]
+            continue
         try:
             image = open_image(data, accurate_dct)
             check_pixels(image.height, image.width)
@@ -111,13 +117,29 @@ def encoded_clips(
         images.append(image)
         sizes[row] = 1, image.height, image.width, channels or image.channels
 
+    lasts, kept = {first: row for row, first in enumerate(firsts)}, dict[int, Pixels]()
+
     def decode(row: int, out: Pixels, rows: int) -> None:
+        comes_again = row < lasts[first := firsts[row]]
+        if first in kept:
+            out[...] = kept[first] if comes_again else kept.pop(first)
+            return
         try:
-            images[row].decode(out, rows)
+            images[row].decode(out, len(out) if comes_again else rows)
         except Exception as error:
             raise undecodable(row, error) from None
+        if comes_again:
+            kept[first] = out.copy()
 
     return Clips(decode, sizes, is_float=False, rank=3)
+
+
+def _first_equals(contents: Sequence[bytes]) -> list[int]:
+    """Windows share their frames. Hashing whole images would cost too much for other data."""
+    seen: dict[tuple[int, bytes], int] = {}
+    samples = ((len(data), data[:: len(data) // 64 + 1]) for data in contents)
+    likely = (seen.setdefault(sample, row) for row, sample in enumerate(samples))
+    return [first if contents[first] == contents[row] else row for row, first in enumerate(likely)]
 
 
 def uint16_pixels(

@@ -89,6 +89,7 @@ def whole_and_resumed(name, kind, data, stops, **options):
 def evaluate(rows, varying):
     report("evaluated", trainer_of(Trainer, "e", None).evaluate(rows.indexed())["eval_tokens"])
     report("evaluated by the mixin", trainer_of(Streaming, "e", None).evaluate(rows)["eval_tokens"])
+    report("no place", failure(trainer_of(Streaming, "loader 3", rows).train, True))
     report("shared twice", failure(trainer_of(Trainer, "e", rows).train))
     report("one length", failure(trainer_of(WithLoader, "e", varying).train))
     report("skipping", failure(trainer_of(WithLoader, "loader 3", rows.batch(2)).train, True))
@@ -114,5 +115,5 @@ if __name__ == "__main__":
     whole_and_resumed("uncounted", Streaming, uncounted, [8], max_steps=18)
     run(2, train, WithLoader, "loader 3", rows.batch(2), {}, 3)
     run(2, evaluate, rows, buckets)
-    run(2, train, Streaming, "loader 3", rows.batch(2), {}, None, True)
-    run(2, train, Streaming, "loader", rows.batch(2), {})
+    run(2, train, Streaming, "afresh 6", rows.shuffle(), {}, 6)
+    run(2, train, Streaming, "afresh 6", rows.shuffle(), {"ignore_data_skip": True}, None, True)

@@ -11,7 +11,7 @@ import torch
 
 from tfbridge import native
 from tfbridge.columns.images import Encoded
-from tfbridge.columns.kinds import Blaming, Column, Columns, Deferred, Grouped, grouped, row_of
+from tfbridge.columns.kinds import Blaming, Column, Columns, Grouped, grouped, row_of
 from tfbridge.columns.memory import BFLOAT16, Array, Memory, numpy_dtype
 from tfbridge.encoding.example import encode_default
 from tfbridge.errors import RowError, SchemaError
@@ -168,22 +168,25 @@ def _items(field: _Field, parsed: native.Parsed, index: int, count: int, memory:
         numbers = field.allocate(count, memory)
         parsed.decode(index, numbers)
         return _converted(field, numbers, memory) if field.converted else numbers
-    strings = parsed.strings(index)
-    if isinstance(cell, Raw):
-        return arrays.raw_column(cell, strings, memory)
-    if isinstance(cell, Image):
-        images: Deferred = Encoded(strings, cell.channels, cell.dct == "accurate", cell.dtype)
-        if not field.shape:
-            return images
-        return Grouped(images, np.arange(count + 1) * field.shape[0], fixed=True)
-    if isinstance(cell, SerializedTensor):
-        return arrays.tensor_column(cell, strings, memory)
     try:
-        values: list[Any] = strings.texts() if isinstance(cell, Text) else strings.copies()
+        values: Any = decoded(cell, parsed.strings(index), memory)
     except native.Fault as fault:
         row = fault.args[0] // math.prod(field.shape)
         raise field.misfit(row, "the value is not UTF-8", "it as tb.Bytes") from None
+    if isinstance(cell, Image) and field.shape:
+        return Grouped(values, np.arange(count + 1) * field.shape[0], fixed=True)
     return arrays.nested(values, field.shape)
+
+
+def decoded(cell: Feature, strings: native.Spans, memory: Memory) -> Column:
+    """A row for each string. Text that is not UTF-8 raises `native.Fault`."""
+    if isinstance(cell, Raw):
+        return arrays.raw_column(cell, strings, memory)
+    if isinstance(cell, Image):
+        return Encoded(strings, cell.channels, cell.dct == "accurate", cell.dtype)
+    if isinstance(cell, SerializedTensor):
+        return arrays.tensor_column(cell, strings, memory)
+    return strings.texts() if isinstance(cell, Text) else strings.copies()
 
 
 def _converted(field: _Field, stored: Array, memory: Memory) -> Array:

@@ -8,14 +8,14 @@ from __future__ import annotations
 import math
 import operator
 import sys
-from itertools import product
+from itertools import product, zip_longest
 
 import h5py
 import numpy as np
 
 from tfbridge.columns.memory import Array
 from tfbridge.errors import UnsupportedError, extra
-from tfbridge.sources.hdf5.values import relabel, swapped_lists
+from tfbridge.sources.hdf5.values import EscapedTable, relabel, swapped_lists
 
 with extra("deflate", "hdf5"):
     import deflate
@@ -88,13 +88,21 @@ class CheckedDataset:
         if {*before} <= {SHUFFLE, _CHECKSUM} and {*after} <= {_CHECKSUM}:
             self._chunk_bytes = math.prod(dataset.chunks) * _stored_itemsize(dataset)
 
-    def rows(self, start: int, stop: int) -> Array:
+    def read(self, box: tuple[slice, ...]) -> Array:
+        """`box` has a start and a stop for some of the leading axes."""
+        dataset = self._dataset
         if self._chunk_bytes:
-            (length, *row_shape), chunk = self._dataset.shape, self._dataset.chunks
-            firsts = [start - start % chunk[0]] + [0] * len(row_shape)
-            for corner in product(*map(range, firsts, [min(stop, length), *row_shape], chunk)):
+            own = zip_longest(dataset.shape, box[: dataset.ndim], fillvalue=slice(None))
+            spans = (range(size)[part] for size, part in own)  # type: ignore[arg-type]
+            sides = zip(spans, dataset.chunks, strict=True)
+            for corner in product(
+                *(range(one.start // side * side, one.stop, side) for one, side in sides)
+            ):
                 self._check(corner)
-        rows = np.asarray(self._dataset[start:stop])
+        # It can only cut rows of an EscapedTable, and no axes of an item that is itself an array.
+        cut = 1 if isinstance(dataset, EscapedTable) else dataset.ndim
+        rows = np.asarray(dataset[box[:cut] if cut > 1 else box[0]])
+        rows = rows[(slice(None),) * cut + box[cut:]]
         for members, item in self._swapped:
             relabel(rows, members, item)
         return rows

@@ -12,17 +12,19 @@ from collections.abc import Iterator
 import h5py
 
 from tfbridge import forks
+from tfbridge.columns.memory import Array
 from tfbridge.errors import CorruptDataError
 from tfbridge.sources.hdf5.filters import CheckedDataset
 from tfbridge.sources.hdf5.links import find
 from tfbridge.sources.hdf5.live import is_live
-from tfbridge.storage.files import DataFile
+from tfbridge.storage.files import DataFile, Stamp
 from tfbridge.storage.signatures import HEAD_BYTES, seems_to_be
 
 with contextlib.suppress(ImportError):
     import hdf5plugin  # noqa: F401  (registers more filters)
 
 MOST_OPEN = 16
+_MOST_DATASETS = 64  # of each file, since each has a chunk cache
 # h5py raises all of these for damage.
 H5PY_ERRORS = (OSError, RuntimeError, KeyError, ValueError, TypeError)
 
@@ -89,19 +91,38 @@ class Handles:
         )
 
     @contextlib.contextmanager
-    def dataset(self, file: DataFile, path: str) -> Iterator[CheckedDataset]:
+    def root(self, file: DataFile) -> Iterator[h5py.File]:
         with _lock:
             if file not in self._open:
                 if len(self._open) == MOST_OPEN:
                     self._open.popitem(last=False)[1][0].close()
                 self._open[file] = _open(file), {}
             self._open.move_to_end(file)
-            root, datasets = self._open[file]
-            if path not in datasets:
-                if not isinstance(found := find(root, path), h5py.Dataset):
-                    raise file.changed()
-                datasets[path] = CheckedDataset(found)
-            yield datasets[path]
+            yield self._open[file][0]
+
+    def read(
+        self,
+        file: DataFile,
+        path: str,
+        box: tuple[slice, ...],
+        watched: list[tuple[DataFile, Stamp]],
+    ) -> Array:
+        """HDF5 reads zeros from a file that is gone or cut, so the `watched` must not change."""
+        for other, stamp in watched:
+            other.check_unchanged(stamp)
+        try:
+            with self.root(file) as root:
+                datasets = self._open[file][1]
+                if path not in datasets:
+                    if not isinstance(found := find(root, path), h5py.Dataset):
+                        raise file.changed()
+                    if len(datasets) == _MOST_DATASETS:
+                        del datasets[next(iter(datasets))]
+                    datasets[path] = CheckedDataset(found)
+                return datasets[path].read(box)
+        finally:
+            for other, stamp in watched:
+                other.check_unchanged(stamp)
 
     def close(self) -> None:
         with _lock:

@@ -19,7 +19,8 @@ from tfbridge.sources.hdf5.companions import Companion, companions_of
 from tfbridge.sources.hdf5.filters import GZIP, SHUFFLE, filters_of, inflated_to, require_filters
 from tfbridge.sources.hdf5.handles import inspecting
 from tfbridge.sources.hdf5.limits import MAX_CHUNK_BYTES, require_sane_size
-from tfbridge.sources.hdf5.schema import Table, contents, dataset_at
+from tfbridge.sources.hdf5.netcdf import require_not_packed
+from tfbridge.sources.hdf5.schema import Table, contents, dataset_at, other_rows
 from tfbridge.sources.hdf5.values import EscapedTable
 from tfbridge.storage import cache
 from tfbridge.storage.files import DataFile, Stamp
@@ -66,7 +67,7 @@ def layout_of(file: DataFile, tables: Sequence[Table], *, growing: bool = False)
     """A `growing` file's chunks may move, so h5py reads them all."""
     file = file.pinned()
     stamp = file.stamp()
-    cached = cache.Entry(f"hdf5 layout 2 {tables!r}", file.location, tuple(stamp))
+    cached = cache.Entry(f"hdf5 layout 3 {tables!r}", file.location, tuple(stamp))
     if not growing and (numbers := cached.load()) is not None:
         return _unpacked(numbers, stamp, len(tables))
     with nullcontext() if growing else file.unchanged(stamp), inspecting(file) as root:
@@ -77,14 +78,14 @@ def layout_of(file: DataFile, tables: Sequence[Table], *, growing: bool = False)
         storages = []
         for dataset, table in zip(datasets, tables, strict=True):
             companions = companions_of(file.name, table.path, root, dataset)
-            storage = _through_h5py(dataset, table) if growing else _storage(root, dataset, table)
+            storage = _through_h5py(dataset, table) if growing else storage_of(root, dataset, table)
             # HDF5 checks the length of any other file on opening it.
             if root.swmr_mode and dataset.file == root and _end_of(dataset) > file.stamp().size:
                 raise CorruptDataError.at(file.name, "the file is cut short", field=table.path)
             if (storage.chunks < 0).any() or (storage.chunks.sum(axis=1) > stamp.size).any():
                 raise CorruptDataError.at(file.name, "data lies outside the file", field=table.path)
             storage = replace(storage, companions=companions)
-            storages.append(_in_slabs(storage, table) if file.remote else storage)
+            storages.append(in_slabs(storage, table) if file.remote else storage)
         layout = Layout(stamp, min(map(len, datasets)), storages)
     # What h5py reads locally may lie in other files, which this one's stamp does not cover.
     if file.remote or all(storage.access < Access.H5PY_CHUNKS for storage in layout.storages):
@@ -108,7 +109,7 @@ def _end_of(dataset: h5py.Dataset) -> int:
     return max(ends)
 
 
-def _in_slabs(storage: Storage, table: Table) -> Storage:
+def in_slabs(storage: Storage, table: Table) -> Storage:
     """A request for each row would be far too slow."""
     rows = max(_REMOTE_SLAB_BYTES // table.row_bytes, 1)
     if storage.access == Access.H5PY_ROWS:
@@ -140,31 +141,29 @@ def _unpacked(numbers: Integers, stamp: Stamp, tables: int) -> Layout:
     return Layout(stamp, int(numbers[0]), storages)
 
 
-def _values_of(dtype: np.dtype[Any]) -> Any:
+def values_of(dtype: np.dtype[Any]) -> Any:
     """What a type holds, whatever its byte order, padding or string width."""
     if dtype.names:
-        return [(name, dtype[name].shape, _values_of(dtype[name].base)) for name in dtype.names]
+        return [(name, dtype[name].shape, values_of(dtype[name].base)) for name in dtype.names]
     if h5py.check_string_dtype(dtype):
         return "string"
     item = h5py.check_vlen_dtype(dtype)
-    return dtype.name, None if item is None else _values_of(np.dtype(item))
+    return dtype.name, None if item is None else values_of(np.dtype(item))
 
 
 def _checked(file: DataFile, root: h5py.File, table: Table) -> h5py.Dataset:
     dataset, problem = dataset_at(file.name, root, table.path), None
     if dataset is None:
         problem = f"there is no such dataset. {contents(root)}"
-    elif (dataset.shape[1:] + dataset.dtype.shape, _values_of(dataset.dtype.base)) != (
+    elif (dataset.shape[1:] + dataset.dtype.shape, values_of(dataset.dtype.base)) != (
         table.row_shape,
-        _values_of(table.dtype),
+        values_of(table.dtype),
     ):
-        problem = (
-            f"rows are {dataset.dtype} {list(dataset.shape[1:])} here, but "
-            f"{table.dtype} {list(table.row_shape)} in the first file"
-        )
+        problem = other_rows(table, dataset)
     if dataset is None or problem:
         raise SchemaError.at(file.name, str(problem), field=table.path)
     require_readable(file, table.path, root, dataset)
+    require_not_packed(file.name, table.path, dataset)
     return dataset
 
 
@@ -186,7 +185,9 @@ def _slab_rows(dataset: h5py.Dataset, table: Table) -> int:
     return int(min(dataset.chunks[0], max(MAX_CHUNK_BYTES // table.row_bytes, 1)))
 
 
-def _storage(root: h5py.File, dataset: h5py.Dataset, table: Table) -> Storage:
+def storage_of(
+    root: h5py.File, dataset: h5py.Dataset, table: Table, *, whole_rows: bool = True
+) -> Storage:
     filters, shape = filters_of(dataset), dataset.chunks
     as_in_memory = (
         dataset.dtype == table.dtype
@@ -205,6 +206,7 @@ def _storage(root: h5py.File, dataset: h5py.Dataset, table: Table) -> Storage:
     known = {(): Access.RANGES, (GZIP,): Access.GZIP, (SHUFFLE, GZIP): Access.SHUFFLED_GZIP}
     access = known.get(tuple(filters))
     usable = _slab_rows(dataset, table) == shape[0] if filters else shape[1:] == dataset.shape[1:]
+    usable |= not whole_rows
     # HDF5 versions disagree on whether chunk addresses count a user block.
     if access is not None and as_in_memory and usable and not root.userblock_size:
         chunks = _chunks(dataset)

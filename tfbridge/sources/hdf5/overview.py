@@ -9,9 +9,11 @@ import h5py
 from tfbridge.errors import Error
 from tfbridge.sources.hdf5 import schema
 from tfbridge.sources.hdf5.companions import companions_of
+from tfbridge.sources.hdf5.field import HDF5Field
 from tfbridge.sources.hdf5.handles import inspecting
 from tfbridge.sources.hdf5.layout import require_readable
 from tfbridge.sources.hdf5.links import listing
+from tfbridge.sources.hdf5.netcdf import is_packed
 from tfbridge.sources.hdf5.values import foreign_type
 from tfbridge.storage.files import DataFile
 
@@ -24,6 +26,7 @@ class Entry(NamedTuple):
     nbytes: int = 0
     has_tensor_form: bool = False
     fault: Error | None = None  # why it cannot be read, where its type is not the reason
+    field: HDF5Field | None = None  # if its path alone would not give its values
 
 
 def overview(file: DataFile) -> list[Entry]:
@@ -42,6 +45,7 @@ def _entry(file: DataFile, root: h5py.File, path: str, dataset: h5py.Dataset) ->
     if not schema.has_tensor_form(dataset):
         return entry
     entry = entry._replace(nbytes=dataset.nbytes, has_tensor_form=True)
+    entry = entry._replace(field=HDF5Field(path, unpack=True) if is_packed(dataset) else None)
     try:
         require_readable(file, path, root, dataset)
         companions_of(file.name, path, root, dataset)

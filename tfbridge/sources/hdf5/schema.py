@@ -16,11 +16,18 @@ from tfbridge.errors import RowError, SchemaError, UnsupportedError
 from tfbridge.features import TENSOR_CODES, Bytes, Feature, Raw, Text, dtype_name
 from tfbridge.forks import cached_property
 from tfbridge.ragged import Ragged
-from tfbridge.sources.hdf5.links import find, listing, why_broken
+from tfbridge.sources.hdf5.field import HDF5Field
+from tfbridge.sources.hdf5.links import as_text, find, listing, why_broken
 from tfbridge.sources.hdf5.values import foreign_type
 
 _MOST_LISTED = 40
 _TENSOR_TYPES = frozenset(map(dtype_name, TENSOR_CODES))
+
+CSR, CATEGORICAL = "csr_matrix", "categorical"
+
+
+class NotADatasetError(Exception):
+    """A key names an attribute, or a group that stands for a column."""
 
 
 @dataclass(frozen=True)
@@ -76,7 +83,7 @@ class Field:
             rows = rows[member]
         if self.is_string:
             return (
-                [_texts(item, row) for row, item in enumerate(rows.tolist())]
+                [texts(item, row) for row, item in enumerate(rows.tolist())]
                 if self.is_text
                 else rows.tolist()
             )
@@ -89,9 +96,9 @@ class Field:
         return out
 
 
-def _texts(item: Any, row: int) -> Any:
+def texts(item: Any, row: int) -> Any:
     if isinstance(item, list):
-        return [_texts(inner, row) for inner in item]
+        return [texts(inner, row) for inner in item]
     try:
         return item.decode()
     except UnicodeDecodeError:
@@ -122,16 +129,43 @@ def contents(root: h5py.File) -> str:
     )
 
 
+def all_keys(name: str, root: h5py.Group, *, scalars: bool) -> list[str]:
+    datasets, broken = listing(root)
+    for path, (problem, kind) in broken.items():
+        advice = f"or leave it out with keys=. {contents(root)}"
+        raise kind.at(name, f"{problem}, {advice}", field=path)
+    if not any(dataset.shape for dataset in datasets.values()):
+        raise SchemaError.at(name, f"no dataset has rows. {contents(root)}")
+    return [path for path, one in datasets.items() if one.shape or (scalars and one.shape == ())]
+
+
+def encoding_of(item: Any) -> str | None:
+    """What AnnData calls a group."""
+    kind = item.attrs.get("encoding-type") if isinstance(item, h5py.Group) else None
+    return as_text(kind) if isinstance(kind, str | bytes) else None
+
+
+def other_rows(table: Table, dataset: h5py.Dataset, given: HDF5Field | None = None) -> str:
+    """What to say of a dataset that is unlike the first file's."""
+    own, first = dataset.shape[1:], table.row_shape
+    problem = (
+        f"rows are {dataset.dtype} {[*own]} here, but {table.dtype} {[*first]} in the first file"
+    )
+    if given and given.shape is not None:
+        return f"{problem}, and {given!r} does not allow that"
+    if len(own) != len(first) or dataset.dtype != table.dtype or (given and given.index):
+        return problem
+    shape = tuple(size if size == other else None for size, other in zip(first, own, strict=True))
+    padded = ", or with feature=tb.Image() if they are images" * (
+        shape == (None,) and table.dtype == "u1"
+    )
+    key = f"tb.HDF5Field({table.path!r}, shape={shape})"
+    return f"{problem}. To allow that, give the key as {key}{padded}"
+
+
 def select(name: str, root: h5py.File, keys: Mapping[str, str] | None) -> dict[str, Field]:
     """The fields that `keys` name. A compound dataset gives one for each column."""
-    if keys is None:  # scalars have no rows, so are not data
-        datasets, broken = listing(root)
-        for path, (problem, kind) in broken.items():
-            advice = f"or leave it out with keys=. {contents(root)}"
-            raise kind.at(name, f"{problem}, {advice}", field=path)
-        keys = {path: path for path, dataset in datasets.items() if dataset.shape}
-    if not keys:
-        raise SchemaError.at(name, f"no dataset has rows. {contents(root)}")
+    keys = keys or {path: path for path in all_keys(name, root, scalars=False)}
     fields: dict[str, Field] = {}
     for label, key in keys.items():
         for column, field in _columns(label, _field_at(name, root, key)):
@@ -175,6 +209,8 @@ def _field_at(name: str, root: h5py.File, key: str) -> Field:
             if field := _column_at(_whole(path, dataset), "/".join(parts[depth:])):
                 return field
             break
+    if key.startswith("@") or encoding_of(find(root, key)) in (CSR, "csc_matrix", CATEGORICAL):
+        raise NotADatasetError(key)
     problem = f"there is no dataset with rows at {key!r}; choose with keys=. {contents(root)}"
     raise SchemaError.at(name, problem)
 

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import product
 from typing import Any
 
@@ -41,8 +42,9 @@ class Slab:
 def inflated(ranges: RangeReader, file: int, table: Table, storage: Storage, slab: int) -> Array:
     """One slab, read without h5py. Raises ValueError if one is damaged."""
     shape = storage.chunk_shape
+    chunk = partial(chunk_of, dtype=table.dtype, shape=shape, access=storage.access)
     if shape[1:] == table.row_shape:
-        return _chunk(ranges.read_one(file, *storage.chunks[slab].tolist()), table, storage)
+        return chunk(ranges.read_one(file, *storage.chunks[slab].tolist()))
     corners = list(product(*map(range, [0] * len(shape), table.row_shape, shape[1:])))
     chunks = storage.chunks[slab * len(corners) : (slab + 1) * len(corners)]
     offsets = np.concatenate([[0], np.cumsum(chunks[:, 1])])
@@ -52,21 +54,23 @@ def inflated(ranges: RangeReader, file: int, table: Table, storage: Storage, sla
     for corner, start, stop in zip(corners, offsets, offsets[1:], strict=False):
         part = rows[:, *(slice(at, at + size) for at, size in zip(corner, shape[1:], strict=True))]
         # Chunks at an edge are stored whole.
-        part[...] = _chunk(stored[start:stop].data, table, storage)[tuple(map(slice, part.shape))]
+        part[...] = chunk(stored[start:stop].data)[tuple(map(slice, part.shape))]
     return rows
 
 
-def _chunk(stored: memoryview, table: Table, storage: Storage) -> Array:
-    if storage.access == Access.SLABS:
-        return np.frombuffer(stored, table.dtype).reshape(-1, *table.row_shape)
-    itemsize = table.dtype.itemsize
-    size = math.prod(storage.chunk_shape) * itemsize
+def chunk_of(
+    stored: memoryview, dtype: np.dtype[Any], shape: Sequence[int], access: Access
+) -> Array:
+    if access == Access.SLABS:
+        return np.frombuffer(stored, dtype).reshape(-1, *shape[1:])
+    itemsize = dtype.itemsize
+    size = math.prod(shape) * itemsize
     content: Any = inflated_to(size, stored)
-    if storage.access == Access.SHUFFLED_GZIP and itemsize > 1:
+    if access == Access.SHUFFLED_GZIP and itemsize > 1:
         planes, content = (
             np.ndarray((itemsize, size // itemsize), np.uint8, content),
             np.empty(size, np.uint8),
         )
         for place, plane in enumerate(planes):
             content[place::itemsize] = plane
-    return np.ndarray(storage.chunk_shape, table.dtype, content)
+    return np.ndarray(shape, dtype, content)

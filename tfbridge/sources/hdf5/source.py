@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections import deque
 from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 from weakref import WeakValueDictionary
@@ -15,10 +16,16 @@ from tfbridge import native
 from tfbridge.columns.kinds import Blaming, Columns, joined
 from tfbridge.columns.memory import Array, Memory
 from tfbridge.errors import ArgumentError, CorruptDataError, Error, RowError
+from tfbridge.features import Shape
 from tfbridge.order.refs import Integers, Refs
+from tfbridge.source import Source
 from tfbridge.sources.hdf5 import schema, slabs
+from tfbridge.sources.hdf5.field import HDF5Field
+from tfbridge.sources.hdf5.grid import Grid
+from tfbridge.sources.hdf5.grouped import GroupedSource
 from tfbridge.sources.hdf5.handles import H5PY_ERRORS, Handles, inspecting, is_io_error
 from tfbridge.sources.hdf5.layout import Access, Layout, layout_of
+from tfbridge.sources.hdf5.links import find
 from tfbridge.sources.hdf5.live import is_live
 from tfbridge.sources.stored import StoredSource
 from tfbridge.storage.files import RangeReader, StorageOptions
@@ -50,7 +57,7 @@ class HDF5Source(StoredSource):
         skip_short: bool,
     ) -> None:
         super().__init__(files, options)
-        self._window, self._stride = window, stride
+        self._window, self._stride, self._skip_errors = window, stride, skip_errors
         self._span, self._skip_short = window or 1, skip_short
         self.overlaps = self._span > stride
         self._data = self.all_files()
@@ -74,11 +81,38 @@ class HDF5Source(StoredSource):
         self._growing = {n: rows for n, rows in self._growing.items() if rows is not None}
         self.features = {name: field.feature(window) for name, field in self._fields.items()}
         sample = range(0, len(files), len(files) // _FILES_SAMPLED + 1)
-        self.seekable = not self.remote and not any(
-            storage.filtered
-            for layout in filter(None, map(self._layout_if_sound, sample))
-            for storage in layout.storages
-        )
+        layouts = {} if self.remote else {file: self._layout_if_sound(file) for file in sample}
+        self._unsound = [file for file, layout in layouts.items() if layout is None]
+        storages = (one for layout in filter(None, layouts.values()) for one in layout.storages)
+        self.seekable = not self.remote and not any(storage.filtered for storage in storages)
+
+    def stepwise(self, named: Collection[str], repeated: Collection[str]) -> Source:
+        can_cut = not (self._window or self._growing or self.remote)
+        return self._as_grouped({}).stepwise(named, repeated) if can_cut else self
+
+    def of_any_size(self) -> Source:
+        """With free axes where a sample of the files differ, for a function to make them alike."""
+        shapes: dict[str, Shape] = {}
+        for file in () if self._skip_errors else self._unsound:
+            with suppress(Error), inspecting(self._data[file]) as root:  # reading reports it
+                for name, field in self._fields.items():
+                    own = getattr(find(root, field.table.path), "shape", None) or ()
+                    if not field.members and len(own) == len(field.shape) + 1:
+                        pairs = zip(shapes.get(name, field.shape), own[1:], strict=True)
+                        shapes[name] = tuple(
+                            size if size == other else None for size, other in pairs
+                        )
+        free = {name: (None,) * len(own) for name, own in shapes.items() if None in own}
+        return self._as_grouped(free) if free else self
+
+    def _as_grouped(self, shapes: Mapping[str, Shape]) -> Source:
+        keys = {
+            name: HDF5Field("/".join([field.table.path, *field.members]), shape=shapes.get(name))
+            for name, field in self._fields.items()
+        }
+        cut = Grid((self._span,), (self._stride,)), "window" if self._window else "row"
+        skips = self._skip_errors, self._skip_short
+        return GroupedSource(self, keys, "/", *cut, *skips)
 
     def _layout_if_sound(self, file: int) -> Layout | None:
         try:
@@ -295,11 +329,7 @@ class HDF5Source(StoredSource):
             watched.append((data, layout.stamp))
         elif data.stamp().size < layout.stamp.size:
             raise data.changed()
-        for other, stamp in watched:
-            other.check_unchanged(stamp)
-        try:
-            with self._handles.dataset(data.held_to(layout.stamp), self._tables[place].path) as own:
-                return own.rows(start, stop)
-        finally:
-            for other, stamp in watched:
-                other.check_unchanged(stamp)
+        box = (slice(start, stop),)
+        return self._handles.read(
+            data.held_to(layout.stamp), self._tables[place].path, box, watched
+        )

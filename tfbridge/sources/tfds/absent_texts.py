@@ -22,7 +22,7 @@ class AbsentTexts:
 
     def check(self, parsed: Columns, first_payloads: Callable[[], Payloads]) -> None:
         paths = self._unchecked
-        if all(isinstance(texts := parsed[path], list) and all(texts) for path in paths):
+        if all(isinstance(texts := parsed.get(path, []), list) and all(texts) for path in paths):
             return
         try:
             survey = surveyed(first_payloads(), lambda _: True, _RECORDS_LOOKED_AT)

@@ -59,6 +59,11 @@ class Layout:
         if self._own_shapes:
             self._declare(f"{field.path}/shape", Int((*outer, len(field.shape))))
 
+    @property
+    def is_one_list(self) -> bool:
+        """Whether its items lie one after another under a single key."""
+        return len(self.stored) == len(self._lengths) == 1 and not self._reshape
+
     def column(self, parsed: Columns, memory: Memory) -> Column:
         values, offsets = self._items(parsed, self._key)
         shapes = None

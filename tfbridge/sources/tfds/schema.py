@@ -56,6 +56,15 @@ class Field:
     def path(self) -> str:
         return "/".join(self.keys)
 
+    @property
+    def first_axis(self) -> Shape:
+        """Its size, or nothing for a single value or image."""
+        return (*self.lengths, *(() if self.kind == "image" else self.shape))[:1]
+
+    @property
+    def variable(self) -> bool:
+        return self.first_axis == (None,)
+
     def __repr__(self) -> str:
         return f"<{self.kind} {self.dtype} {[*self.lengths, *self.shape]}>"
 

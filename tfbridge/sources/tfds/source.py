@@ -5,14 +5,17 @@ from __future__ import annotations
 import copy
 import threading
 from collections.abc import Collection, Iterator, Mapping
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
-from tfbridge.columns.kinds import Blaming, Columns
+from tfbridge.columns.kinds import Blaming, Column, Columns
 from tfbridge.columns.memory import Memory
 from tfbridge.errors import CorruptDataError, Error
-from tfbridge.order.refs import Refs
+from tfbridge.order.refs import Integers, Refs
 from tfbridge.sources.example.inference import surveyed
 from tfbridge.sources.example.parser import ExampleParser
+from tfbridge.sources.example.steps import Cut, Reading
 from tfbridge.sources.example.survey import Survey
 from tfbridge.sources.tfds.absent_texts import AbsentTexts
 from tfbridge.sources.tfds.folder import INFO
@@ -32,6 +35,7 @@ class WrongCountError(CorruptDataError):
 class TFDSSource(TFRecordSource):
     """The whole shard of each piece."""
 
+    features: Mapping[str, Any]
     decodes_images = True
     rowwise = False  # whether items are stacked depends on the others in their batch
 
@@ -50,8 +54,6 @@ class TFDSSource(TFRecordSource):
 
     def open(self) -> None:
         super().open()
-        stored = {key: one for layout in self._layouts for key, one in layout.stored.items()}
-        self._parser = ExampleParser(stored, declarable=False)
         self._indexes: dict[int, Index] = {}
         self._locks = [threading.Lock() for _ in self.files]
 
@@ -71,22 +73,59 @@ class TFDSSource(TFRecordSource):
             raise self._wrong_count(file, "fewer")
 
     def load(self, refs: Refs, memory: Memory) -> Columns:
+        return self.load_fields(refs, self.features, memory)
+
+    def load_fields(self, refs: Refs, fields: Collection[str], memory: Memory) -> Columns:
         if refs.data is None:
             for file in set(refs.file.tolist()):
                 index = self._indexes.get(file) or self._attach(file)
                 intact = len(index.offsets) - 1
                 if index.damage and refs.record[refs.file == file].max() >= intact:
                     raise copy.copy(index.damage)
-        parsed = super().load(refs, memory)
+        layouts = [layout for layout in self._layouts if layout.name in fields]
+        if (names := tuple(layout.name for layout in layouts)) not in self._parsers:
+            stored = {key: one for layout in layouts for key, one in layout.stored.items()}
+            self._parsers[names] = ExampleParser(stored, declarable=False)
+        parsed = self._load(refs, self._parsers[names], memory)
         self._texts.check(parsed, self.first_payloads)
         columns: Columns = {}
-        for layout in self._layouts:
+        for layout in layouts:
             with Blaming(layout.name):
                 columns[layout.name] = layout.column(parsed, memory)
         return columns
 
-    def load_fields(self, refs: Refs, fields: Collection[str], memory: Memory) -> Columns:
-        return self.load(refs, memory)  # images stay encoded until they are read
+    def has_steps(self, field: str, lead: str) -> bool | None:
+        own, leading = (self.features.get(name) for name in (field, lead))
+        if own is None or leading is None:
+            return None
+        # Steps lie in one sequence, or else side by side at the top.
+        is_beside = own.keys[0] == leading.keys[0] or len(own.keys) == len(leading.keys) == 1
+        return bool(is_beside and own.first_axis == leading.first_axis != ())
+
+    def reading(self, field: str, *, in_steps: bool) -> Reading | None:
+        layout = next(one for one in self._layouts if one.name == field)
+        if not in_steps:
+            return Reading([*map(Cut, layout.stored)], layout.stored, partial(self._column, layout))
+        if not layout.is_one_list:
+            return None
+        described, ((key, feature),) = self.features[field], layout.stored.items()
+        if not (cut := Cut.of(key, feature)):
+            return None
+        free = Layout(
+            replace(described, lengths=(None,) * len(described.lengths)), self.decodes_images
+        )
+        return Reading([cut._replace(steps=described.first_axis[0])], free.stored, free.column)
+
+    def _column(self, layout: Layout, parsed: Columns, memory: Memory) -> Column:
+        self._texts.check(parsed, self.first_payloads)
+        return layout.column(parsed, memory)
+
+    def _readable(self, file: int) -> Index:
+        return self._attach(file)
+
+    def lengths(self, file: int, field: str) -> Integers | None:
+        lengths = super().lengths(file, field)
+        return lengths if lengths is not None and len(lengths) == self.count(file) else None
 
     def signature(self) -> object:
         return super().signature(), self.decodes_images, [one.length for one in self._pieces]

@@ -19,7 +19,8 @@ from tfbridge.runtime.node import Node, Traits
 from tfbridge.runtime.reading import Drawn, Pace, Stream
 from tfbridge.runtime.task import Loaded, Task
 from tfbridge.stages.holding import Holding, Lot
-from tfbridge.stages.pack.rows import Rows, check_progress, references
+from tfbridge.stages.pack.rows import Rows, references
+from tfbridge.stages.planning import check_progress
 
 _MOST_TOKENS = 1 << 25  # in a stretch, however long its documents
 
@@ -43,7 +44,7 @@ class OwnPack(Holding):
             while (group := next(groups, None)) is not None or waiting.count:
                 if group is not None:
                     waiting.add(group)
-                    check_progress(self.input, since_row := since_row + len(group))
+                    check_progress(self, since_row := since_row + len(group))
                 while waiting.count and (group is None or self._is_enough(waiting, token)):
                     documents = waiting.joined()
                     ragged: Any = next(iter(documents.columns.values()))

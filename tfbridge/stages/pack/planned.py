@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tfbridge.errors import FileChangedError
-from tfbridge.features import Int
+from tfbridge.features import Feature, Int
 from tfbridge.order.packing import STRETCH, Packing, Pieces
 from tfbridge.order.refs import (
     COLUMNS,
@@ -32,12 +32,11 @@ from tfbridge.order.refs import (
 )
 from tfbridge.order.shares import Share
 from tfbridge.runtime.context import Context
-from tfbridge.runtime.facts import UNREADABLE_LENGTH
 from tfbridge.runtime.node import CursorAfter, Node, Traits
 from tfbridge.runtime.task import Loaded, Task
 from tfbridge.stages.pack.held import OwnPack
-from tfbridge.stages.pack.rows import ADDED, Rows, check_progress, references
-from tfbridge.stages.planning import Planning
+from tfbridge.stages.pack.rows import ADDED, Rows, references
+from tfbridge.stages.planning import Planning, check_progress
 
 _MOST_ROWS = 1 << 18  # in a stretch, however long its documents
 _STRETCHES_KEPT = 128  # where rows are looked up by position; each takes about 0.7 MB
@@ -125,8 +124,13 @@ class Pack(Planning):
         return self.describe(), self._rows.pads
 
     def features(self) -> dict[str, Any]:
-        stored = {name: one for name, one in super().features().items() if name in self._fields}
-        return stored | dict.fromkeys(ADDED, Int((self._packer.length,)))
+        stored, length = super().features(), self._packer.length
+        own = {name: stored.get(name) for name in self._fields}
+        for name, one in own.items():
+            own[name] = (
+                one.with_shape((length, *one.shape[1:])) if isinstance(one, Feature) else one
+            )
+        return own | dict.fromkeys(ADDED, Int((length,)))
 
     def class_names(self) -> dict[str, list[str]]:
         return {}
@@ -229,14 +233,14 @@ class Pack(Planning):
             if pieces.rows:
                 last_row_at = start.document
                 yield stretch
-            check_progress(self.input, start.document + len(left) - last_row_at)
+            check_progress(self, start.document + len(left) - last_row_at)
 
     def _planned(self, start: _Start, documents: Refs, is_last: bool) -> _Planned:
         lengths, *others = (self.input.lengths_of(field, documents) for field in self._fields)
-        are_faulty = self._packer.is_refused(lengths)
+        are_faulty = self._packer.is_refused(lengths) | (lengths < 0)
         for other in others:
             are_faulty |= other != lengths
-        lengths[are_faulty] = UNREADABLE_LENGTH
+        lengths[are_faulty] = 1
         most = _MOST_ROWS * self._packer.length
         packing = self._packer.plan(lengths, start.token, most, is_last=is_last)
         return _Planned(start, documents, lengths, is_last, packing)

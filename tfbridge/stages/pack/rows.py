@@ -11,8 +11,9 @@ import numpy as np
 from tfbridge import native
 from tfbridge.columns.kinds import Columns
 from tfbridge.columns.memory import Memory
+from tfbridge.columns.names import ROOT
 from tfbridge.columns.sequences import as_ragged, column_named, in_rows
-from tfbridge.errors import Error, RowError, SchemaError, one_of, whole_number
+from tfbridge.errors import RowError, SchemaError, one_of, whole_number
 from tfbridge.order.packing import Packer, Pieces
 from tfbridge.order.random import EPOCH_LIMIT
 from tfbridge.order.refs import Refs
@@ -24,7 +25,6 @@ MAX_LENGTH = 100_000_000
 ADDED = SEGMENTS, POSITIONS = "segment_ids", "positions"
 
 _SCATTER = np.uint64(0x9E3779B97F4A7C15)
-_MOST_EMPTY = 10_000_000
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,10 @@ class Rows:
         own = task._replace(memory=memory, fields=[*self.pads], for_batch=False, keeps_turn=False)
         loaded = own.resolved(input, input.load(refs, own).only(own.fields))
         task.sizes.append(loaded.size())
-        return own.sound(input, loaded, lambda rows: self._checked(rows, task.scratch))
+        loaded = own.sound(input, loaded, lambda rows: self._checked(rows, task.scratch))
+        if len(loaded) and ROOT in loaded.columns:  # each is sound, but they do not go together
+            loaded.columns = own.placed(input, loaded.refs, self._checked, loaded, task.scratch)
+        return loaded
 
     def filled(self, documents: Columns, pieces: Pieces, places: Any, memory: Memory) -> Columns:
         """`places` are where the pieces start, were the rows laid end to end."""
@@ -109,12 +112,3 @@ def references(documents: Refs, pieces: Pieces) -> Refs:
         EPOCH_LIMIT
     )
     return refs
-
-
-def check_progress(input: Node, documents: int) -> None:
-    """`documents` have come since the last row."""
-    if input.traits.endless and documents > _MOST_EMPTY:
-        raise Error(
-            f"the last {documents:,} documents were too short to fill a row, and pack would wait "
-            "for ever; check that its field is the one that holds the tokens"
-        )
