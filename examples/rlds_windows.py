@@ -1,6 +1,6 @@
 """RLDS episodes to shuffled windows of steps, with no TensorFlow and flat memory.
 
-Only the chosen camera is read, and its frames stay JPEG until a window leaves the shuffle buffer.
+Only a window's own frames of the chosen camera are read and decoded.
 Give a prepared folder with these fields, or nothing to have a small one written.
 """
 
@@ -8,8 +8,6 @@ import io
 import json
 import sys
 import tempfile
-from collections.abc import Iterator
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,26 +18,14 @@ import tfbridge as tb
 from tfbridge.vision import RandomResizedCrop
 
 
-def cut(episode: dict[str, Any], length: int) -> Iterator[dict[str, Any]]:
-    steps = episode["steps"]
-    for start in range(len(steps["action"]) - length + 1):
-        window = slice(start, start + length)
-        yield {
-            # A view would keep its whole episode's actions alive in the buffer.
-            "action": steps["action"][window].clone(),
-            "observation": {"image": steps["observation"]["image"][window]},
-            "instruction": steps["language_instruction"][start],
-        }
-
-
-def windows(directory: str, length: int = 4, buffer: int = 1000, batch: int = 32) -> tb.Dataset:
-    fields = ["steps/action", "steps/observation/image", "steps/language_instruction"]
+def windows(directory: str, length: int = 4, batch: int = 32) -> tb.Dataset:
+    steps = range(length)
+    offsets = {"steps/action": steps, "steps/observation/image": steps}
     return (
-        tb.TFDSDataset(directory, "train", fields=fields, decode_images=False)
-        .shuffle(seed=1)  # whole episodes, which costs no memory
-        .flat_map(partial(cut, length=length))
-        .shuffle(buffer, seed=2)
-        .transform({"observation/image": [RandomResizedCrop((64, 64))]})  # one crop for a window
+        tb.TFDSDataset(directory, "train")
+        .windows({**offsets, "steps/language_instruction": 0}, pad=None)
+        .shuffle(seed=1)  # all steps of all episodes, which costs no memory
+        .transform({"steps/observation/image": [RandomResizedCrop((64, 64))]})
         .batch(batch)
     )
 
@@ -85,8 +71,9 @@ def main() -> None:
         if len(sys.argv) < 2:
             write_folder(folder)
         for batch in tb.Loader(windows(sys.argv[1] if len(sys.argv) > 1 else folder)):
-            images = batch["observation"]["image"]
-            print(images.shape, batch["action"].shape, batch["instruction"][0])
+            steps = batch["steps"]
+            images = steps["observation"]["image"]
+            print(images.shape, steps["action"].shape, steps["language_instruction"][0])
 
 
 if __name__ == "__main__":

@@ -121,7 +121,8 @@ def by_position(stage):
         try:
             return stage(data, model, draw)
         except ValueError as error:
-            reasons = "follow (shuffle|mix|sample|random_map|transform)|cache|clips=|more than once|overlap"
+            reasons = "follow (shuffle|mix|sample|random_map|transform)"
+            reasons += "|cache|clips=|more than once|overlap"
             assert re.search(reasons, str(error)), error
             assert model.reordered or not model.counted or not model.plain, error
             return data, model

@@ -6,6 +6,7 @@ import shlex
 import sys
 from pathlib import Path
 
+import h5py
 import numpy as np
 import pytest
 import torch
@@ -37,6 +38,12 @@ def folder(tmp_path, monkeypatch):
     write_hdf5("episodes-1.h5", **{"camera/front": moving(6), "action": np.ones((6, 2))})
     Path("robot/1.0.0").mkdir(parents=True)
     rlds_windows.write_folder("robot/1.0.0", size=16)
+    steps = {"obs/state": np.ones((3, 4)), "actions": np.ones((3, 2))}
+    write_hdf5("lift.hdf5", **{f"data/demo_{n}/{k}": steps[k] for n in range(2) for k in steps})
+    write_hdf5("scan.h5", image=np.ones((8, 9, 12)), mask=np.ones((8, 9, 12)))
+    with h5py.File(write_hdf5("cells.h5ad", X=np.ones((2, 3))), "r+") as root:
+        root["obs/cell_type/codes"], root["obs/cell_type/categories"] = [1, 0], ["B", "T"]
+        root["obs/cell_type"].attrs["encoding-type"] = "categorical"
     np.save("points.npy", np.ones((5, 3), np.float32))
     return tmp_path
 

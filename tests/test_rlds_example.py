@@ -14,7 +14,7 @@ def test_the_rlds_example_has_flat_memory_and_no_tensorflow(tmp_path):
 
         reading._TASK_SECONDS = 0  # or the machine's speed decides how many episodes load at once
         rlds_windows.write_folder(sys.argv[2], episodes=100, size=256)
-        data = rlds_windows.windows(sys.argv[2], length=2, buffer=200, batch=8)
+        data = rlds_windows.windows(sys.argv[2], length=2, batch=8)
         data = data.options(threads=1, read_ahead=1)
         tracemalloc.start()
         held = [tracemalloc.get_traced_memory()[0] for batch in data]
@@ -23,7 +23,7 @@ def test_the_rlds_example_has_flat_memory_and_no_tensorflow(tmp_path):
         print(len(held), max(held[:third]), max(held[third:]))
     """
     batches, early, late = map(int, run_python(code, EXAMPLES, tmp_path).split())
-    decoded_buffer = 200 * 2 * 256 * 256 * 3
+    decoded_windows = 200 * 2 * 256 * 256 * 3
     assert batches > 250
     assert late < 1.5 * early
-    assert late < decoded_buffer / 4
+    assert late < decoded_windows / 4

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from helpers import example, framed, strings
+from helpers import entry, example, field, floats, framed, ints, strings
 
 from tfbridge import native
 
@@ -161,3 +161,43 @@ def test_pieces_are_placed_and_numbered_within_their_arrays():
         with pytest.raises(ValueError, match="out of place"):
             native.place_pieces(values, *np.array(piece)[:, None], b"00", rows)
     assert native.best_fit(np.array([5, 4, 3, 3, 1]), 8).tolist() == [0, 1, 0, 1, 1]
+
+
+def test_steps_of_damaged_records_lie_within_them():
+    rng = np.random.default_rng(0)
+    features = {
+        "s": strings(b"ab", b"", b"cde", b"f"),
+        "i": ints(1, 300, 2**40, 4),
+        "f": floats(1, 2),
+    }
+    record = example(**features, r=strings(b"abcd")) + field(2, entry("l", field(1, ints(1)) * 3))
+    cuts = [(b"s", 0, 1), (b"l", 1, 1), (b"s", 2, 2), (b"f", 3, 4), (b"i", 4, 2), (b"r", 5, 1)]
+    for cut, steps in zip(cuts, [1, 3, 2, 2, 2, 4], strict=True):
+        assert native.find_steps(native.Spans.of([record]), *cut)[0].tolist() == [steps]
+        for _ in range(300):
+            damaged = np.frombuffer(record, np.uint8)[: rng.integers(len(record) // 2, 200)].copy()
+            damaged[rng.integers(len(damaged))] = rng.integers(256)
+            _, found = native.find_steps(native.Spans.of([damaged]), *cut)
+            for start, size, checksum in found.reshape(-1, 3):
+                assert start >= 0 and native.crc32c(damaged[start : start + size]) == checksum
+
+
+def test_boxes_are_read_within_their_arrays(shelf):
+    files, _ = shelf[1]()
+    content = np.frombuffer(files.read_one(0, 0, 24_000), np.uint8)
+    arrays, zero = native.OffsetTable(FILES), np.zeros(1, np.int64)
+    # Two chunks of [3, 40, 100], side by side along the last axis.
+    arrays.set(0, np.array([0, 1, 9, 3, 40, 150, 3, 40, 100, 12_000, 12_000, 0, 12_000]))
+    whole = np.concatenate(content.reshape(2, 3, 40, 100)[::-1], axis=2)
+
+    def read(start, size):
+        out = np.empty(np.abs(size), np.uint8)
+        assert not len(
+            files.read_boxes(arrays, zero, zero, np.array([start]), np.array([size]), 1, out)
+        )
+        return out
+
+    assert np.array_equal(read([1, 5, 90], [2, 30, 60]), whole[1:, 5:35, 90:150])
+    for start, size in (([0, 0, 149], [1, 1, 2]), ([-1, 0, 0], [1, 1, 1]), ([0, 0, 0], [1, -1, 1])):
+        with pytest.raises(ValueError, match="out of bounds"):
+            read(start, size)

@@ -42,7 +42,7 @@ def test_every_layout_gives_h5pys_values(tmp_path, monkeypatch, layout, user_blo
         stored = root.create_dataset("x", data=ROWS, **LAYOUTS[layout])[:]
     stored = stored.astype(stored.dtype.name)
     if layout in WITHOUT_H5PY and not user_block:
-        monkeypatch.delattr(handles.Handles, "dataset")
+        monkeypatch.delattr(handles.Handles, "read")
     for _ in ("built", "cached"):
         assert same_bits(whole(tb.HDF5Dataset(tmp_path)), stored)
     for window, stride in ((1, 1), (6, 2), (5, None), (2, 9), (23, 1)):

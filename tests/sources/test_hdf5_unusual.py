@@ -212,7 +212,7 @@ def test_an_edge_chunk_that_deflates_to_its_own_size_is_still_inflated(tmp_path,
     with h5py.File(tmp_path / "a.h5", "w") as root:
         made = root.create_dataset("x", (31,), "u1", chunks=(32,), maxshape=(None,), compression=4)
         made.id.write_direct_chunk((0,), zlib.compress(chunk))
-    monkeypatch.delattr(handles.Handles, "dataset")
+    monkeypatch.delattr(handles.Handles, "read")
     assert values(tmp_path) == list(chunk[:31])
 
 

@@ -61,7 +61,10 @@ def test_facts_are_read_once_and_decode_nothing_else(rich, scans):
 def test_every_source_has_facts(tmp_path, name):
     data = tb.Dataset(*tb.dataset.plan_of(FORMATS[name](tmp_path)).sources)
     field = "id" if "id" in data.features else "index"
-    assert data.column(field).tolist() == flat(data, field)
+    if name == "hdf5 episodes":
+        assert data.lengths(field).tolist() == [1] * len(IDS)
+    else:
+        assert data.column(field).flatten().tolist() == flat(data, field)
     assert data.count() == len(IDS)
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import partial
 from itertools import product
 from typing import Any, NamedTuple
@@ -38,6 +38,15 @@ class Boxes(NamedTuple):
 
     def take(self, rows: Any) -> Boxes:
         return Boxes(*(one[rows] for one in self))
+
+
+def each_box(load: Callable[[Boxes], Any], boxes: Boxes) -> Iterator[Any]:
+    for row in range(len(boxes.file)):
+        try:
+            yield load(boxes.take(slice(row, row + 1)))
+        except RowError as error:
+            error.row = row
+            raise
 
 
 class _Recent:

@@ -18,7 +18,7 @@ from tfbridge.features import Int, Shape
 from tfbridge.order.refs import Integers, Refs
 from tfbridge.source import Source
 from tfbridge.sources.hdf5 import anndata, schema
-from tfbridge.sources.hdf5.boxes import Boxes, BoxReader
+from tfbridge.sources.hdf5.boxes import Boxes, BoxReader, each_box
 from tfbridge.sources.hdf5.field import HDF5Field
 from tfbridge.sources.hdf5.grid import Grid
 from tfbridge.sources.hdf5.groups import group_names
@@ -89,6 +89,8 @@ class GroupedSource(StoredSource):
         if form == "patch" and grid:
             self._check_patches(grid)
             self.features |= {ORIGIN: Int((grid.axes,))}
+        if not skip_errors:
+            self._located(0)  # a wrong pattern or list is then refused at once
         self.categories = self._categories()
         self.class_names = {name: [*map(str, own)] for name, own in self.categories.items()}
         self.seekable = not self.remote and (
@@ -419,7 +421,7 @@ class GroupedSource(StoredSource):
             ]
             boxes = _one_axis_on(boxes, np.zeros_like(lengths), lengths)
         if self._are_unequal(member, boxes):
-            rows = _each(partial(member.items, self._reader, memory=memory), boxes)
+            rows = each_box(partial(member.items, self._reader, memory=memory), boxes)
             lead = (
                 self._grid.size if self._grid and self._form != "row" else (-1,) * (not self._grid)
             )
@@ -437,14 +439,14 @@ class GroupedSource(StoredSource):
     def _items(self, member: Member, boxes: Boxes, memory: Memory) -> Column:
         if not self._are_unequal(member, boxes):
             return member.items(self._reader, boxes, memory)
-        each = _each(partial(member.items, self._reader, memory=memory), boxes)
+        each = each_box(partial(member.items, self._reader, memory=memory), boxes)
         return Unequal(item for run in each for item in run)
 
     def _are_unequal(self, member: Member, boxes: Boxes) -> bool:
         """Whether their groups differ in an axis that they leave out."""
         if not member.has_free_sizes:
             return False
-        rest = self._reader.shapes(member.place, boxes.file, boxes.group)[
+        rest = member.extents(self._reader.shapes(member.place, boxes.file, boxes.group))[
             :, boxes.starts.shape[1] :
         ]
         return bool((rest != rest[0]).any())
@@ -452,15 +454,6 @@ class GroupedSource(StoredSource):
 
 def _length(items: Any, boxes: Boxes) -> int:
     return len(items) if hasattr(items, "__len__") else int(boxes.sizes.prod(axis=1).sum())
-
-
-def _each(items: Any, boxes: Boxes) -> Iterator[Any]:
-    for row in range(len(boxes.file)):
-        try:
-            yield items(boxes.take(slice(row, row + 1)))
-        except RowError as error:
-            error.row = row
-            raise
 
 
 def _one_axis_on(boxes: Boxes, starts: Integers, sizes: Integers) -> Boxes:

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import re
-from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from fnmatch import fnmatchcase
+from functools import partial
+from itertools import chain
 from typing import Any
 
 import h5py
@@ -16,8 +17,11 @@ from tfbridge.sources.hdf5.links import as_text, find, why_broken
 _MOST_LISTED = 8
 
 
-def group_names(name: str, root: h5py.File, episodes: str | Sequence[str]) -> list[str]:
-    """Paths from the root, which is itself "". One that is a broken link is left to be met."""
+def group_names(name: str, root: h5py.File, episodes: str | Sequence[str]) -> Iterator[str]:
+    """Paths from the root, which is itself "". One that is a broken link is left to be met.
+
+    Each is looked at only in its turn, since there may be thousands.
+    """
     if not isinstance(episodes, str):
         return _listed(name, root, episodes)
     pattern = episodes.strip("/")
@@ -28,10 +32,11 @@ def group_names(name: str, root: h5py.File, episodes: str | Sequence[str]) -> li
         and h5py.check_string_dtype(listed.dtype)
     ):
         return _listed(name, root, [*map(as_text, listed[()])])
-    paths = [""]
+    paths: Iterator[str] = iter([""])
     for part in filter(None, pattern.split("/")):
-        parents, paths = paths, [one for path in paths for one in _matching(root, path, part)]
-        if not paths:
+        parents = [*paths]
+        paths = chain.from_iterable(map(partial(_matching, root, part=part), parents))
+        if (first := next(paths, None)) is None:
             names = sorted(map(as_text, find(root, parents[0] or "/") or ()), key=natural)
             more = f" and {len(names) - _MOST_LISTED:,} more" * (len(names) > _MOST_LISTED)
             problem = (
@@ -39,7 +44,8 @@ def group_names(name: str, root: h5py.File, episodes: str | Sequence[str]) -> li
                 f'{names[:_MOST_LISTED]}{more}. If the file is one episode, give episodes="/"'
             )
             raise SchemaError.at(name, problem)
-    return sorted(paths, key=natural)
+        paths = chain([first], paths)
+    return paths
 
 
 def natural(path: str) -> list[Any]:
@@ -51,8 +57,12 @@ def natural(path: str) -> list[Any]:
 
 
 def _matching(root: h5py.File, parent: str, part: str) -> Iterable[str]:
-    names = [*map(as_text, find(root, parent or "/") or ())]
-    for name in [part] if part in names else [one for one in names if fnmatchcase(one, part)]:
+    stored: list[bytes] = []
+    if (group := find(root, parent or "/")) is not None:
+        group.id.links.iterate(stored.append)  # many times faster than iterating the group
+    names = [*map(as_text, stored)]
+    matches = [part] if part in names else [one for one in names if fnmatchcase(one, part)]
+    for name in sorted(matches, key=natural):
         if _is_group(root, path := f"{parent}/{name}".lstrip("/")):
             yield path
 
@@ -62,9 +72,9 @@ def _is_group(root: h5py.File, path: str) -> bool:
     return isinstance(found, h5py.Group) or (found is None and why_broken(root, path) is not None)
 
 
-def _listed(name: str, root: h5py.File, names: Sequence[str]) -> list[str]:
+def _listed(name: str, root: h5py.File, names: Sequence[str]) -> Iterator[str]:
     """robomimic's lists name `demo_0` for `data/demo_0`, so a name may lie one group down."""
-    paths, tops = [], None
+    seen, tops = set[str](), None
     for given in (one.strip("/") for one in names):
         found = [given] * _is_group(root, given)
         if not found:
@@ -73,8 +83,8 @@ def _listed(name: str, root: h5py.File, names: Sequence[str]) -> list[str]:
         if len(found) != 1:
             problem = f"may be any of {found}; give its whole path" if found else "is no group here"
             raise SchemaError.at(name, f"the episode {given!r} {problem}")
-        paths += found
-    if twice := [path for path, times in Counter(paths).items() if times > 1]:
-        problem = f"the episode {twice[0]!r} is listed twice; to repeat one, use select or sample"
-        raise SchemaError.at(name, problem)
-    return paths
+        if found[0] in seen:
+            problem = f"the episode {given!r} is listed twice; to repeat one, use select or sample"
+            raise SchemaError.at(name, problem)
+        seen.add(found[0])
+        yield found[0]

@@ -102,7 +102,7 @@ def _looked_up(
     wanted: Sequence[Wanted],
     check: Check,
 ) -> Located:
-    names = group_names(file.name, root, episodes)
+    names = [*group_names(file.name, root, episodes)]
     lines = [np.ones((len(names), one.line_length), np.int64) for one in wanted]
     chunks: list[list[Integers]] = [[] for _ in wanted]
     ends, found = [table.size for table in lines], Located(stamp, names, {}, [])

@@ -18,7 +18,7 @@ from tfbridge.features import Bytes, Feature, Raw, Shape, Text
 from tfbridge.order.refs import Integers
 from tfbridge.sources.example.parser import decoded
 from tfbridge.sources.hdf5 import netcdf, schema
-from tfbridge.sources.hdf5.boxes import Boxes, BoxReader
+from tfbridge.sources.hdf5.boxes import Boxes, BoxReader, each_box
 from tfbridge.sources.hdf5.field import HDF5Field, View
 from tfbridge.sources.hdf5.layout import values_of
 from tfbridge.sources.hdf5.links import as_stored, find
@@ -152,12 +152,18 @@ class Plain(Member):
         axes, view = boxes.starts.shape[1], self._view
         starts, sizes = np.empty((2, len(boxes.file), len(view.sizes)), np.int64)
         starts[:], sizes[:] = view.starts, view.sizes
-        if None in self._checked[1:]:
+        if self._given.index or None in self._checked[1:]:
             shapes = reader.shapes(self.place, boxes.file, boxes.group)
             kinds, rows = np.unique(shapes, axis=0, return_inverse=True)
             views = [View.of(self._given.index, one) for one in kinds.tolist()]
             starts[:], sizes[:] = np.array([one[:2] for one in views])[rows.ravel()].swapaxes(0, 1)
             view = views[0]
+            if (
+                len(views) > 1
+                and len({repr((v.sizes[axes:], v.picks)) for v in views}) > 1
+                and self._given.index
+            ):
+                return self._one_by_one(reader, boxes, memory)
         starts[:, :axes] += boxes.starts
         sizes[:, :axes] = boxes.sizes
         flat = reader.read(self.place, Boxes(boxes.file, boxes.group, starts, sizes), memory)
@@ -180,6 +186,10 @@ class Plain(Member):
         packings = [reader.value(*group, path, read) for group in groups]
         return netcdf.unpacked(column, packings, counts, memory.empty(column.shape, self._unpacked))
 
+    def _one_by_one(self, reader: BoxReader, boxes: Boxes, memory: Memory) -> Column:
+        """Where an index takes as much of each group, but out of boxes of other sizes."""
+        return np.concatenate([*each_box(partial(self.items, reader, memory=memory), boxes)])
+
     def _view_of(self, stored: Sequence[int], refuse: Any) -> View:
         try:
             view = View.of(self._given.index, stored)
@@ -190,15 +200,8 @@ class Plain(Member):
         return view
 
     def _fits(self, stored: tuple[int, ...], refuse: Any) -> bool:
-        view = self._view_of(stored, refuse)
-        free = {axis for axis, size in zip(view.kept, self._checked, strict=True) if size is None}
-        are_same = (
-            a == b or axis in free
-            for axis, (a, b) in enumerate(zip(stored, self._stored, strict=True))
-        )
-        next(are_same)
-        pairs = zip(self._checked, view.shape, strict=True)
-        return all(are_same) and all(size in (None, own) for size, own in pairs)
+        pairs = zip(self._checked, self._view_of(stored, refuse).shape, strict=True)
+        return all(size in (None, own) for size, own in pairs)
 
     def _check_bytes(self) -> None:
         field, axes = self._field, len(self._stored) - 1
