@@ -93,12 +93,8 @@ def evaluate(rows, varying):
     report("shared twice", failure(trainer_of(Trainer, "e", rows).train))
     report("one length", failure(trainer_of(WithLoader, "e", varying).train))
     report("skipping", failure(trainer_of(WithLoader, "loader 3", rows.batch(2)).train, True))
-    report(
-        "other batch size",
-        failure(
-            trainer_of(Streaming, "rows", rows.shuffle(), per_device_train_batch_size=3).train, True
-        ),
-    )
+    resized = trainer_of(Streaming, "rows", rows.shuffle(), per_device_train_batch_size=3)
+    report("other batch size", failure(resized.train, str(FOLDER / "rows" / "checkpoint-8")))
 
 
 if __name__ == "__main__":
