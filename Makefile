@@ -10,7 +10,7 @@ BUILD_INPUTS := pyproject.toml constraints.txt CMakeLists.txt \
 JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
 IN_PARALLEL := --no-print-directory --jobs $(JOBS) BIN=$(BIN)
 
-.PHONY: demo test test-native test-gpu fuzz bench soak
+.PHONY: demo test test-native test-gpu test-vision fuzz bench soak
 .NOTPARALLEL:
 
 demo: $(VENV)/.has-demo
@@ -35,6 +35,13 @@ test-gpu: $(VENV)/.has-dev
 	TFBRIDGE_REQUIRE_GPU=1 $(BIN)/python -m pytest -m gpu
 	$(BIN)/python -m benchmarks.overlap
 	$(BIN)/python -m benchmarks.feeding
+
+# torchvision brings a build of torch of its own, so it is kept apart.
+test-vision: $(VENV)/.has-reference
+	$(PYTHON) -m venv $(VENV)/torchvision
+	$(VENV)/torchvision/bin/pip install --quiet torchvision
+	$(BIN)/hf download microsoft/resnet-50 config.json preprocessor_config.json model.safetensors
+	TFBRIDGE_TORCHVISION=$(VENV)/torchvision/bin/python $(BIN)/python -m pytest tests/vision
 
 bench: $(VENV)/.has-reference
 	$(INSTALL) --quiet --requirement benchmarks/requirements.txt \

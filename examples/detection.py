@@ -1,4 +1,4 @@
-"""Object detection records: one image and any number of boxes, flipped together."""
+"""Object detection records: one image and any number of boxes, cropped and flipped together."""
 
 import tempfile
 from typing import Any
@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 import tfbridge as tb
+from tfbridge.vision import Boxes, ChannelsFirst, RandomFlip, RandomResizedCrop
 
 EDGES = [f"image/object/bbox/{edge}" for edge in ("xmin", "ymin", "xmax", "ymax")]
 FEATURES = {
@@ -16,21 +17,18 @@ FEATURES = {
 }
 
 
-def flip_at_random(batch: dict[str, Any], rng: np.random.Generator) -> dict[str, Any]:
-    """Boxes are fractions of the image, so they survive resizing but must be flipped."""
-    images, labels = batch["image/encoded"], batch["image/object/class/label"]
-    boxes = torch.stack([batch[edge].values for edge in EDGES], dim=1)
-    flipped = torch.from_numpy(rng.random(len(images)) < 0.5)
-    images[flipped] = images[flipped].flip(-1)
-    mirrored = flipped.repeat_interleave(labels.lengths)
-    boxes[mirrored, ::2] = 1 - boxes[mirrored, ::2].flip(1)
-    return {"image": images, "boxes": tb.Ragged(boxes, labels.offsets), "labels": labels}
-
-
 def detections(files: list[str], batch_size: int) -> tb.Dataset:
-    ops = [tb.vision.Resize((64, 64)), tb.vision.ChannelsFirst()]
-    data = tb.TFRecordDataset(files, FEATURES).transform({"image/encoded": ops})
-    return data.shuffle().batch(batch_size).random_map(flip_at_random)
+    """Boxes follow the crop and the flip. One that is cropped away takes its label with it."""
+    boxes = Boxes(EDGES, normalized=True, labels="image/object/class/label")
+    ops = [RandomResizedCrop(64, scale=(0.4, 1)), RandomFlip(), ChannelsFirst()]
+    data = tb.TFRecordDataset(files, FEATURES).transform({("image/encoded", boxes): ops})
+    return data.shuffle().batch(batch_size).map(for_model)
+
+
+def for_model(batch: dict[str, Any]) -> dict[str, Any]:
+    labels = batch["image/object/class/label"]
+    boxes = tb.Ragged(torch.stack([batch[edge].values for edge in EDGES], dim=1), labels.offsets)
+    return {"image": batch["image/encoded"], "boxes": boxes, "labels": labels}
 
 
 def write_squares(path: str, count: int) -> list[str]:

@@ -46,9 +46,9 @@ from tfbridge.stages.select import selected
 from tfbridge.stages.shuffle import Shuffle
 from tfbridge.stages.slice import Slice
 from tfbridge.stages.split import parts_of
-from tfbridge.stages.transform import Transform
+from tfbridge.stages.transform import transformed
 from tfbridge.stages.windows import Windows
-from tfbridge.vision.program import Op
+from tfbridge.vision.policies import Ops
 
 MAX_READ_AHEAD = 65_536
 
@@ -298,15 +298,20 @@ class Dataset(IterableDataset[Any]):
         return self._then(Windows(self._records("windows"), offsets, pad, stride))
 
     def transform(
-        self, ops: Mapping[Any, Sequence[Op]], *, seed: int = 0, layout: str | None = None
+        self,
+        ops: Mapping[Any, Ops | Mapping[str, Ops]],
+        *,
+        seed: int = 0,
+        layout: str | None = None,
     ) -> Self:
         """Apply `tb.vision` ops to fields, fused with loading: `{"image": [Resize((64, 64))]}`.
 
-        Fields given as a tuple share their random draws, as do a clip's frames. Arrays that look
-        channels-first are refused until `layout` is `"channels_first"` or `"channels_last"`; the
-        result keeps that layout.
+        Fields given as a tuple share their random draws, as do a clip's frames; `Boxes`, `Masks`
+        and `Keypoints` there follow the image. `{"image": {"a": ops, "b": ops}}` decodes once and
+        gives the views `image/a` and `image/b`. Arrays that look channels-first are refused until
+        `layout` is `"channels_first"` or `"channels_last"`; the result keeps that layout.
         """
-        return self._then(Transform(self._plan.root, ops, seed, layout))
+        return self._then(transformed(self._plan.root, ops, seed, layout))
 
     def map(self, fn: Callable[[Any], Any], *, threads: int = 1) -> Self:
         """Apply `fn` to each example, or after `batch` to each batch.

@@ -218,11 +218,17 @@ class Image(Feature):
         dct: `"fast"` decodes JPEG as TensorFlow does by default, and `"accurate"` as Pillow does.
         dtype: None gives uint8, and refuses grey of over 8 bits (depth, scans, masks). `"uint16"`
             keeps such values, and `"uint8"` cuts them to their high byte as TensorFlow does.
+        palette: False gives an indexed image's ids, as a mask needs, rather than its colours.
+        orient: turn it upright, as its EXIF says.
+        reduce: let a JPEG be decoded at 1/2, 1/4 or 1/8, if a transform shrinks it that much.
     """
 
     channels: int | None = None
     dct: str = "fast"
     dtype: str | None = None
+    palette: bool = True
+    orient: bool = False
+    reduce: bool = False
 
     def __init__(
         self,
@@ -231,12 +237,16 @@ class Image(Feature):
         shape: ShapeLike = (),
         dct: str = "fast",
         dtype: Any = None,
+        palette: bool = True,
+        orient: bool = False,
+        reduce: bool = False,
     ) -> None:
         one_of("channels", channels, (None, 1, 3, 4))
         one_of("dct", dct, ("fast", "accurate"))
         if dtype is not None:
             dtype = dtype_name(_dtype(dtype, "Image", [torch.uint8, torch.uint16]))
         self._set(channels=channels, shape=_shape(shape), dct=dct, dtype=dtype)
+        self._set(palette=bool(palette), orient=bool(orient), reduce=bool(reduce))
         if len(self.shape) > 1:
             raise ValueError(f"shape counts images: it is (), (n,) or (None,), not {shape!r}")
 

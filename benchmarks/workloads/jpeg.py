@@ -177,7 +177,7 @@ def _peers(fixed: bool) -> list[Contender]:
     ]
 
 
-def _batches(timed: Contender, checked: Contender, job: Job) -> Iterable[Batch]:
+def timed_or_checked(timed: Contender, checked: Contender, job: Job) -> Iterable[Batch]:
     return (checked if job.checking else timed).batches(job)
 
 
@@ -192,7 +192,7 @@ WORKLOAD = Workload(
     expected=partial(records.read_all, LAYOUT, reference),
     dataset=dataset,
     peers=tuple(
-        replace(timed, batches=partial(_batches, timed, checked))
+        replace(timed, batches=partial(timed_or_checked, timed, checked))
         for timed, checked in zip(_peers(fixed=False), _peers(fixed=True), strict=True)
     ),
     unbatched_peer=OPENCV,

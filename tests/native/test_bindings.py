@@ -98,7 +98,7 @@ def test_rows_and_single_ranges_stay_inside_their_file(shelf, tmp_path):
 
 def test_a_transformer_fills_one_row_or_all():
     clips, shapes = [bytes([1, 2]), bytes([3, 4, 5])], np.array([[1, 1, 2, 1], [1, 1, 3, 1]])
-    flips = np.tile([2.0, 1, 0, 0, 0], (2, 1, 1))
+    flips = np.tile([2.0, 1, *[0] * 9], (2, 1, 1))
     transformer = native.Transformer(shapes, False, flips, [], shapes, False, False)
     del shapes, flips
     out = bytearray(5)

@@ -459,7 +459,7 @@ def test_transform_refuses_uint16_and_its_advice_works(tmp_path):
     images, ops = [encoded(DEPTH, "PNG"), encoded(DEPTH[:5], "PNG")], {"image": [Resize((4, 4))]}
     wide = image_records(tmp_path, images, tb.Image(dtype="uint16"))
     assert [len(item["image"]) for item in wide] == [9, 5]
-    with pytest.raises(tb.SchemaError, match=r'uint16 images: use dtype="uint8".*float32 in a map'):
+    with pytest.raises(tb.SchemaError, match=r'only as Masks.*use dtype="uint8".*float32 in a map'):
         list(wide.transform(ops))
     floats = wide.map(lambda item: {"image": item["image"].float()})
     for data in (floats, tb.TFRecordDataset(wide.files, {"image": tb.Image(dtype="uint8")})):

@@ -13,9 +13,11 @@ from tfbridge import native
 from tfbridge.columns.kinds import Column, Deferred, Grouped, Scattered, Unequal, resolved
 from tfbridge.columns.memory import Array, Memory
 from tfbridge.errors import ArgumentError, RowError, SchemaError
+from tfbridge.features import Image
 from tfbridge.ragged import Ragged
 from tfbridge.vision.decoding import encoded_clips, uint16_pixels
-from tfbridge.vision.program import Clips, Integers, Program, compile_ops, run
+from tfbridge.vision.program import Clips, Integers, Program, compile_ops
+from tfbridge.vision.running import run
 
 _FILE_STARTS = b"\xff\xd8\xff\xe0", b"\xff\xd8\xff\xe1", b"\xff\xd8\xff\xdb", b"\x89PNG"
 
@@ -25,9 +27,7 @@ class Encoded(Deferred):
     """One encoded image in each row."""
 
     images: native.Spans | Sequence[bytes]
-    channels: int | None
-    accurate_dct: bool
-    dtype: str | None = None  # as in tb.Image
+    declared: Image
 
     def spans(self) -> native.Spans:
         images = self.images
@@ -37,20 +37,19 @@ class Encoded(Deferred):
         return replace(self, images=self.spans().take(rows))
 
     def clips(self) -> Clips:
-        if self.dtype == "uint16":
+        if self.declared.dtype == "uint16":
             problem = (
-                'transform does not take uint16 images: use dtype="uint8" to keep their high '
-                "byte, or make them float32 in a map before it"
+                'transform takes uint16 only as Masks(field): otherwise use dtype="uint8" to keep '
+                "their high byte, or make them float32 in a map before it"
             )
             raise RowError(ArgumentError, 0, problem)
-        return encoded_clips(self.images, self.channels, self.accurate_dct, self.dtype)
+        return encoded_clips(self.images, self.declared)
 
     def resolve(self, memory: Memory) -> Column:
-        if self.dtype == "uint16":
-            wide = uint16_pixels(self.images, self.channels, self.accurate_dct, memory.empty)
-            return _stacked_if_alike(*wide)
+        if self.declared.dtype == "uint16":
+            return _stacked_if_alike(*uint16_pixels(self.images, self.declared, memory.empty))
         clips = self.clips()
-        return computed(compile_ops((), [clips], ())[0], clips, self, memory)
+        return computed(compile_ops((), [clips], ()), clips, self, memory)[0]
 
 
 class KeptEncoded(Encoded):
@@ -76,7 +75,7 @@ def as_encoded(rows: Sequence[Any]) -> Deferred:
     """Ragged of image bytes, or of lists of them. Lists of one length will be stacked."""
     single = [isinstance(row, bytes) for row in rows]
     if all(single):
-        return Encoded(rows, None, accurate_dct=False)
+        return Encoded(rows, Image())
     if any(single):
         raise RowError(SchemaError, 0, "some rows hold one image, and others a list of them")
     lengths = [len(row) for row in rows]
@@ -90,7 +89,7 @@ def as_clips(column: Column, memory: Memory) -> Clips:
     if isinstance(column, Scattered):
         return Clips.alike(column.spans, column.shape, column.dtype)
     column = resolved(column, memory)
-    _refuse_encoded_rows(column)
+    refuse_encoded_rows(column)
     if isinstance(column, np.ndarray):
         offsets = np.arange(len(column) + 1) * column[:1].nbytes
         spans = native.Spans.cut(np.ascontiguousarray(column), offsets)
@@ -109,7 +108,7 @@ def starts_as_image(row: Array) -> bool:
     return row[:4].tobytes() in _FILE_STARTS
 
 
-def _refuse_encoded_rows(column: Any) -> None:
+def refuse_encoded_rows(column: Any) -> None:
     """Rows of uint8 that each hold an image's file would pass for a grey picture."""
     rows = column.values if isinstance(column, Ragged) else column[0] if len(column) else None
     if not (isinstance(rows, np.ndarray) and rows.dtype == np.uint8 and rows.ndim in (1, 2)):
@@ -122,10 +121,16 @@ def _refuse_encoded_rows(column: Any) -> None:
         raise RowError(ArgumentError, 0, problem)
 
 
-def computed(program: Program, clips: Clips, before: Column, memory: Memory) -> Column:
-    """Run a program, and give its results the form that the column had `before`."""
-    values, shapes = run(program, clips, memory.empty, memory.scratch), program.shapes()
-    of_frames = clips.rank == 4 and len(shapes) and (shapes[:, 1:] == shapes[0, 1:]).all()
+def computed(
+    programs: Sequence[Program], clips: Clips, before: Column, memory: Memory
+) -> list[Column]:
+    """Run programs, and give the results of each the form that the column had `before`."""
+    each = zip(run(programs, clips, memory.empty, memory.scratch), programs, strict=True)
+    return [_shaped(values, program.shapes(), before) for values, program in each]
+
+
+def _shaped(values: Array, shapes: Integers, before: Column) -> Column:
+    of_frames = shapes.shape[1] == 4 and len(shapes) and (shapes[:, 1:] == shapes[0, 1:]).all()
     if isinstance(before, Ragged) and of_frames:
         return Ragged(values.reshape(before.offsets[-1], *shapes[0, 1:]), before.offsets)
     return _stacked_if_alike(values, shapes)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 
@@ -97,3 +97,12 @@ def updated(item: Any, fields: Mapping[str, Any]) -> Any:
             branch = branch[key]
         branch[last] = value
     return copy
+
+
+def parted(item: Any, name: str, parts: Iterable[str]) -> Any:
+    """A copy with room for `name/part` for each part, in place of a field."""
+    first, *rest = keys_to(item, name)
+    if rest:
+        return {**item, first: parted(item[first], "/".join(rest), parts)}
+    others = {key: value for key, value in item.items() if key != first}
+    return others | {f"{first}/{part}": None for part in parts}

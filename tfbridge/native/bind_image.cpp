@@ -8,7 +8,8 @@ constexpr size_t kStreamedBytes = 1 << 21;
 
 // One row for each clip: frames, height, width, channels.
 using Shapes = nb::ndarray<const int64_t, nb::shape<-1, 4>, nb::c_contig, nb::device::cpu>;
-using Steps = nb::ndarray<const double, nb::shape<-1, -1, 5>, nb::c_contig, nb::device::cpu>;
+using Steps = nb::ndarray<const double, nb::shape<-1, -1, sizeof(Step) / sizeof(double)>,
+                          nb::c_contig, nb::device::cpu>;
 
 size_t clip_bytes(const Shapes& shapes, size_t row, bool is_float) {
   size_t bytes = is_float ? 4 : 1;

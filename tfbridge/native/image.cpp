@@ -5,6 +5,9 @@
 #include <stdexcept>
 #include <utility>
 
+#include "retouch.h"
+#include "warp.h"
+
 namespace tfbridge {
 namespace {
 
@@ -23,18 +26,22 @@ void store_as(const Image image, const Output out) {
       for (int64_t i = 0; i < width * channels; ++i) to[i] = convert<To>(value_at<From>(row, i));
       continue;
     }
+    if (out.plane_stride && channels == 3 && stride == 3) {  // constant steps allow vectors
+      To* __restrict r = first + y * width, * __restrict g = r + out.plane_stride;
+      To* __restrict b = g + out.plane_stride;
+      for (int64_t x = 0; x < width; ++x) {
+        r[x] = convert<To>(value_at<From>(row, 3 * x));
+        g[x] = convert<To>(value_at<From>(row, 3 * x + 1));
+        b[x] = convert<To>(value_at<From>(row, 3 * x + 2));
+      }
+      continue;
+    }
     for (int64_t c = 0; c < channels; ++c) {
       To* __restrict to = out.plane_stride ? first + c * out.plane_stride + y * width
                                            : first + y * width * channels + c;
-      const auto copy = [&](auto from_step, auto to_step) {
-        for (int64_t x = 0; x < width; ++x) {
-          to[x * to_step] = convert<To>(value_at<From>(row, x * from_step + c));
-        }
-      };
-      if (out.plane_stride && stride == 3) {  // constant steps let the compiler use vectors
-        copy(std::integral_constant<int64_t, 3>{}, std::integral_constant<int64_t, 1>{});
-      } else {
-        copy(stride, out.plane_stride ? 1 : channels);
+      const int64_t step = out.plane_stride ? 1 : channels;
+      for (int64_t x = 0; x < width; ++x) {
+        to[x * step] = convert<To>(value_at<From>(row, x * stride + c));
       }
     }
   }
@@ -88,9 +95,9 @@ class Run {
   void apply(const Step* step, const Step* end) {
     for (; step != end; ++step) {
       const auto a = static_cast<int64_t>(step->a), b = static_cast<int64_t>(step->b);
-      switch (op_of(*step)) {
+      switch (step->code()) {
         case Op::kCrop:
-          crop(a, b, static_cast<int64_t>(step->c), static_cast<int64_t>(step->d));
+          crop(window_of(*step, image_.height, image_.width));
           break;
         case Op::kResize:
           step = resize_to(a, b, step, end);
@@ -104,8 +111,18 @@ class Run {
         case Op::kGrayscale:
           to_grey(step, end);
           break;
+        case Op::kPad:
+        case Op::kWarp:
+          redraw(a, b, step, end);
+          break;
+        case Op::kNothing:
+          break;
         default:
-          adjust(*step, editable(step, end));
+          if (step->code() < Op::kScale) {
+            adjust(*step, editable(step, end));
+          } else {
+            step = retouch(step, end);
+          }
       }
     }
     require(fits(image_.height, image_.width, image_.channels), "the output has another shape");
@@ -113,8 +130,6 @@ class Run {
   }
 
  private:
-  static Op op_of(const Step& step) { return static_cast<Op>(static_cast<int>(step.op)); }
-
   bool fits(int64_t height, int64_t width, int64_t channels) const {
     return height == out_.height && width == out_.width && channels == out_.channels;
   }
@@ -122,14 +137,22 @@ class Run {
   // Where the next dense image goes: the output itself, if the steps left all work in place.
   Output target(int64_t height, int64_t width, const Step* step, const Step* end) {
     const bool in_place = std::all_of(step, end, [](const Step& later) {
-      return op_of(later) >= Op::kBrightness && op_of(later) != Op::kGrayscale;
+      return later.code() >= Op::kNothing && later.code() < Op::kScale;
     });
-    if (in_place && (out_.is_float || step == end) && !out_.plane_stride &&
+    if (in_place && (out_.is_float || is_done(step, end)) && !out_.plane_stride &&
         fits(height, width, image_.channels)) {
       Output direct = out_;
       direct.streamed &= step == end;
       return direct;
     }
+    return canvas(height, width);
+  }
+
+  static bool is_done(const Step* step, const Step* end) {
+    return std::all_of(step, end, [](const Step& later) { return later.code() == Op::kNothing; });
+  }
+
+  Output canvas(int64_t height, int64_t width) {
     std::vector<float>& buffer = canvases_.buffers[turn_ ^= 1];
     buffer.resize(std::max<size_t>(buffer.size(), height * width * image_.channels));
     return {reinterpret_cast<uint8_t*>(buffer.data()), true, height, width, image_.channels, 0};
@@ -154,7 +177,19 @@ class Run {
   const Step* resize_to(int64_t height, int64_t width, const Step* step, const Step* end) {
     require(height > 0 && width > 0, "a size must be positive");
     const auto method = static_cast<Method>(static_cast<int>(step->c));
-    const auto next_is = [&](Op op) { return step + 1 != end && op_of(step[1]) == op; };
+    const auto next_is = [&](Op op) { return step + 1 != end && step[1].code() == op; };
+    if (method >= Method::kPillowBilinear) {
+      const bool in_bytes = step->d != 0;
+      Window window{0, 0, height, width};
+      if (next_is(Op::kCrop)) {  // only what is kept is computed
+        const Window kept = window_of(*++step, height, width);
+        window.top = kept.top, window.left = kept.left, height = kept.height, width = kept.width;
+      }
+      const Output made = target(height, width, step + 1, end);
+      resize_as_pillow(image_, method == Method::kPillowBicubic, in_bytes, window, made);
+      adopt(made);
+      return step;
+    }
     const bool mirrored = next_is(Op::kFlip) && step[1].b == 0 && (++step)->a != 0;
     Scaling scaling;
     if (next_is(Op::kNormalize) && (method == Method::kBilinear || method == Method::kTf1)) {
@@ -191,13 +226,49 @@ class Run {
     return {terms, terms + length};
   }
 
-  void crop(int64_t top, int64_t left, int64_t height, int64_t width) {
-    require(top >= 0 && left >= 0 && height > 0 && width > 0 && top + height <= image_.height &&
-                left + width <= image_.width,
+  static Window window_of(const Step& step, int64_t height, int64_t width) {
+    require(step.a >= 0 && step.b >= 0 && step.c >= 1 && step.d >= 1 && step.a + step.c <= height &&
+                step.b + step.d <= width,
             "a crop leaves the image");
-    image_.data = image_.at(top, left);
-    image_.height = height;
-    image_.width = width;
+    const auto whole = [](double value) { return static_cast<int64_t>(value); };
+    return {whole(step.a), whole(step.b), whole(step.c), whole(step.d)};
+  }
+
+  const float* fill_of(double first) const {
+    require(first >= 0 && first + image_.channels <= constants_.size(), "a fill is too short");
+    return &constants_[static_cast<size_t>(first)];
+  }
+
+  void redraw(int64_t height, int64_t width, const Step* step, const Step* end) {
+    require(height > 0 && width > 0, "a size must be positive");
+    const Output made =
+        out_.is_float ? target(height, width, step + 1, end) : canvas(height, width);
+    if (step->code() == Op::kPad) {
+      const auto border = static_cast<Border>(static_cast<int>(step->d));
+      pad(image_, step->more[0], step->more[1], border, fill_of(step->c), made);
+    } else {
+      warp(image_, step->more, step->d != 0, fill_of(step->c), made);
+    }
+    adopt(made);
+  }
+
+  // Does every such step that comes next, and returns the last.
+  const Step* retouch(const Step* step, const Step* end) {
+    Planes planes(image_, canvases_.planes);
+    for (; step != end && (step->code() >= Op::kScale || step->code() == Op::kNothing); ++step) {
+      if (step->code() != Op::kNothing) planes.retouch(*step);
+    }
+    const bool is_last = step == end && fits(image_.height, image_.width, image_.channels);
+    const Output made = is_last ? out_ : target(image_.height, image_.width, step, end);
+    planes.store(made);
+    adopt(made);
+    return step - 1;
+  }
+
+  void crop(const Window& kept) {
+    image_.data = image_.at(kept.top, kept.left);
+    image_.height = kept.height;
+    image_.width = kept.width;
     own_ = nullptr;
   }
 
@@ -228,18 +299,21 @@ class Run {
   void adjust(const Step& step, float* values) {
     const int64_t count = image_.values();
     const auto amount = static_cast<float>(step.a);
-    if (op_of(step) == Op::kBrightness) {
+    if (step.code() == Op::kBrightness) {
       for (int64_t i = 0; i < count; ++i) values[i] += amount;
-    } else if (op_of(step) == Op::kContrast) {
+    } else if (step.code() == Op::kContrast) {
       const std::vector<float> means = channel_means(values, image_);
       const Scaling terms =
           tiled(image_.width, [&](size_t c) { return std::pair(amount, means[c]); });
       per_channel(values, image_, terms,
                   [](float value, float by, float mean) { return (value - mean) * by + mean; });
-    } else if (op_of(step) == Op::kStandardize) {
+    } else if (step.code() == Op::kErase) {
+      const float* fill = step.more[0] < 0 ? nullptr : fill_of(step.more[0]);
+      erase(values, image_, window_of(step, image_.height, image_.width), fill, step.more[1]);
+    } else if (step.code() == Op::kStandardize) {
       standardize(values, count);
     } else {
-      require(op_of(step) == Op::kNormalize, "there is no such op");
+      require(step.code() == Op::kNormalize, "there is no such op");
       per_channel(values, image_, scaling_of(step, image_.width),
                   [](float value, float scale, float shift) { return value * scale - shift; });
     }

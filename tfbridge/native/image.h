@@ -1,5 +1,5 @@
-// Runs a list of image ops on one image. Arithmetic is float32 in TensorFlow's order of
-// operations, so results match it bit for bit.
+// Runs a list of image ops on one image. Arithmetic is float32. For TensorFlow's ops it is in
+// TensorFlow's order of operations, so results match bit for bit.
 #pragma once
 
 #include <vector>
@@ -34,16 +34,46 @@ enum class Op {
   kResize,
   kFlip,
   kRot90,
+  kPad,
+  kWarp,
+  kGrayscale,
+  kNothing,  // from here on, they work in place
   kBrightness,
   kContrast,
-  kGrayscale,
   kStandardize,
-  kNormalize
+  kNormalize,
+  kErase,
+  kScale,  // from here on, they work on planes
+  kGreyContrast,
+  kSaturation,
+  kHue,
+  kSolarize,
+  kPosterize,
+  kAutocontrast,
+  kEqualize,
+  kSharpness,
+  kBlur
 };
-enum class Method { kBilinear, kAntialias, kNearest, kTf1, kTf1Nearest };
+enum class Method {
+  kBilinear,
+  kAntialias,
+  kNearest,
+  kTf1,
+  kTf1Nearest,
+  kBicubic,
+  kPillowBilinear,
+  kPillowBicubic
+};
 
 struct Step {
   double op, a, b, c, d;
+  double more[6];
+
+  Op code() const { return static_cast<Op>(static_cast<int>(op)); }
+};
+
+struct Window {
+  int64_t top, left, height, width;
 };
 
 struct Output {
@@ -57,7 +87,7 @@ struct Output {
 // Working memory, reused from image to image.
 struct Canvases {
   std::vector<float> buffers[2];
-  std::vector<float> terms;
+  std::vector<float> terms, planes;
 };
 
 // A Normalize that directly follows a resize, applied to each row before it is stored.
@@ -73,6 +103,11 @@ void transform_image(Image image, const Step* steps, size_t count,
 // Writes a dense result, left to right or `mirrored`. uint8 is rounded as `to_byte` does. Only the
 // two bilinear methods take a `scaling`.
 void resize(const Image& image, Method method, bool mirrored, Scaling scaling, const Output& out);
+
+// Writes the part, of the output's size and at the window's corner, of the image resized to the
+// window's size. Without `in_bytes`, it computes as Pillow does for floats.
+void resize_as_pillow(const Image& image, bool cubic, bool in_bytes, const Window& window,
+                      const Output& out);
 
 // Writes an image of the output's size in the output's type and layout.
 void store(const Image& image, const Output& out);

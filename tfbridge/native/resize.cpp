@@ -196,33 +196,51 @@ void nearest(const Image& image, Method method, bool mirrored, const Output& out
   }
 }
 
-// For each output position, a run of inputs under a triangle that widens as the image shrinks.
-struct Triangles {
+// For each output position, the weights of a run of inputs.
+struct Runs {
   std::vector<int64_t> firsts, offsets{0};
   std::vector<float> weights;
 
-  Triangles(int64_t from, int64_t to) {
+  Runs(int64_t from, int64_t to, Method method) {
+    for (int64_t i = 0; i < to; ++i) {
+      method == Method::kBicubic ? add_cubic(from, to, i) : add_triangle(from, to, i);
+      float total = 0;
+      for (size_t j = offsets.back(); j < weights.size(); ++j) total += weights[j];
+      for (size_t j = offsets.back(); j < weights.size(); ++j) weights[j] *= 1.f / total;
+      offsets.push_back(static_cast<int64_t>(weights.size()));
+    }
+  }
+
+  // It widens as the image shrinks.
+  void add_triangle(int64_t from, int64_t to, int64_t i) {
     const float ratio = 1.f / (static_cast<float>(to) / static_cast<float>(from));
     const float radius = std::max(ratio, 1.f), per_radius = 1.f / radius;
     const auto inside = [&](float at) { return std::clamp<int64_t>(at, 0, from - 1); };
-    for (int64_t i = 0; i < to; ++i) {
-      const float centre = (static_cast<float>(i) + 0.5f) * ratio;
-      const int64_t last = inside(std::floor(centre + radius - 0.5f));
-      firsts.push_back(inside(std::ceil(centre - radius - 0.5f)));
-      float total = 0;
-      for (int64_t j = firsts.back(); j <= last; ++j) {
-        const float distance = std::abs((static_cast<float>(j) + 0.5f - centre) * per_radius);
-        weights.push_back(std::max(0.f, 1.f - distance));
-        total += weights.back();
-      }
-      for (size_t j = offsets.back(); j < weights.size(); ++j) weights[j] *= 1.f / total;
-      offsets.push_back(static_cast<int64_t>(weights.size()));
+    const float centre = (static_cast<float>(i) + 0.5f) * ratio;
+    const int64_t last = inside(std::floor(centre + radius - 0.5f));
+    firsts.push_back(inside(std::ceil(centre - radius - 0.5f)));
+    for (int64_t j = firsts.back(); j <= last; ++j) {
+      const float distance = std::abs((static_cast<float>(j) + 0.5f - centre) * per_radius);
+      weights.push_back(std::max(0.f, 1.f - distance));
+    }
+  }
+
+  // Keys' kernel, which TensorFlow looks up at the nearest 1,024th of a pixel.
+  void add_cubic(int64_t from, int64_t to, int64_t i) {
+    const float ratio = static_cast<float>(from) / static_cast<float>(to);
+    const float at = (static_cast<float>(i) + 0.5f) * ratio - 0.5f, below = std::floor(at);
+    const int64_t pixel = std::min<int64_t>(below, from - 1);
+    const double past = std::nearbyint((at - below) * 1024) / 1024;
+    firsts.push_back(std::max<int64_t>(pixel - 1, 0));
+    for (int64_t j = firsts.back(); j <= std::min(pixel + 2, from - 1); ++j) {
+      const double x = std::abs(j - pixel - past);
+      weights.push_back(x <= 1 ? (1.5 * x - 2.5) * x * x + 1 : ((2.5 - 0.5 * x) * x - 4) * x + 2);
     }
   }
 };
 
 template <class From, class To>
-void antialias(Image image, bool mirrored, const Output& out) {
+void weighted(Image image, Method method, bool mirrored, const Output& out) {
   const int64_t channels = image.channels, length = image.width * channels;
   std::vector<From> straightened;
   if (image.pixel_stride != channels) {
@@ -231,7 +249,7 @@ void antialias(Image image, bool mirrored, const Output& out) {
     store(image, {data, image.is_float, image.height, image.width, channels, 0});
     image = Image::dense(data, image.is_float, image.height, image.width, channels);
   }
-  const Triangles rows(image.height, out.height), columns(image.width, out.width);
+  const Runs rows(image.height, out.height, method), columns(image.width, out.width, method);
   // Channels are summed four at a time, so both rows have room for the last three to spill.
   using Four = float __attribute__((vector_size(16)));
   std::vector<float> tall(length + 3), narrow(out.width * channels + 3);
@@ -268,7 +286,9 @@ void resize(const Image& image, Method method, bool mirrored, Scaling scaling, c
   with_types(image, out, [&](auto from, auto to) {
     using From = decltype(from);
     using To = decltype(to);
-    if (method == Method::kAntialias) return antialias<From, To>(image, mirrored, out);
+    if (method == Method::kAntialias || method == Method::kBicubic) {
+      return weighted<From, To>(image, method, mirrored, out);
+    }
     if (method == Method::kNearest || method == Method::kTf1Nearest) {
       return nearest<From, To>(image, method, mirrored, out);
     }

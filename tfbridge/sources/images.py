@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
+from types import EllipsisType
 from typing import Any
 
 import numpy as np
@@ -49,9 +50,7 @@ class ImageSource(StoredSource):
             with file.open() as stream:
                 contents.append(stream.read())
             file.check_unchanged(stamp)
-        image = self._image
-        images = Encoded(contents, image.channels, image.dct == "accurate", image.dtype)
-        return {"image": images, **self._labels.columns(refs)}
+        return {"image": Encoded(contents, self._image), **self._labels.columns(refs)}
 
     def load_fields(self, refs: Refs, fields: Collection[str], memory: Memory) -> Columns:
         return self.load(refs, memory) if "image" in fields else self._labels.columns(refs)
@@ -75,12 +74,15 @@ class ImageDataset(LabelledDataset):
 
     Args:
         files: a path, glob, directory or a list of these. The format is told from content.
-        channels: 1, 3 or 4; None keeps each file's own.
+        channels: 1, 3 or 4; None keeps each file's own. By default 3, or 1 without a `palette`.
         labels: adds `label`. One for each file, or `"folder"` to number the class folders.
         classes: the name of each label, in order. Give every split the same.
         dtype: None gives uint8, and refuses grey of over 8 bits. `"uint16"` keeps such values,
             and `"uint8"` cuts them as TensorFlow does.
         dct: `"accurate"` decodes JPEG as Pillow does, and `"fast"` as TensorFlow does.
+        palette: False gives an indexed image's ids, as a mask needs, rather than its colours.
+        orient: turn each image upright, as its EXIF says.
+        reduce: let a JPEG be decoded at 1/2, 1/4 or 1/8, if a transform shrinks it that much.
         on_error: `"skip"` logs an undecodable image and reads on.
         max_errors: how many different faults one reader may skip in a pass.
         with_key: add `key`, the file's path.
@@ -91,17 +93,22 @@ class ImageDataset(LabelledDataset):
         self,
         files: Files,
         *,
-        channels: int | None = 3,
+        channels: int | EllipsisType | None = ...,
         labels: LabelsLike = None,
         classes: Sequence[str] | None = None,
         dtype: Any = None,
         dct: str = "fast",
+        palette: bool = True,
+        orient: bool = False,
+        reduce: bool = False,
         on_error: str = "raise",
         max_errors: int = 100,
         with_key: bool = False,
         storage_options: StorageOptions = None,
     ) -> None:
-        image = Image(channels, dct=dct, dtype=dtype)
+        if channels is ...:
+            channels = 3 if palette else 1
+        image = Image(channels, dct=dct, dtype=dtype, palette=palette, orient=orient, reduce=reduce)
         paths, self._labels = labelled_files(
             files, storage_options, wanted=IMAGE_FILES, labels=labels, classes=classes
         )

@@ -16,7 +16,7 @@ from tfbridge.dataset import Dataset
 from tfbridge.encoding.values import fits_float32
 from tfbridge.errors import redacted
 from tfbridge.features import Feature, Float, Int
-from tfbridge.order.refs import Refs
+from tfbridge.order.refs import Integers, Refs
 from tfbridge.sources.class_folders import all_classes, folder_names
 from tfbridge.sources.file_list import FileList
 from tfbridge.sources.media_files import MediaKind
@@ -33,8 +33,9 @@ def labelled_files(
     wanted: MediaKind,
     labels: LabelsLike,
     classes: Sequence[str] | None,
+    choose: Callable[[Sequence[str]], Integers] | None = None,
 ) -> tuple[tuple[str, ...], Labels]:
-    """The files that `files` names, and their labels."""
+    """The files that `files` names, or the ones that `choose` picks, and their labels."""
     if isinstance(labels, str) and labels != "folder":
         raise ValueError(f'labels must be a sequence or "folder", not {labels!r}')
     names = None if classes is None else _checked_classes(classes)
@@ -42,9 +43,12 @@ def labelled_files(
         raise ValueError('classes= numbers the labels, and there are none: give labels="folder"')
     listings = wanted.listings(files, options)
     paths = tuple(path for listing in listings for path in listing.paths)
+    places = choose(paths).tolist() if choose else range(len(paths))
     if isinstance(labels, str):
-        labels = folder_names(listings)
-        names = names or all_classes(listings, set(labels), wanted, options)
+        folders = folder_names(listings)
+        names = names or all_classes(listings, set(folders), wanted, options)
+        labels = [folders[place] for place in places]
+    paths = tuple(paths[place] for place in places)
     return paths, Labels(labels, paths, names)
 
 

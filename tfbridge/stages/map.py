@@ -27,12 +27,51 @@ def checked_function(function: Any) -> Any:
     return function
 
 
-class Map(Change):
+class Calling(Change):
+    """A stage that gives values to a user's function."""
+
+    runs_users_code = True
+    _guard: ReuseGuard
+
+    def __init__(self, input: Node, function: Callable[..., Any]) -> None:
+        self._function = checked_function(function)
+        super().__init__(input)
+
+    def opened(self, context: Context) -> Node:
+        node = super().opened(context)
+        assert isinstance(node, Calling)
+        node._guard = ReuseGuard()
+        return node
+
+    def _end_turn(self, task: Task) -> None:
+        if not task.keeps_turn:
+            task.turn.release()
+
+    def _call(self, value: Any, refs: Refs, row: int | None, words: Any) -> Any:
+        """`row` is None for a batch."""
+        first = row or 0
+        self.context.monitor.check_cancelled()
+        forks.allow_fork()
+        arguments = (value,) if words is None else (value, np.random.default_rng(words[first]))
+        try:
+            result = self._guard.call(self._function, *arguments)
+        except StopIteration as error:  # which would otherwise end the pass in silence
+            raise RuntimeError(f"a {self.name} function raised StopIteration") from error
+        except Exception as error:
+            place = self.locate(refs.slice(first, first + 1), self.context.reader.count)
+            where = "in a batch that starts at" if row is None else "from"
+            kind = self.name.removeprefix("random_")
+            error.add_note(f"in a {kind} function, {where} record {place.record} of {place.file!r}")
+            raise
+        if result is None:
+            raise TypeError(f"the function {self._function!r} returned None, not its result")
+        return result
+
+
+class Map(Calling):
     """With a `seed`, the function also gets a random generator."""
 
     name = "map"
-    runs_users_code = True
-    _guard: ReuseGuard
     # Neighbouring functions that run in order go together, so that they are called as a plain
     # loop would call them. These are they, with this one last, and what they read.
     _earlier: tuple[Map, ...]
@@ -41,13 +80,13 @@ class Map(Change):
     def __init__(
         self, input: Node, function: Callable[..., Any], threads: int, seed: int | None = None
     ) -> None:
-        self._function, self._seed = checked_function(function), seed
+        self._seed = seed
         self.calls_at_once = whole_number("threads", threads, 1, MAX_THREADS)
         self.is_random = seed is not None
         if self.is_random:
             self.name = "random_map"
         self.level = "columns" if input.traits.batch else "examples"
-        super().__init__(input)
+        super().__init__(input, function)
 
     def own_traits(self) -> Traits:
         traits = self.input.traits
@@ -72,7 +111,7 @@ class Map(Change):
     def opened(self, context: Context) -> Node:
         node = super().opened(context)
         assert isinstance(node, Map)
-        node._guard, node._earlier, node._feeder = ReuseGuard(), (), node.input
+        node._earlier, node._feeder = (), node.input
         before = node.input.loader
         in_order = self.calls_at_once == before.calls_at_once == 1
         if isinstance(before, Map) and in_order and not self.traits.batch:
@@ -135,33 +174,9 @@ class Map(Change):
         fields = None if self.input.traits.calls else fields
         return task._replace(fields=fields, keeps_turn=self.calls_at_once == 1)
 
-    def _end_turn(self, task: Task) -> None:
-        if not task.keeps_turn:
-            task.turn.release()
-
     def _generators(self, refs: Refs) -> Any:
         """What seeds each row's generator."""
         if self._seed is None:
             return None
         stream = self.context.first_stream + self.input.traits.streams
         return record_words(self._seed, stream << 32, refs, 4)
-
-    def _call(self, value: Any, refs: Refs, row: int | None, words: Any) -> Any:
-        """`row` is None for a batch."""
-        first = row or 0
-        self.context.monitor.check_cancelled()
-        forks.allow_fork()
-        arguments = (value,) if words is None else (value, np.random.default_rng(words[first]))
-        try:
-            result = self._guard.call(self._function, *arguments)
-        except StopIteration as error:  # which would otherwise end the pass in silence
-            raise RuntimeError(f"a {self.name} function raised StopIteration") from error
-        except Exception as error:
-            place = self.locate(refs.slice(first, first + 1), self.context.reader.count)
-            where = "in a batch that starts at" if row is None else "from"
-            kind = self.name.removeprefix("random_")
-            error.add_note(f"in a {kind} function, {where} record {place.record} of {place.file!r}")
-            raise
-        if result is None:
-            raise TypeError(f"the map function {self._function!r} returned None, not its result")
-        return result

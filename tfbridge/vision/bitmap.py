@@ -21,6 +21,7 @@ _MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}
 class Bitmap(Raster):
     # The plugins are named outright, so Pillow never tries another format on untrusted bytes.
     plugin: type[ImageFile.ImageFile]
+    _gives_ids = False
 
     def __init__(self, data: bytes) -> None:
         self._data = data
@@ -32,6 +33,13 @@ class Bitmap(Raster):
         except Image.DecompressionBombError:
             problem = "it is above the limit that this program set in PIL.Image.MAX_IMAGE_PIXELS"
             raise UnsupportedError(problem) from None
+
+    def ignore_palette(self) -> None:
+        if self._open().mode == "P":
+            self._gives_ids, self.channels = True, 1
+
+    def exif(self) -> bytes:
+        return self._open().getexif().tobytes()
 
     def _header(self) -> tuple[int, int, int]:
         image = self._open()
@@ -46,7 +54,7 @@ class Bitmap(Raster):
         _load_whole(image)
         if self.wide:
             return np.asarray(image).astype(np.uint16)[..., None]
-        mode = _MODES[self.channels]
+        mode = "P" if self._gives_ids else _MODES[self.channels]
         return np.atleast_3d(np.asarray(image if image.mode == mode else image.convert(mode)))
 
 

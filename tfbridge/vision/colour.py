@@ -8,11 +8,12 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike
 
-from tfbridge.vision.program import CHANNELS, Code, Draws, FieldOp, Program, real
+from tfbridge.vision.arguments import real
+from tfbridge.vision.program import CHANNELS, Code, ColourOp, Draws, Program
 
 
 @dataclass
-class Normalize(FieldOp):
+class Normalize(ColourOp):
     """(x - mean) / std, as float32. Each is one number or one for each channel.
 
     Both are on the pixels' scale: 0 to 255 for uint8, and 0 to 1 after `ToFloat`. It is computed as
@@ -47,11 +48,13 @@ class Normalize(FieldOp):
             program.require(program.sizes[:, CHANNELS] == count, problem)
         program.add(Code.NORMALIZE, len(program.constants), count)
         program.constants += self._pairs.ravel().tolist()
-        program.is_float = True
+        only_scales = not self._pairs[:, 1].any() and (self._pairs == self._pairs[0]).all()
+        white = program.white if only_scales else None
+        program.is_float, program.white = True, white and white * float(self._pairs[0, 0])
 
 
 @dataclass
-class ToFloat(FieldOp):
+class ToFloat(ColourOp):
     """Turn uint8 into float32 from 0 to 1, as `convert_image_dtype` does. Floats are unchanged."""
 
     def compile_field(self, program: Program, draws: Draws) -> None:
@@ -59,16 +62,16 @@ class ToFloat(FieldOp):
 
 
 @dataclass
-class Standardize(FieldOp):
+class Standardize(ColourOp):
     """Give each image or frame mean 0 and variance 1, as `per_image_standardization` does."""
 
     def compile_field(self, program: Program, draws: Draws) -> None:
         program.add(Code.STANDARDIZE)
-        program.is_float = True
+        program.is_float, program.white = True, None
 
 
 @dataclass
-class Grayscale(FieldOp):
+class Grayscale(ColourOp):
     """Turn RGB into one channel, as `rgb_to_grayscale` does. Grey stays as it is."""
 
     def compile_field(self, program: Program, draws: Draws) -> None:
@@ -88,7 +91,7 @@ def _brighten(program: Program, delta: ArrayLike, largest: float) -> None:
 
 
 @dataclass
-class Brightness(FieldOp):
+class Brightness(ColourOp):
     """Add `delta`. As in TensorFlow, on uint8 pixels it is a share of the full range."""
 
     delta: float
@@ -101,7 +104,7 @@ class Brightness(FieldOp):
 
 
 @dataclass
-class RandomBrightness(FieldOp):
+class RandomBrightness(ColourOp):
     """`Brightness` with a delta drawn uniformly from -`max_delta` to `max_delta`."""
 
     max_delta: float
@@ -117,7 +120,7 @@ class RandomBrightness(FieldOp):
 
 
 @dataclass
-class Contrast(FieldOp):
+class Contrast(ColourOp):
     """Scale each value's distance from its frame's channel mean, as `adjust_contrast` does."""
 
     factor: float
@@ -130,7 +133,7 @@ class Contrast(FieldOp):
 
 
 @dataclass
-class RandomContrast(FieldOp):
+class RandomContrast(ColourOp):
     """`Contrast` with a factor drawn uniformly from `lower` to `upper`."""
 
     lower: float

@@ -9,9 +9,11 @@ import numpy as np
 
 from tfbridge import native
 from tfbridge.errors import ArgumentError, CorruptDataError, RowError, UnsupportedError
+from tfbridge.features import Image
 from tfbridge.vision.bitmap import Avif, Bmp, Ppm, WebP
 from tfbridge.vision.gif import Gif
 from tfbridge.vision.jpeg import Jpeg
+from tfbridge.vision.orientation import upright
 from tfbridge.vision.png import Png
 from tfbridge.vision.program import Allocate, Clips, Integers
 from tfbridge.vision.raster import Pixels, Raster, TooLargeError, check_pixels
@@ -88,12 +90,15 @@ def is_wide_grey(image: Raster) -> bool:
     return image.wide and image.channels < 3
 
 
-def encoded_clips(
-    encoded: native.Spans | Sequence[bytes],
-    channels: int | None,
-    accurate_dct: bool,
-    dtype: str | None = None,
-) -> Clips:
+def _opened(data: bytes, declared: Image) -> Raster:
+    image = open_image(data, declared.dct == "accurate")
+    check_pixels(image.height, image.width)
+    if not declared.palette:
+        image.ignore_palette()
+    return upright(image) if declared.orient else image
+
+
+def encoded_clips(encoded: native.Spans | Sequence[bytes], declared: Image) -> Clips:
     """Images whose sizes are known, and which are decoded as they are transformed."""
     images, sizes = list[Raster](), np.empty((len(encoded), 4), np.int64)
     contents = encoded.copies() if isinstance(encoded, native.Spans) else encoded
@@ -104,34 +109,41 @@ def encoded_clips(
             sizes[row] = sizes[firsts[row]]
             continue
         try:
-            image = open_image(data, accurate_dct)
-            check_pixels(image.height, image.width)
+            image = _opened(data, declared)
         except Exception as error:
             raise undecodable(row, error) from None
-        if dtype is None and is_wide_grey(image):
+        if declared.dtype is None and is_wide_grey(image):
             problem = (
                 'the image is grey of over 8 bits: give tb.Image or ImageDataset dtype="uint16" '
                 'to keep its values, or dtype="uint8" to keep their high byte as TensorFlow does'
             )
             raise RowError(ArgumentError, row, problem)
+        if not declared.palette and declared.channels == 1 and image.channels > 2:
+            problem = (
+                "the image holds colours, not ids: read it with channels=3, and map them to ids"
+            )
+            raise RowError(ArgumentError, row, problem)
         images.append(image)
-        sizes[row] = 1, image.height, image.width, channels or image.channels
+        sizes[row] = 1, image.height, image.width, declared.channels or image.channels
 
     lasts, kept = {first: row for row, first in enumerate(firsts)}, dict[int, Pixels]()
 
     def decode(row: int, out: Pixels, rows: int) -> None:
         comes_again = row < lasts[first := firsts[row]]
-        if first in kept:
+        if first in kept and kept[first].shape == out.shape:
             out[...] = kept[first] if comes_again else kept.pop(first)
             return
         try:
             images[row].decode(out, len(out) if comes_again else rows)
         except Exception as error:
             raise undecodable(row, error) from None
+        if out.itemsize > 1 and not (declared.palette or images[row].wide):
+            out >>= 8  # ids are not stretched
         if comes_again:
             kept[first] = out.copy()
 
-    return Clips(decode, sizes, is_float=False, rank=3)
+    may_reduce = np.array([one.reduces for one in images]) if declared.reduce else None
+    return Clips(decode, sizes, is_float=False, rank=3, may_reduce=may_reduce)
 
 
 def _first_equals(contents: Sequence[bytes]) -> list[int]:
@@ -143,13 +155,10 @@ def _first_equals(contents: Sequence[bytes]) -> list[int]:
 
 
 def uint16_pixels(
-    encoded: native.Spans | Sequence[bytes],
-    channels: int | None,
-    accurate_dct: bool,
-    empty: Allocate,
+    encoded: native.Spans | Sequence[bytes], declared: Image, empty: Allocate
 ) -> tuple[Pixels, Integers]:
     """All images end to end in one flat array, and their shapes."""
-    clips = encoded_clips(encoded, channels, accurate_dct, "uint16")
+    clips = encoded_clips(encoded, declared)
     assert callable(clips.pixels)
     shapes = clips.sizes[:, 1:]
     out, start = empty([int(shapes.prod(axis=1).sum())], np.uint16), 0

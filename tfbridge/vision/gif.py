@@ -38,6 +38,9 @@ class Gif(Raster):
             self.width = max(width, self._left + self.width)
             self.height = max(height, self._top + self.height)
 
+    def ignore_palette(self) -> None:
+        self._palette, self._transparent, self.channels = _GREYS, None, 1
+
     def _past_palette(self, flags_at: int, start: int) -> int:
         flags = self._data[flags_at]
         return start + (6 << (flags & 7) if flags & _HAS_PALETTE else 0)

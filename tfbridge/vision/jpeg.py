@@ -14,6 +14,7 @@ from tfbridge.errors import UnsupportedError
 from tfbridge.vision.raster import Pixels, Raster, fill
 
 _END = b"\xff\xd9"
+_MARKER = re.compile(rb"\xff([^\0\xff])")
 # libjpeg's words for a feature that it lacks, rather than for damage.
 _LACKING = re.compile("Unsupported (JPEG|color)|not (implemented|supported)|omitted at compile")
 
@@ -37,6 +38,8 @@ def _classified(error: ValueError) -> Exception:
 
 
 class Jpeg(Raster):
+    reduces = True
+
     def __init__(self, data: bytes, accurate: bool) -> None:
         try:
             self.height, self.width, components, bits, self._adobe, length = _decoder().header(data)
@@ -48,10 +51,21 @@ class Jpeg(Raster):
         if bits != 8:
             raise UnsupportedError(f"it is a {bits}-bit JPEG")
         self._data, self._accurate, self._cmyk = data, accurate, components == 4
+        self._header_bytes = length
         self.channels = 1 if components == 1 else 3
 
     def decode(self, out: Pixels, rows: int) -> None:
-        self.decode_region(out[:rows])
+        reduction = next(one for one in (1, 2, 4, 8) if self.reduced_size(one) == out.shape[:2])
+        self.decode_region(out[:rows], reduction=reduction)
+
+    def exif(self) -> bytes:
+        data, at = self._data, 2
+        while at < self._header_bytes and (marker := _MARKER.search(data, at)):
+            start = marker.end() + 2
+            at = marker.end() + int.from_bytes(data[marker.end() : start])
+            if marker[1] == b"\xe1" and data.startswith(b"Exif\0", start):
+                return data[start:at]
+        return b""
 
     def reduced_size(self, reduction: int) -> tuple[int, int]:
         return -(-self.height // reduction), -(-self.width // reduction)

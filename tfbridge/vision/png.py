@@ -36,6 +36,7 @@ _PASSES = (
 
 class Png(Raster):
     _bits: int  # of one sample
+    _has_ids = False  # which are not stretched to 8 bits
 
     def __init__(self, data: bytes) -> None:
         self._read_chunks(memoryview(data))
@@ -68,7 +69,9 @@ class Png(Raster):
             if (at := end + 4) > len(view):
                 raise ValueError("it is cut short")
             critical = kind[:1].isupper()
-            wanted = kind == b"tRNS" or (kind in _ABOUT_COLOUR and b"PLTE" not in self._chunks)
+            wanted = kind in (b"tRNS", b"eXIf") or (
+                kind in _ABOUT_COLOUR and b"PLTE" not in self._chunks
+            )
             if not (critical or wanted):
                 continue
             if isal_zlib.crc32(view[start - 4 : end]) != int.from_bytes(view[end:at]):
@@ -76,7 +79,7 @@ class Png(Raster):
                     raise ValueError(f"its chunk {kind!r} fails its checksum")
             elif kind == b"IDAT":
                 self._deflated.append(view[start:end])
-            elif not self._deflated:
+            elif not self._deflated or kind == b"eXIf":
                 self._chunks.setdefault(kind, bytes(view[start:end]))
 
     def _transparency(self) -> bytes:
@@ -89,6 +92,13 @@ class Png(Raster):
         order = [kind for kind in self._chunks if kind in (b"PLTE", b"tRNS")]
         fits = order[0] == b"PLTE" and len(key) <= len(self._palette())
         return key if fits else b""
+
+    def ignore_palette(self) -> None:
+        if self._indexed:
+            self._indexed, self._has_ids, self._key, self.channels = False, True, b"", 1
+
+    def exif(self) -> bytes:
+        return self._chunks.get(b"eXIf", b"")
 
     def _palette(self) -> Pixels:
         entries = self._chunks.get(b"PLTE", b"")
@@ -124,7 +134,7 @@ class Png(Raster):
 
     def _coloured(self, samples: Pixels, with_alpha: bool) -> Pixels:
         top = (1 << self._bits) - 1
-        pixels = samples * np.uint8(255 // top) if self._bits < 8 else samples
+        pixels = samples * np.uint8(255 // top) if self._bits < 8 and not self._has_ids else samples
         if not (self._key and with_alpha):
             return pixels
         opaque = (samples != np.frombuffer(self._key, ">u2") & top).any(axis=2)

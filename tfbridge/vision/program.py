@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from enum import IntEnum
-from numbers import Real
-from typing import Any, ClassVar, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from tfbridge import native
-from tfbridge.errors import RowError, SchemaError
+from tfbridge.errors import ArgumentError, RowError, SchemaError
 
 Integers: TypeAlias = NDArray[np.int64]
 Draws: TypeAlias = NDArray[np.float64]  # uniform in [0, 1), one row for each record
@@ -25,6 +24,7 @@ Decode: TypeAlias = Callable[[int, NDArray[np.uint8], int], None]
 
 FRAMES, HEIGHT, WIDTH, CHANNELS = range(4)
 AREA = slice(HEIGHT, WIDTH + 1)
+_STEP_NUMBERS = 11  # `Step` in native/image.h
 
 
 class Code(IntEnum):
@@ -34,14 +34,38 @@ class Code(IntEnum):
     RESIZE = 1
     FLIP = 2
     ROT90 = 3
-    BRIGHTNESS = 4
-    CONTRAST = 5
+    PAD = 4
+    WARP = 5
     GRAYSCALE = 6
-    STANDARDIZE = 7
-    NORMALIZE = 8
+    NOTHING = 7
+    BRIGHTNESS = 8
+    CONTRAST = 9
+    STANDARDIZE = 10
+    NORMALIZE = 11
+    ERASE = 12
+    SCALE = 13
+    GREY_CONTRAST = 14
+    SATURATION = 15
+    HUE = 16
+    SOLARIZE = 17
+    POSTERIZE = 18
+    AUTOCONTRAST = 19
+    EQUALIZE = 20
+    SHARPNESS = 21
+    BLUR = 22
 
 
-METHODS = ("bilinear", "antialias", "nearest", "tf1", "tf1_nearest")  # `Method` in native/image.h
+# `Method` in native/image.h
+METHODS = (
+    "bilinear",
+    "antialias",
+    "nearest",
+    "tf1",
+    "tf1_nearest",
+    "bicubic",
+    "pillow_bilinear",
+    "pillow_bicubic",
+)
 
 
 @dataclass
@@ -52,6 +76,20 @@ class Clips:
     sizes: Integers
     is_float: bool
     rank: int
+    may_reduce: NDArray[np.bool_] | None = None  # which can be decoded at 1/2, 1/4 or 1/8
+    mask_fill: bytes | None = None  # of a mask, whose channels are the bytes of its values
+
+    def require_fractions(self) -> None:
+        """Colour ops would turn floats from 0 to 255 white. Bicubic resizing overshoots."""
+        assert isinstance(self.pixels, native.Spans)
+        for row in range(len(self.pixels) * self.is_float):
+            values = np.frombuffer(self.pixels[row], np.float32)
+            if (least := values.min(initial=0)) < -0.5 or values.max(initial=0) > 1.5:
+                problem = (
+                    "colour ops need uint8, or floats from 0 to 1, and these go from "
+                    f"{least:g} to {values.max():g}; scale them first"
+                )
+                raise RowError(ArgumentError, row, problem)
 
     @staticmethod
     def alike(spans: native.Spans, shape: Sequence[int], dtype: np.dtype[Any]) -> Clips:
@@ -97,32 +135,45 @@ class Program:
     sizes: Integers
     is_float: bool
     rank: int
-    steps: NDArray[np.float64]  # [record, step, (code and four arguments)], with room for all
+    steps: NDArray[np.float64]  # [record, step, (code and arguments)], with room for all
+    white: float | None  # unless values have been shifted
+    mask_fill: bytes | None
+    place: int  # of its field in a tuple
+    fields: int
     length: int = 0
     channels_first: bool = False
-    place: int = 0  # of its field in a tuple
-    fields: int = 1
+    needs_fractions: bool = False  # float input must lie from 0 to 1
+    applies: Any = True  # to which records the op at hand does
     constants: list[float] = field(default_factory=list)
 
-    def add(self, code: Code, *arguments: ArrayLike) -> None:
-        for place, values in enumerate((int(code), *arguments)):
+    def add(self, code: ArrayLike, *arguments: ArrayLike) -> None:
+        for place, values in enumerate((code, *arguments)):
             self.steps[:, self.length, place] = values
         self.length += 1
 
+    def each_step(self) -> NDArray[np.float64]:
+        """[step, (code and arguments), record]"""
+        return self.steps[:, : self.length].transpose(1, 2, 0)
+
     def require(self, sound: NDArray[np.bool_], problem: str) -> None:
         """Refuse the first record that an op does not fit."""
-        if not sound.all():
-            row = int(np.argmin(sound))
+        if (unfit := ~sound & self.applies).any():
+            row = int(np.argmax(unfit))
             raise RowError(SchemaError, row, f"{problem}: it is {self.sizes[row, 1:].tolist()}")
 
-    def rows_needed(self, clips: Clips) -> list[int]:
-        """How far down each input is read."""
-        for step in self.steps.transpose(1, 2, 0):
-            if (step[0] == Code.CROP).all():
-                return [int(bottom) for bottom in step[1] + step[3]]
-            if not ((step[0] == Code.FLIP) & (step[2] == 0)).all():  # left to right keeps the rows
-                break
-        return [*clips.sizes[:, HEIGHT].tolist()]
+    def extent(self) -> Integers:
+        """Each record's (width, height)."""
+        return self.sizes[:, [WIDTH, HEIGHT]]
+
+    def filling(self, fill: Any) -> int:
+        """Where the constants have a value for each channel, from one for all or one for each."""
+        first, channels = len(self.constants), self.sizes[:, CHANNELS]
+        if self.mask_fill is None and len(fill) > 1:
+            self.require(
+                channels == len(fill), f"the image does not have {len(fill)} channels to fill"
+            )
+        self.constants += np.resize([*(self.mask_fill or fill)], channels.max(initial=0)).tolist()
+        return first
 
     @property
     def dtype(self) -> DTypeLike:
@@ -130,7 +181,8 @@ class Program:
 
     def transformer(self, clips: Clips) -> native.Transformer:
         given, made = (clips.sizes, clips.is_float), (self.sizes, self.is_float)
-        return native.Transformer(*given, self.steps, self.constants, *made, self.channels_first)
+        steps = np.ascontiguousarray(self.steps[:, : self.length])
+        return native.Transformer(*given, steps, self.constants, *made, self.channels_first)
 
     def shapes(self) -> Integers:
         """Each record's result shape."""
@@ -143,8 +195,8 @@ class Program:
 class Op(ABC):
     """One image operation."""
 
-    steps: ClassVar[int] = 1  # how many it adds to a program
-    draws: ClassVar[int] = 0  # random numbers needed for each record
+    steps = 1  # the most that it adds to a program
+    draws = 0  # random numbers needed for each record
 
     @abstractmethod
     def compile(self, programs: Sequence[Program], draws: Draws) -> None:
@@ -162,11 +214,28 @@ class FieldOp(Op):
             self.compile_field(program, draws)
 
 
-def real(name: str, value: Any) -> float:
-    """A finite number argument."""
-    if not isinstance(value, Real) or not math.isfinite(value):
-        raise ValueError(f"{name} must be a finite number, not {value!r}")
-    return float(value)
+class ColourOp(FieldOp):
+    """One that changes values, and so leaves masks alone."""
+
+    def compile(self, programs: Sequence[Program], draws: Draws) -> None:
+        super().compile([one for one in programs if one.mask_fill is None], draws)
+
+
+def between(bounds: Any, draws: Draws) -> Draws:
+    """Uniform from the least to the most."""
+    return np.asarray(np.interp(draws, (0, 1), bounds))
+
+
+@contextmanager
+def only(programs: Sequence[Program], rows: NDArray[np.bool_]) -> Iterator[None]:
+    """Steps that are added meanwhile apply to these records alone."""
+    before = [(one, one.length, one.sizes[~rows], one.applies) for one in programs]
+    for program in programs:
+        program.applies = program.applies & rows
+    yield
+    for program, start, sizes, applies in before:
+        program.steps[~rows, start : program.length, 0] = Code.NOTHING
+        program.sizes[~rows], program.applies = sizes, applies
 
 
 def compile_ops(
@@ -177,31 +246,20 @@ def compile_ops(
     count: int = 1,
 ) -> list[Program]:
     """`fields` have these `places` in a tuple of `count`."""
-    shape = len(fields[0].sizes), sum(op.steps for op in ops), 5
+    shape = len(fields[0].sizes), sum(op.steps for op in ops), _STEP_NUMBERS
     programs = [
-        Program(one.sizes.copy(), one.is_float, one.rank, np.zeros(shape), place=at, fields=count)
-        for one, at in zip(fields, places, strict=True)
+        Program(
+            one.sizes.copy(),
+            one.is_float,
+            one.rank,
+            np.zeros(shape),
+            1 if one.is_float else 255,
+            one.mask_fill,
+            place,
+            count,
+        )
+        for one, place in zip(fields, places, strict=True)
     ]
     for op, own_draws in zip(ops, draws, strict=True):
         op.compile(programs, own_draws)
     return programs
-
-
-def run(program: Program, clips: Clips, empty: Allocate, scratch: Allocate) -> NDArray[Any]:
-    """All results, end to end in one flat array."""
-    counts = program.sizes.prod(axis=1)
-    out, transformer = empty([int(counts.sum())], program.dtype), program.transformer(clips)
-    if isinstance(clips.pixels, native.Spans):
-        transformer.run(clips.pixels, out)
-        return out
-    # One at a time, so that each is transformed while it is still in the processor's cache.
-    unchanged = not program.length and not program.channels_first
-    canvas = out if unchanged else scratch([int(clips.sizes.prod(axis=1).max(initial=0))], np.uint8)
-    starts = np.cumsum(counts) - counts if unchanged else np.zeros_like(counts)
-    each = zip(clips.sizes.tolist(), starts.tolist(), program.rows_needed(clips), strict=True)
-    for row, ((_, *shape), start, rows) in enumerate(each):
-        pixels = np.ndarray(shape, np.uint8, canvas, start)
-        clips.pixels(row, pixels, rows)
-        if not unchanged:
-            transformer.run_row(row, pixels, out)
-    return out

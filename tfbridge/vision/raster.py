@@ -24,10 +24,18 @@ class Raster(ABC):
     width: int
     channels: int
     wide = False  # whether its values have over 8 bits
+    reduces = False  # whether `decode` takes an `out` of 1/2, 1/4 or 1/8 the size, rounded up
 
     @abstractmethod
     def decode(self, out: Pixels, rows: int) -> None:
         """Fill at least the first `rows` rows of `out`, in its own dtype and channels."""
+
+    def ignore_palette(self) -> None:  # noqa: B027
+        """If it has one, give the indexes as grey."""
+
+    def exif(self) -> bytes:
+        """Empty if there is none, or if it has been applied."""
+        return b""
 
 
 class TooLargeError(ValueError):

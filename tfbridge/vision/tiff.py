@@ -33,6 +33,9 @@ class Tiff(Bitmap):
             raise UnsupportedError(f"it is a TIFF {kind}")
         return super()._header()
 
+    def exif(self) -> bytes:
+        return b""  # Pillow turns a TIFF upright
+
     def _first_directory(self) -> Any:
         if self._data[3] == _BIG_TIFF:
             raise UnsupportedError("it is a big-endian BigTIFF")

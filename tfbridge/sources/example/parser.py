@@ -183,7 +183,7 @@ def decoded(cell: Feature, strings: native.Spans, memory: Memory) -> Column:
     if isinstance(cell, Raw):
         return arrays.raw_column(cell, strings, memory)
     if isinstance(cell, Image):
-        return Encoded(strings, cell.channels, cell.dct == "accurate", cell.dtype)
+        return Encoded(strings, cell)
     if isinstance(cell, SerializedTensor):
         return arrays.tensor_column(cell, strings, memory)
     return strings.texts() if isinstance(cell, Text) else strings.copies()

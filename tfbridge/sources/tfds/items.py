@@ -16,7 +16,7 @@ from tfbridge.columns.images import Encoded, KeptEncoded
 from tfbridge.columns.kinds import Column, Unequal
 from tfbridge.columns.memory import Array, Memory, numpy_dtype
 from tfbridge.errors import CorruptDataError, RowError, SchemaError, UnsupportedError
-from tfbridge.features import Raw, Shape
+from tfbridge.features import Image, Raw, Shape
 from tfbridge.sources.example.arrays import raw_column
 from tfbridge.sources.tfds.schema import Field
 from tfbridge.vision.program import Clips
@@ -73,8 +73,9 @@ def _inflated(value: bytes, limit: int, row: int) -> bytes:
 
 class _KeptWide(KeptEncoded):
     def clips(self) -> Clips:
+        dtype = self.declared.dtype or "float32"
         problem = (
-            f"transform decodes only uint8 images, and these are {self.dtype}; leave them out of "
+            f"transform decodes only uint8 images, and these are {dtype}; leave them out of "
             "it, or read them with decode_images=True and make them float32 in a map"
         )
         raise RowError(SchemaError, 0, problem)
@@ -82,10 +83,14 @@ class _KeptWide(KeptEncoded):
 
 def images(stored: Encoded, field: Field, decode: bool, memory: Memory) -> Column:
     """Images of the declared type. As in TFDS, uint8 cuts a 16-bit file and uint16 widens any."""
-    arguments = stored.images, stored.channels, stored.accurate_dct, field.dtype
+    channels = stored.declared.channels
+    arguments = (
+        stored.images,
+        Image(channels, dtype=None if field.dtype == "float32" else field.dtype),
+    )
     if not decode:
         return (KeptEncoded if field.dtype == "uint8" else _KeptWide)(*arguments)
-    if field.guessed and stored.channels in (None, 1):
+    if field.guessed and channels in (None, 1):
         _refuse_wide_grey(stored)
     if field.dtype == "float32":
         return _float_images(stored, memory)
@@ -105,7 +110,7 @@ def _refuse_wide_grey(stored: Encoded) -> None:
 
 def _float_images(images: Encoded, memory: Memory) -> Column:
     """Each float32 is stored as the four bytes of an RGBA pixel."""
-    pixels = Encoded(images.images, 4, False).resolve(memory)
+    pixels = Encoded(images.images, Image(4)).resolve(memory)
     if isinstance(pixels, Unequal):
         return Unequal(image.view(np.float32) for image in pixels)
     assert isinstance(pixels, np.ndarray)

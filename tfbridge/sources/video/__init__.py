@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from importlib import import_module
+from typing import Any
 
 from tfbridge.errors import extra, one_of, whole_number
+from tfbridge.order.refs import Integers
 from tfbridge.sources.labelled import LabelledDataset, LabelsLike, labelled_files
 from tfbridge.sources.media_files import VIDEO_FILES
-from tfbridge.sources.video.clips import MAX_CLIP_FRAMES, MAX_STEP, Sampling
+from tfbridge.sources.video.clips import MAX_CLIP_FRAMES, MAX_CLIPS, MAX_STEP, Sampling
+from tfbridge.sources.video.segments import Segments
 from tfbridge.storage.files import StorageOptions
 from tfbridge.storage.patterns import Files
-from tfbridge.vision.geometry import checked_size
+from tfbridge.vision.arguments import Size, real, side_or_size
 
 _MAX_SIDE = 16_384
+_SOUND_RATES = 1000, 768_000
 
 is_video_file = VIDEO_FILES
 
@@ -27,10 +32,15 @@ class VideoDataset(LabelledDataset):
         files: a path, glob, directory or a list of these.
         frames: frames in a clip.
         frame_step: 2 takes every second frame, and so on.
+        fps: in place of `frame_step`, take the frame that is showing so many times a second.
         clips: one for each video, from a `"random"` start, from the `"center"`, or spread
-            `"uniform"`ly from its first frame to its last; or `"all"` the consecutive ones.
-        size: (height, width) to scale to, during colour conversion.
-        labels: adds `label`. One for each file, or `"folder"` to number the class folders.
+            `"uniform"`ly from its first frame to its last; or `"all"` the consecutive ones. A
+            number gives so many, evenly spaced, and adds `clip_index`.
+        segments: (file, start, end) in seconds. Each takes the place of a video, in `files` too.
+        size: (height, width) or the shorter side to scale to, during colour conversion.
+        audio: adds `audio`, the clip's sound as float32 [samples, 1] at this rate.
+        labels: adds `label`. One for each file or segment,
+            or `"folder"` to number the class folders.
         classes: every class's name, in the order of their numbers.
         short: for a video shorter than a clip, `"loop"`, `"repeat_last"` or `"raise"`.
         seed: for random starts, which also differ in each epoch.
@@ -46,8 +56,11 @@ class VideoDataset(LabelledDataset):
         *,
         frames: int = 16,
         frame_step: int = 1,
-        clips: str = "random",
-        size: tuple[int, int] | None = None,
+        fps: float | None = None,
+        clips: str | int = "random",
+        segments: Iterable[Sequence[Any]] | None = None,
+        size: Size | None = None,
+        audio: int | None = None,
         labels: LabelsLike = None,
         classes: Sequence[str] | None = None,
         short: str = "loop",
@@ -60,18 +73,43 @@ class VideoDataset(LabelledDataset):
         with extra("av", "video"):
             from tfbridge.sources.video.source import VideoSource
 
-        one_of("clips", clips, ("random", "center", "uniform", "all"))
+        if isinstance(clips, str):
+            one_of("clips", clips, ("random", "center", "uniform", "all"))
+        else:
+            clips = whole_number("clips", clips, 1, MAX_CLIPS)
+        if audio is not None:
+            audio = whole_number("audio, a rate in Hz,", audio, *_SOUND_RATES)
+            with extra("soxr", "video"):
+                import_module("soxr")
         one_of("short", short, ("loop", "repeat_last", "raise"))
         frames, step = whole_number("frames", frames, 1), whole_number("frame_step", frame_step, 1)
-        if clips == "uniform" and step != 1:
-            raise ValueError('clips="uniform" spaces the frames itself, so it takes no frame_step')
-        sampling = Sampling(frames, step, clips, short, whole_number("seed", seed, None))
-        size = None if size is None else checked_size(size)
-        _check_limits(sampling, size)
+        fps = None if fps is None else real("fps", fps, 1e-6, 1e6)
+        if clips == "uniform" and (step != 1 or fps):
+            raise ValueError(
+                'clips="uniform" spaces the frames itself, so it takes no frame_step or fps'
+            )
+        if fps and step != 1:
+            raise ValueError("fps and frame_step both space the frames; give one")
+        sampling = Sampling(frames, step, clips, short, whole_number("seed", seed, None), fps)
+        size = None if size is None else side_or_size(size)
+        _check_limits(sampling, (size, size) if isinstance(size, int) else size)
+        parts: Segments | None = None
+        listed = () if segments is None else segments
+
+        def chosen(paths: Sequence[str]) -> Integers:
+            nonlocal parts
+            parts = Segments(listed, paths)
+            return parts.places
+
         paths, self._labels = labelled_files(
-            files, storage_options, wanted=VIDEO_FILES, labels=labels, classes=classes
+            files,
+            storage_options,
+            wanted=VIDEO_FILES,
+            labels=labels,
+            classes=classes,
+            choose=None if segments is None else chosen,
         )
-        source = VideoSource(paths, storage_options, sampling, size, self._labels)
+        source = VideoSource(paths, storage_options, sampling, size, self._labels, parts, audio)
         if source.remote and clips == "all":  # or every reader would fetch every video
             source.by = "files"
         super().__init__(source, on_error=on_error, max_errors=max_errors, with_key=with_key)

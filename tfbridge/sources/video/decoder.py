@@ -13,9 +13,10 @@ from tfbridge.columns.memory import Array
 from tfbridge.order.refs import Integers
 from tfbridge.sources.video.container import open_video, packets_of, straight_frames
 from tfbridge.sources.video.faults import BadVideoError
-from tfbridge.sources.video.pixels import checksum, orientation_of, turned, upright
+from tfbridge.sources.video.pixels import checksum, delivered, orientation_of, turned, upright
 from tfbridge.sources.video.table import FrameTable
 from tfbridge.storage.files import DataFile
+from tfbridge.vision.arguments import Size
 
 _WORTH_A_SEEK = 16  # frames passed over
 
@@ -36,7 +37,7 @@ class Decoder:
         file: DataFile,
         table: FrameTable,
         needed: range | frozenset[int],
-        size: tuple[int, int] | None,
+        size: Size | None,
     ) -> None:
         self._file, self._table, self._needed, self._size = file, table, needed, size
         self._route = Route.STRAIGHT if table.frame_in is None else Route.SEEK
@@ -56,7 +57,7 @@ class Decoder:
         return upright(
             frame,
             self._orientation if seen is None else int(seen[index, 1]),
-            self._size or turned(self._table.size, self._orientation),
+            delivered(turned(self._table.size, self._orientation), self._size),
             # Without scaling this only affects chroma, where it matches the ffmpeg command.
             "BILINEAR" if self._size else "BICUBIC",
         )

@@ -14,6 +14,8 @@ from av.video.reformatter import VideoReformatter
 from tfbridge import native
 from tfbridge.columns.memory import Array
 from tfbridge.sources.video.faults import EXPORT, UnsupportedVideoError
+from tfbridge.vision.arguments import Size
+from tfbridge.vision.geometry import with_shorter_side
 
 _MIRRORED = 4  # an orientation is this, or not, plus a number of quarter turns
 # Colour matrices, as H.273 numbers them.
@@ -61,6 +63,13 @@ def orientation_of(frame: Any) -> int:
 
 def turned(size: tuple[int, int], orientation: int) -> tuple[int, int]:
     return (size[1], size[0]) if orientation % 2 else size
+
+
+def delivered(stored: tuple[int, int], asked: Size | None) -> tuple[int, int]:
+    if isinstance(asked, int):
+        height, width = with_shorter_side(np.array(stored), asked).tolist()
+        return height, width
+    return asked or stored
 
 
 def checksum(frame: Any) -> int:

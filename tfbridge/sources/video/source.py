@@ -16,14 +16,18 @@ from tfbridge.errors import CorruptDataError, RowError, SchemaError, Unsupported
 from tfbridge.features import Image, Int, Raw
 from tfbridge.order.random import record_words
 from tfbridge.order.refs import Integers, Refs
+from tfbridge.ragged import Ragged
 from tfbridge.sources.labelled import Labels
 from tfbridge.sources.stored import StoredSource
-from tfbridge.sources.video.clips import Sampling
+from tfbridge.sources.video.clips import Sampling, Stretch
 from tfbridge.sources.video.decoder import Decoder
-from tfbridge.sources.video.faults import EXPORT, BadVideoError, UnsupportedVideoError
+from tfbridge.sources.video.faults import CONVERT, EXPORT, BadVideoError, UnsupportedVideoError
+from tfbridge.sources.video.pixels import delivered
 from tfbridge.sources.video.relay import Relay
+from tfbridge.sources.video.segments import Segments
 from tfbridge.sources.video.table import FrameTable, frame_table
 from tfbridge.storage.files import DataFile, StorageOptions, Versions
+from tfbridge.vision.arguments import Size
 
 _SYSTEM_ERRORS = (errno.EACCES, errno.EIO, errno.EMFILE, errno.ENOENT, errno.ENOMEM, errno.ESTALE)
 _FETCHED_WHOLE_BYTES = 32 << 20  # a larger remote video is read in ranges
@@ -58,20 +62,30 @@ class VideoSource(StoredSource):
         files: tuple[str, ...],
         options: StorageOptions,
         sampling: Sampling,
-        size: tuple[int, int] | None,
+        size: Size | None,
         labels: Labels,
+        segments: Segments | None,
+        sound_rate: int | None,
     ) -> None:
         super().__init__(files, options)
         self._sampling, self._size, self._labels = sampling, size, labels
+        self._segments, self._sound_rate = segments, sound_rate
         self.random = sampling.mode == "random"
         self.class_names = labels.class_names
         frames = (sampling.frames,)
         self.features = {
-            "video": Raw("uint8", (*frames, *size, 3)) if size else Image(3, shape=frames),
+            "video": Raw("uint8", (*frames, *size, 3))
+            if isinstance(size, tuple)
+            else Image(3, shape=frames),
             "frame_indices": Int(frames),
             "timestamps": Raw("float64", frames),
             **labels.features,
         }
+        if isinstance(sampling.mode, int):
+            self.features["clip_index"] = Int()
+        if sound_rate:
+            samples = sampling.fps and round(sampling.frames / sampling.fps * sound_rate)
+            self.features["audio"] = Raw("float32", (None if samples is None else int(samples), 1))
 
     def open(self) -> None:
         self._relay, self._versions = Relay(), Versions()
@@ -80,12 +94,15 @@ class VideoSource(StoredSource):
         self._relay.close()
 
     def known_counts(self) -> Integers | None:
-        return None if self._sampling.mode == "all" else np.ones(len(self.files), np.int64)
+        clips = self._sampling.clips
+        return None if clips is None else np.full(len(self.files), clips)
 
     def count(self, file: int) -> int:
+        if self._sampling.clips:
+            return self._sampling.clips
         try:
             with self._reading(file, row=0) as data:
-                return self._sampling.consecutive_clips(len(frame_table(data)))
+                return self._sampling.consecutive_clips(self._stretch(file, frame_table(data), 0))
         except RowError as error:
             raise error.kind.at(self.file(file).name, error.problem, record=0) from None
 
@@ -94,20 +111,23 @@ class VideoSource(StoredSource):
         draws = record_words(sampling.seed, _RANDOM_STREAM, refs, 1)[:, 0] / 2**32
         indices = memory.empty((len(refs), sampling.frames), np.int64)
         seconds = memory.empty(indices.shape, np.float64)
-        clips = _Clips(len(refs), sampling.frames, memory)
+        clips, sounds = _Clips(len(refs), sampling.frames, memory), dict[int, Array]()
         for file in dict.fromkeys(refs.file.tolist()):
             rows = np.flatnonzero(refs.file == file).tolist()
             with self._reading(file, rows[0]) as data:
                 table = frame_table(data)
-                if sampling.short == "raise" and len(table) < sampling.span:
-                    problem = f"the video has {len(table)} frames, and a clip spans {sampling.span}"
-                    raise RowError(
-                        SchemaError, rows[0], f'{problem}; short="loop" fills it', "video"
-                    )
-                if excess := sampling.excess(self._size or table.size):
+                stretch = self._stretch(file, table, rows[0])
+                if excess := sampling.excess(delivered(table.size, self._size)):
                     raise RowError(SchemaError, rows[0], excess, "video")
+                if sampling.short == "raise" and not sampling.starts(stretch):
+                    what = "segment" if self._segments else "video"
+                    problem = f'the {what} {sampling.shortfall(stretch)}; short="loop" fills it'
+                    raise RowError(SchemaError, rows[0], problem, "video")
                 for row in rows:
-                    indices[row] = sampling.indices(len(table), int(refs.record[row]), draws[row])
+                    chosen = sampling.indices(stretch, int(refs.record[row]), draws[row])
+                    indices[row] = stretch.first + chosen
+                    if self._sound_rate:
+                        sounds[row] = self._sound(data, table, stretch, chosen, row)
                 seconds[rows] = table.seconds(indices[rows])
                 self._decode(file, data, table, {row: indices[row].tolist() for row in rows}, clips)
         columns: Columns = {
@@ -115,17 +135,74 @@ class VideoSource(StoredSource):
             "frame_indices": indices,
             "timestamps": seconds,
         }
-        return columns | self._labels.columns(refs)
+        if self._sound_rate:
+            each = [sounds[row][:, None] for row in range(len(refs))]
+            ragged = Ragged(np.concatenate(each), np.cumsum([0, *map(len, each)]))
+            columns["audio"] = np.stack(each) if sampling.fps else ragged
+        return columns | self._listed(refs)
+
+    def _listed(self, refs: Refs) -> Columns:
+        """The fields that need no file."""
+        numbered = {"clip_index": refs.record.copy()} if "clip_index" in self.features else {}
+        return self._labels.columns(refs) | numbered
+
+    def _stretch(self, file: int, table: FrameTable, row: int) -> Stretch:
+        whole = Stretch(0, table.edges)
+        if self._segments is None:
+            return whole
+        start, end = self._segments.times[file].tolist()
+        if start >= whole.seconds:
+            problem = (
+                f"segment {file} starts at {start:g} s, and the video ends at {whole.seconds:g}; "
+                'give its times in seconds, or pass on_error="skip"'
+            )
+            raise RowError(SchemaError, row, problem, "video")
+        return whole.between(start, end)
+
+    def _sound(
+        self, data: DataFile, table: FrameTable, stretch: Stretch, chosen: Integers, row: int
+    ) -> Array:
+        """None of it is from past the stretch's end, where a looped clip's starts again."""
+        from tfbridge.sources.video.sound import sound_between
+
+        sampling, rate = self._sampling, self._sound_rate
+        assert rate
+        if (np.diff(table.frames[:, 1]) < 0).any():
+            raise UnsupportedVideoError(
+                f"its clock starts again, so its sound cannot be placed; {CONVERT}"
+            )
+        start, seconds = sampling.heard(stretch, chosen)
+        samples = round(seconds * rate)
+        at_hand = min(samples, round((stretch.edges[-1] - start) * rate))
+        sound = sound_between(
+            data, float(table.seconds(stretch.first + chosen[:1])[0]), at_hand, rate
+        )
+        if sound is None:
+            problem = 'the video has no sound; leave out audio=, or pass on_error="skip"'
+            raise RowError(SchemaError, row, problem, "audio")
+        if sampling.short == "loop" and not sampling.starts(stretch):
+            return np.resize(sound, samples)
+        return np.pad(sound, (0, samples - at_hand))
 
     def load_fields(self, refs: Refs, fields: Collection[str], memory: Memory) -> Columns:
-        are_listed = self._labels.features.keys() >= {*fields}
-        return self._labels.columns(refs) if are_listed else self.load(refs, memory)
+        listed = self._listed(refs)
+        return listed if listed.keys() >= {*fields} else self.load(refs, memory)
 
     def is_drawn(self, field: str) -> bool:
         return self.random and field not in (*self._labels.features, "key")
 
     def signature(self) -> object:
-        return super().signature(), self._labels.signature(), self._sampling
+        return (
+            super().signature(),
+            self._labels.signature(),
+            self._sampling,
+            self._size,
+            self._sound_rate,
+        )
+
+    def records_name(self, file: int) -> object:
+        name = super().records_name(file)
+        return (name, *self._segments.times[file].tolist()) if self._segments else name
 
     @property
     def caches_facts(self) -> bool:
@@ -133,7 +210,9 @@ class VideoSource(StoredSource):
 
     def describe(self) -> str:
         sampling = self._sampling
-        return f"video({sampling.frames}, {sampling.step}, {sampling.mode}, {sampling.seed})"
+        pace = f"{sampling.fps} fps" if sampling.fps else sampling.step
+        parts = f", {self._segments.signature()}" if self._segments else ""
+        return f"video({sampling.frames}, {pace}, {sampling.mode}, {sampling.seed}{parts})"
 
     @contextmanager
     def _reading(self, file: int, row: int) -> Iterator[DataFile]:
@@ -168,7 +247,8 @@ class VideoSource(StoredSource):
         self, file: int, data: DataFile, table: FrameTable, wanted: list[int]
     ) -> AbstractContextManager[Decoder]:
         sampling = self._sampling
-        if sampling.mode != "all" or len(table) < sampling.span:
+        is_regular = sampling.fps is None and not self._segments and len(table) >= sampling.span
+        if sampling.mode != "all" or not is_regular:
             return closing(Decoder(data, table, frozenset(wanted), self._size))
         key = table.key_before(wanted[0])
         return self._relay.decoder(

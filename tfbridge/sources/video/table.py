@@ -52,6 +52,13 @@ class FrameTable:
         return ticks * self.time_base.numerator / self.time_base.denominator
 
     @cached_property
+    def edges(self) -> NDArray[np.float64]:
+        """Seconds from the first frame to each, and to the end. Joined parts follow on."""
+        gaps = np.diff(self.seconds(np.arange(len(self))))
+        usual = np.median(gaps[gaps > 0]) if (gaps > 0).any() else 1 / 25
+        return np.concatenate([[0], np.where(gaps < 0, usual, gaps), [usual]]).cumsum()
+
+    @cached_property
     def frame_in(self) -> Integers | None:
         """Each packet's frame, or -1. None if packets do not tell frames apart."""
         packets = self.frames[:, 0]

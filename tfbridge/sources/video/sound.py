@@ -1,0 +1,84 @@
+"""The sound that goes with a clip."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import av
+import numpy as np
+import soxr
+
+from tfbridge.columns.memory import Array
+from tfbridge.sources.video.container import open_video, packets_of
+from tfbridge.sources.video.faults import CONVERT, UnsupportedVideoError
+from tfbridge.storage.files import DataFile
+
+# In seconds.
+_LEAD = 0.5  # decoders need some packets to settle
+_MARGIN = 0.05  # and the resampler needs samples on both sides
+_JITTER = 0.005  # packets that are this near to following on do follow on
+
+
+def sound_between(file: DataFile, start: float, samples: int, rate: int) -> Array | None:
+    """Mono, from a time on the file's clock. It is silent where the track has nothing."""
+    for seeks in (True, False):
+        container, _ = open_video(file)
+        with container:
+            if (stream := container.streams.best("audio")) is None:
+                return None
+            if stream.codec_context is None:
+                raise UnsupportedVideoError(f"PyAV has no decoder for its sound; {CONVERT}")
+            assert stream.time_base
+            target = int((start - _LEAD) / stream.time_base)
+            if seeks := seeks and target > (stream.start_time or 0):
+                try:
+                    container.seek(target, stream=stream)
+                except av.FFmpegError:
+                    continue
+            pieces = [
+                *_pieces(container, stream, start - _MARGIN, start + samples / rate + _MARGIN)
+            ]
+        # Some containers' seeks land late.
+        if not seeks or (pieces and pieces[0][0] < start - 2 * _MARGIN):
+            break
+    return _placed(pieces, start, samples, rate)
+
+
+def _pieces(
+    container: Any, stream: Any, start: float, end: float
+) -> Iterator[tuple[float, int, Array]]:
+    """The time, rate and samples of each packet. Those well before `start` have no samples."""
+    time, converters = 0.0, dict[object, av.AudioResampler]()
+    for number, packet in enumerate(packets_of(container, stream)):
+        for frame in stream.codec_context.decode(packet):
+            stamped = time if frame.pts is None else float(frame.pts * stream.time_base)
+            time = time if abs(stamped - time) < _JITTER and number else stamped
+            if time > end:
+                return
+            after = time + frame.samples / frame.rate
+            if after > start:
+                form = frame.format.name, frame.layout.name, frame.rate
+                converter = converters.get(form) or converters.setdefault(
+                    form, av.AudioResampler("flt")
+                )
+                values = np.hstack([one.to_ndarray() for one in converter.resample(frame)])
+                yield time, frame.rate, values.reshape(-1, frame.layout.nb_channels).mean(axis=1)
+            elif number < 4:
+                yield time, frame.rate, np.empty(0, np.float32)
+            time = after
+
+
+def _placed(pieces: list[tuple[float, int, Array]], start: float, samples: int, rate: int) -> Array:
+    sound = np.zeros(samples, np.float32)
+    for stored in {own for _, own, _ in pieces}:
+        margin = round(_MARGIN * stored)
+        track = np.zeros(samples * stored // rate + 2 * margin + 2, np.float32)
+        for time, _, values in (piece for piece in pieces if piece[1] == stored):
+            at = round((time - start) * stored + 0.01) + margin
+            values = values[max(-at, 0) : max(len(track) - at, 0)]
+            track[max(at, 0) :][: len(values)] = values
+        track = track if stored == rate else soxr.resample(track, stored, rate)
+        kept = track[round(margin * rate / stored) :][:samples]
+        sound[: len(kept)] += kept
+    return sound
