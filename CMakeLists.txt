@@ -12,6 +12,6 @@ nanobind_add_module(_kernels NOMINSIZE ${sources})
 # A fused multiply-add rounds once where TensorFlow rounds twice.
 # Without traps, which changes no value, clamping loops can use vectors.
 target_compile_options(_kernels PRIVATE
-  $<$<NOT:$<CONFIG:Debug>>:-O3> -ffp-contract=off -fno-trapping-math -Wall -Wextra)
+  $<$<NOT:$<CONFIG:Debug>>:-O3> -ffp-contract=off -fno-trapping-math -Wall -Wextra -Wno-psabi)
 target_link_libraries(_kernels PRIVATE ${CMAKE_DL_LIBS})
 install(TARGETS _kernels LIBRARY DESTINATION tfbridge/native)

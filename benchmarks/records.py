@@ -53,7 +53,7 @@ def read_all(records: Records, finish: Finish | None, files: list[str]) -> Colum
     import tensorflow as tf
 
     serialized = tf.stack(list(tf.data.TFRecordDataset(files, records.compression)))
-    return {name: value.numpy() for name, value in parse(records, finish, serialized).items()}
+    return {name: np.asarray(value) for name, value in parse(records, finish, serialized).items()}
 
 
 def write(records: Records, draw: Draw, folder: Path, count: int) -> None:

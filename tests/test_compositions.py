@@ -16,7 +16,7 @@ from formats import FORMATS, IDS
 from helpers import Arrays, chained
 
 import tfbridge as tb
-from tfbridge.vision import RandomFlip
+from tfbridge.vision import Apply, CenterCrop, Pad, RandomApply, RandomFlip, Resize
 
 SEEDS = range(400)
 
@@ -86,6 +86,15 @@ def random_map(data, model, draw):
 
 def transform(data, model, draw):
     return data.transform({"pixels": [RandomFlip()]}), replace(model, plain=False)
+
+
+def apply(data, model, draw):
+    ops = [
+        RandomFlip(),
+        Apply(torch.clone),
+        RandomApply([Pad(1), CenterCrop(1), Resize((2, 2))], 0),
+    ]
+    return data.transform({"pixels": ops}), replace(model, plain=False)
 
 
 def filter_(data, model, draw):
@@ -223,7 +232,7 @@ def bucket(data, model, draw):
 
 ENDINGS = [batch, batch, batch, bucket]
 STAGES = [pack, windows, select, split, sample, cache, zip_, concatenate]
-STAGES += [shuffle, repeat, take, skip, map_, random_map, transform, filter_, flat_map, mix]
+STAGES += [shuffle, repeat, take, skip, map_, random_map, transform, apply, filter_, flat_map, mix]
 NOT_STAGES = {"shard", "options", "set_epoch"}  # every composition ends with these
 NOT_STAGES |= {"explain", "count", "column", "lengths", "indexed"}  # and these give no dataset
 

@@ -279,7 +279,7 @@ class Dataset(IterableDataset[Any]):
 
     def windows(
         self,
-        offsets: Mapping[str, int | Iterable[int]],
+        offsets: Mapping[str, int | Iterable[int] | None],
         *,
         pad: str | None = "edge",
         stride: int = 1,
@@ -288,7 +288,7 @@ class Dataset(IterableDataset[Any]):
 
         Each named field holds the steps at those offsets, with `{field}_is_pad` beside it; a single
         number gives no window axis. `episode_index` and `step_index` are added. Fields with no time
-        axis are repeated, and the others are left out.
+        axis are repeated, as is one named with None, and the others are left out.
 
         Args:
             pad: beyond an episode's ends, `"edge"` repeats the nearest step and `"zero"` gives

@@ -158,12 +158,14 @@ def expected(files: list[str]) -> Columns:
     return records.read_all(jpeg.LAYOUT, reference, files)
 
 
-def _peer(name: str, module: str, package: str, finish: Any) -> Contender:
+def _peer(name: str, module: str, package: str, finish: Any, tolerance: int) -> Contender:
     timed, checked = (
         evaluation.peer(name, module, package, partial(finish, fixed)) for fixed in (False, True)
     )
     # They use the accurate DCT, round after every change, and keep a hue in one byte.
-    return replace(timed, batches=partial(jpeg.timed_or_checked, timed, checked), tolerance=12)
+    return replace(
+        timed, batches=partial(jpeg.timed_or_checked, timed, checked), tolerance=tolerance
+    )
 
 
 WORKLOAD = replace(
@@ -173,8 +175,8 @@ WORKLOAD = replace(
     expected=expected,
     dataset=dataset,
     peers=(
-        _peer("Pillow", "PIL", "pillow", with_pillow),
-        _peer("OpenCV", "cv2", "opencv-python-headless", with_opencv),
+        _peer("Pillow", "PIL", "pillow", with_pillow, 16),  # which also antialiases
+        _peer("OpenCV", "cv2", "opencv-python-headless", with_opencv, 12),
     ),
     tolerance=1,
 )

@@ -96,7 +96,8 @@ WORKLOAD = replace(
     peers=(
         _peer(video.PYAV, "av", with_pyav),
         _peer("decord", "decord", with_decord, video.OTHER_SCALER),
-        _peer("TorchCodec", "torchcodec", with_torchcodec, video.OTHER_SCALER),
+        # It resamples chroma twice: 2 levels away on average, and up to 85 at sharp edges.
+        _peer("TorchCodec", "torchcodec", with_torchcodec, 100),
     ),
     is_recipe=True,
     unit="Clips",

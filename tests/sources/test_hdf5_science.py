@@ -142,3 +142,41 @@ def test_inspect_declares_cells_demos_and_jpeg_rows(tmp_path):
     assert len(data) == 6 and [*data.features] == ["action", "id", "image"]
     aloha(tmp_path, episodes_of())
     assert next(iter(declared(f"{tmp_path}/episode_*")))["top"].shape == (4, 4, 3)
+
+
+def test_cells_that_mean_other_things_are_not_read_together(tmp_path):
+    cells(tmp_path / "a.h5ad", "xyx", form="dense")
+    cells(tmp_path / "b.h5ad", "ppr", "edcba", form="dense")
+    with pytest.raises(tb.SchemaError, match=r"b.h5ad.*var names differ"):
+        tb.HDF5Dataset(tmp_path / "*.h5ad", ["X"])
+    each = [tb.HDF5Dataset(tmp_path / f"{name}.h5ad", ["obs/kind"]) for name in "ab"]
+    with pytest.raises(ValueError, match="split one dataset of all their files"):
+        tb.mix(each)
+
+
+def test_windows_along_a_sparse_row(tmp_path):
+    cells(tmp_path / "a.h5ad", "xyx")
+    data = tb.HDF5Dataset(tmp_path / "a.h5ad", ["X"])
+    assert [one["X"].item() for one in data.windows({"X": 0})] == chained(
+        one["X"].tolist() for one in data
+    )
+
+
+def test_a_sign_that_an_attribute_gives(tmp_path):
+    with h5py.File(tmp_path / "a.nc", "w") as root:
+        root["x"] = np.array([253, 4], np.uint8)
+        root["x"].attrs["_Unsigned"] = "false"
+    data = tb.HDF5Dataset(tmp_path / "a.nc", [tb.HDF5Field("x", unpack=True)])
+    assert [one["x"].item() for one in data] == [-3, 4]
+
+
+def test_only_a_bad_volume_is_skipped(tmp_path):
+    with h5py.File(tmp_path / "a.h5", "w") as root:
+        for number, rows in enumerate([4, 0, 4, 6, 4]):
+            root[f"g{number}/image"] = np.full((4, 4), number)
+            if rows:
+                root[f"g{number}/mask"] = np.zeros((rows, 4))
+    data = tb.HDF5Dataset(
+        tmp_path / "a.h5", ["image", "mask"], episodes="g*", patch=(2, 2), on_error="skip"
+    )
+    assert [one["image"][0, 0].item() for one in data] == [0] * 4 + [2] * 4 + [4] * 4

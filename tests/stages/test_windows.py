@@ -384,3 +384,53 @@ def test_the_corpus_rlds_equals_tensorflow_datasets(corpus, tf):
                         assert np.array_equal(
                             own.encode() if isinstance(own, str) else own, value
                         ), name
+
+
+def with_goals(folder, lengths):
+    with h5py.File(folder / "goals.h5", "w") as root:
+        for number, length in enumerate(lengths):
+            root[f"{number}/action"], root[f"{number}/state"] = np.zeros((2, length))
+            root[f"{number}/goal"] = np.arange(3)
+            vlen = root.create_dataset(f"{number}/words", (length,), h5py.vlen_dtype(np.int32))
+            for step in range(length):
+                vlen[step] = [7] * (step + 1)
+    keys = ["action", "state", "words", tb.HDF5Field("goal", shape=(3,))]
+    return tb.HDF5Dataset(folder / "goals.h5", keys, episodes="*")
+
+
+@pytest.mark.parametrize("is_cached", [False, True])
+def test_a_field_keeps_its_kind_through_a_map(tmp_path, is_cached):
+    def add(one):
+        return {"action": one["action"][1:], "state": one["state"], "goal": one["goal"]} | added
+
+    added = {"tokens": torch.arange(4)}
+    data = with_goals(tmp_path, [4, 5, 6]).map(add)
+    windows = (data.cache(version="1") if is_cached else data).windows({"action": 0})
+    assert [one.keys() & {"goal", "state", "tokens"} for one in windows] == [
+        {"goal", "tokens"}
+    ] * 12
+
+
+def test_a_field_that_may_have_steps_is_refused_until_it_is_named(tmp_path):
+    data = with_goals(tmp_path, [4, 5]).map(lambda one: one | {"tokens": torch.arange(4)})
+    with pytest.raises(ValueError, match="add 'tokens': None"):
+        list(data.windows({"action": 0}))
+    assert [len(one["tokens"]) for one in data.windows({"action": 0, "tokens": None})] == [4] * 9
+    with pytest.raises(tb.SchemaError, match=r"each field of this dict named: \['obs/action'"):
+        list(data.map(lambda one: {"obs": one}).windows({"obs": 0}))
+
+
+def test_a_field_as_long_as_a_trajectory_can_be_repeated(tmp_path):
+    with h5py.File(tmp_path / "a.h5", "w") as root:
+        root["u"], root["params"] = np.zeros((4, 3, 5)), np.arange(12).reshape(4, 3)
+    windows = tb.HDF5Dataset(tmp_path / "a.h5").windows({"u": [0, 1], "params": None})
+    assert [one["params"].tolist() for one in windows][3:6] == [[3, 4, 5]] * 3
+
+
+@pytest.mark.parametrize("route", [lambda data: data, lambda data: data.map(dict)])
+def test_a_padded_step_of_varying_length_is_empty(tmp_path, route):
+    windows = route(with_goals(tmp_path, [2])).windows({"words": [-1, 0]}, pad="zero")
+    assert [[step.tolist() for step in one["words"]] for one in windows] == [
+        [[], [7]],
+        [[7], [7, 7]],
+    ]

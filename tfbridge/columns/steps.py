@@ -14,7 +14,7 @@ from tfbridge.columns.moving import taken
 from tfbridge.columns.sequences import as_array, holds_sequences, lengths_of
 from tfbridge.errors import RowError, SchemaError
 from tfbridge.order.refs import Integers, items_of
-from tfbridge.ragged import Ragged
+from tfbridge.ragged import Ragged, is_variable, mark_variable
 
 
 def step_counts(column: Any, field: str) -> Integers:
@@ -43,12 +43,17 @@ def items_at(column: Any, rows: Integers, steps: Integers, field: str) -> Column
         return detached(taken(items, column.offsets[rows] + steps))
     pairs = zip(rows.tolist(), steps.tolist(), strict=True)
     if not holds_sequences(column):
-        listed: Column = type(column)(column[row][step] for row, step in pairs)
+        listed: Column = type(column)(_step_of(column[row], step) for row, step in pairs)
         return listed
     arrays = [as_array(value, row, field) for row, value in enumerate(column)]
     each = [arrays[row][step, ...] for row, step in pairs]
     is_alike = len({(one.shape, one.dtype) for one in each}) == 1
     return np.stack(each) if is_alike else Unequal(map(np.array, each))
+
+
+def _step_of(steps: Any, step: int) -> Any:
+    varies = isinstance(steps, Ragged) and not isinstance(steps.values, Ragged)
+    return mark_variable(steps[step]) if varies else steps[step]
 
 
 def detached(column: Column) -> Column:
@@ -88,4 +93,6 @@ def _zeroed_value(value: Any, are_pad: Any) -> Any:
         return value
     if are_pad.ndim:
         return [*map(_zeroed_value, value, are_pad)]
+    if are_pad and is_variable(value):
+        return mark_variable(value[:0])
     return (value * 0 if hasattr(value, "shape") else type(value)()) if are_pad else value

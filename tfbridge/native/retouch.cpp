@@ -5,17 +5,33 @@
 #include <cmath>
 #include <stdexcept>
 
+#if defined(__x86_64__)
+#include <immintrin.h>
+#endif
+
 namespace tfbridge {
 namespace {
 
-using Three = std::integral_constant<int64_t, 3>;
 using Eight = float __attribute__((vector_size(32)));
 
-// Unlike std::min and std::max, these take values, so that loops over them become vectors.
-float least(float a, float b) { return a < b ? a : b; }
-float most(float a, float b) { return a > b ? a : b; }
-float within(float value, float top) { return least(most(value, 0.f), top); }
-float grey(float r, float g, float b) { return 0.2989f * r + 0.587f * g + 0.114f * b; }
+// For floats, and for eight at once.
+template <class T>
+T least(T a, T b) {
+  return a < b ? a : b;
+}
+template <class T>
+T most(T a, T b) {
+  return a > b ? a : b;
+}
+template <class T>
+T within(T value, float top) {
+  return least(most(value, T{}), T{} + top);
+}
+template <class T>
+T grey(T r, T g, T b) {
+  return 0.2989f * r + 0.587f * g + 0.114f * b;
+}
+
 uint8_t level_of(float value, float white) { return to_byte(value * (255 / white)); }
 
 Eight eight_at(const float* values) {
@@ -62,51 +78,105 @@ void convolve(Line line, const std::vector<float>& half, int64_t length, float* 
   });
 }
 
+#if defined(__x86_64__)
+// These two do the pixels that fill whole vectors, and return how many.
+TFBRIDGE_AVX2 int64_t split_rgb(const uint8_t* from, int64_t pixels, int64_t stride, float* to) {
+  const __m256i reds = _mm256_setr_epi32(0, 3, 6, 1, 4, 7, 2, 5);
+  const __m256i greens = _mm256_setr_epi32(1, 4, 7, 2, 5, 0, 3, 6);
+  const __m256i blues = _mm256_setr_epi32(2, 5, 0, 3, 6, 1, 4, 7);
+  int64_t i = 0;
+  for (; i + 8 <= pixels; i += 8) {
+    const auto* values = reinterpret_cast<const float*>(from) + 3 * i;
+    const __m256 a = _mm256_loadu_ps(values), b = _mm256_loadu_ps(values + 8),
+                 c = _mm256_loadu_ps(values + 16);
+    const __m256 red = _mm256_blend_ps(_mm256_blend_ps(a, b, 0x92), c, 0x24);
+    const __m256 green = _mm256_blend_ps(_mm256_blend_ps(a, b, 0x24), c, 0x49);
+    const __m256 blue = _mm256_blend_ps(_mm256_blend_ps(a, b, 0x49), c, 0x92);
+    _mm256_storeu_ps(to + i, _mm256_permutevar8x32_ps(red, reds));
+    _mm256_storeu_ps(to + stride + i, _mm256_permutevar8x32_ps(green, greens));
+    _mm256_storeu_ps(to + 2 * stride + i, _mm256_permutevar8x32_ps(blue, blues));
+  }
+  return i;
+}
+
+TFBRIDGE_AVX2 int64_t join_rgb(const float* from, int64_t pixels, int64_t stride, uint8_t* to) {
+  const __m256i order =
+      _mm256_broadcastsi128_si256(_mm_setr_epi8(0, 4, 8, 1, 5, 9, 2, 6, 10, 3, 7, 11, 0, 0, 0, 0));
+  int64_t i = 0;
+  for (; i + 10 <= pixels; i += 8) {  // the last store reaches four bytes further
+    const __m256i r = _mm256_cvtps_epi32(_mm256_loadu_ps(from + i));
+    const __m256i g = _mm256_cvtps_epi32(_mm256_loadu_ps(from + stride + i));
+    const __m256i b = _mm256_cvtps_epi32(_mm256_loadu_ps(from + 2 * stride + i));
+    const __m256i bytes = _mm256_shuffle_epi8(
+        _mm256_packus_epi16(_mm256_packs_epi32(r, g), _mm256_packs_epi32(b, b)), order);
+    _mm_storeu_si128(reinterpret_cast<__m128i*>(to + 3 * i), _mm256_castsi256_si128(bytes));
+    _mm_storeu_si128(reinterpret_cast<__m128i*>(to + 3 * i + 12),
+                     _mm256_extracti128_si256(bytes, 1));
+  }
+  return i;
+}
+#else
+int64_t split_rgb(const uint8_t*, int64_t, int64_t, float*) { return 0; }
+int64_t join_rgb(const float*, int64_t, int64_t, uint8_t*) { return 0; }
+#endif
+
 }  // namespace
 
 Planes::Planes(const Image& image, std::vector<float>& memory)
     : height_(image.height), width_(image.width), channels_(image.channels) {
   pixels_ = height_ * width_;
-  memory.resize(std::max<size_t>(memory.size(), pixels_ * (channels_ + 1)));
+  // Whole vectors, and apart in the cache's sets.
+  stride_ = (pixels_ + 1023) / 1024 * 1024 + 272;
+  memory.resize(std::max<size_t>(memory.size(), stride_ * (channels_ + 1)));
   values_ = memory.data(), spare_ = plane(channels_);
-  tfbridge::store(image,
-                  {reinterpret_cast<uint8_t*>(values_), true, height_, width_, channels_, pixels_});
+  Image rest = image;
+  int64_t done = 0;
+  const bool is_dense = image.pixel_stride == 3 && image.row_stride == 3 * width_;
+  if (image.is_float && channels_ == 3 && is_dense && has_avx2()) {
+    done = split_rgb(image.data, pixels_, stride_, values_);
+    rest = Image::dense(image.data + 12 * done, true, 1, pixels_ - done, 3);
+  }
+  auto* const to = reinterpret_cast<uint8_t*>(values_ + done);
+  tfbridge::store(rest, {to, true, rest.height, rest.width, channels_, stride_});
 }
 
 void Planes::store(const Output& out) const {
-  const auto write = [&](auto* data, auto channels) {
-    using To = std::remove_pointer_t<decltype(data)>;
-    vectorized([data, channels, values = values_, pixels = pixels_] {
-      To* __restrict to = data;
-      const float* __restrict from = values;
-      for (int64_t i = 0; i < pixels; ++i) {
-        for (int64_t c = 0; c < channels; ++c)
-          to[i * channels + c] = convert<To>(from[c * pixels + i]);
-      }
-    });
-  };
   if (out.plane_stride || channels_ == 1) {
-    return tfbridge::store(Image::dense(values_, true, channels_, pixels_, 1),
-                           {out.data, out.is_float, channels_, pixels_, 1, 0});
+    Image rows = Image::dense(values_, true, channels_, pixels_, 1);
+    rows.row_stride = stride_;
+    return tfbridge::store(rows, {out.data, out.is_float, channels_, pixels_, 1, 0});
   }
-  auto* floats = reinterpret_cast<float*>(out.data);
-  if (channels_ == 3) return out.is_float ? write(floats, Three{}) : write(out.data, Three{});
-  out.is_float ? write(floats, channels_) : write(out.data, channels_);
+  const auto write = [&](auto* to, int64_t first) {
+    for (int64_t c = 0; c < channels_; ++c) {
+      const float* from = plane(c);
+      for (int64_t i = first, stop = pixels_, step = channels_; i < stop; ++i) {
+        to[i * step + c] = convert<std::remove_pointer_t<decltype(to)>>(from[i]);
+      }
+    }
+  };
+  if (out.is_float) return write(reinterpret_cast<float*>(out.data), 0);
+  write(out.data, channels_ == 3 && has_avx2() ? join_rgb(values_, pixels_, stride_, out.data) : 0);
 }
 
 template <class Change>
 void Planes::each_value(Change change) {
-  vectorized([change, values = values_, count = pixels_ * channels_] {
-    for (int64_t i = 0; i < count; ++i) values[i] = change(values[i]);
-  });
+  for (int64_t c = 0; c < channels_; ++c) {
+    vectorized([change, values = plane(c), count = pixels_] {
+      for (int64_t i = 0; i < count; ++i) values[i] = change(values[i]);
+    });
+  }
 }
 
 template <class Change>
 void Planes::each_colour(Change change) {
   if (channels_ != 3) return;
-  vectorized([change, values = values_, pixels = pixels_] {
-    float* __restrict r = values, * __restrict g = r + pixels, * __restrict b = g + pixels;
-    for (int64_t i = 0; i < pixels; ++i) change(r[i], g[i], b[i]);
+  vectorized([change, values = values_, pixels = pixels_, stride = stride_] {
+    for (int64_t i = 0; i < pixels; i += 8) {
+      Eight colours[3];
+      for (int c = 0; c < 3; ++c) colours[c] = eight_at(values + c * stride + i);
+      change(colours[0], colours[1], colours[2]);
+      for (int c = 0; c < 3; ++c) std::memcpy(values + c * stride + i, &colours[c], sizeof(Eight));
+    }
   });
 }
 
@@ -120,8 +190,8 @@ void Planes::retouch(const Step& step) {
         return within(value * amount + base, white);
       });
     case Op::kSaturation:
-      return each_colour([=](float& r, float& g, float& b) {
-        const float base = rest * grey(r, g, b);
+      return each_colour([=](Eight& r, Eight& g, Eight& b) {
+        const Eight base = rest * grey(r, g, b);
         r = within(r * amount + base, white);
         g = within(g * amount + base, white);
         b = within(b * amount + base, white);
@@ -162,7 +232,7 @@ void Planes::retouch(const Step& step) {
 float Planes::mean_grey() const {
   double means[3] = {};
   for (int64_t row = 0; row < height_ * std::min<int64_t>(channels_, 3); ++row) {
-    vectorized([&, values = values_ + row * width_] {
+    vectorized([&, values = plane(row / height_) + row % height_ * width_] {
       Eight sums = {};
       int64_t i = 0;
       for (; i + 8 <= width_; i += 8) sums += eight_at(values + i);
@@ -172,20 +242,19 @@ float Planes::mean_grey() const {
       means[row / height_] += static_cast<double>(sum) / pixels_;
     });
   }
-  return channels_ == 3 ? grey(means[0], means[1], means[2]) : means[0];
+  return channels_ == 3 ? grey<float>(means[0], means[1], means[2]) : means[0];
 }
 
 // The greatest and least channel values stay, so only the hue, in sixths of a turn, is needed.
 void Planes::turn_hue(float turns) {
-  each_colour([shift = 6 * turns](float& r, float& g, float& b) {
-    const float red = r, green = g, blue = b;
-    const float top = most(red, most(green, blue)), range = top - least(red, least(green, blue));
-    const float lead = top == red ? green - blue : top == green ? blue - red : red - green;
-    const float hue = lead / most(range, 1e-20f) + (top == red ? 0.f : top == green ? 2.f : 4.f);
+  each_colour([shift = 6 * turns](Eight& r, Eight& g, Eight& b) {
+    const Eight top = most(r, most(g, b)), range = top - least(r, least(g, b)), zero = {};
+    const Eight lead = top == r ? g - b : top == g ? b - r : r - g;
+    const Eight sector = top == r ? zero : top == g ? zero + 2 : zero + 4;
+    const Eight hue = lead / most(range, zero + 1e-20f) + sector + shift;
     const auto channel = [=](float centre) {
-      float away = std::abs(hue + shift - centre);
-      away = least(away, std::abs(away - 6));
-      return top - range * within(away - 1, 1);
+      const Eight away = most(hue - centre, centre - hue);
+      return top - range * within(least(away, most(away - 6, 6 - away)) - 1, 1);
     };
     r = channel(0), g = channel(2), b = channel(4);
   });

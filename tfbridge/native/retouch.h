@@ -15,7 +15,7 @@ class Planes {
   void store(const Output& out) const;
 
  private:
-  float* plane(int64_t channel) const { return values_ + channel * pixels_; }
+  float* plane(int64_t channel) const { return values_ + channel * stride_; }
   template <class Change>
   void each_value(Change change);
   template <class Change>
@@ -27,7 +27,7 @@ class Planes {
   void sharpen(float* values, float factor, float white);
   void blur(float* values, float sigma, int64_t height, int64_t width);
 
-  int64_t height_, width_, channels_, pixels_;
+  int64_t height_, width_, channels_, pixels_, stride_;
   float *values_, *spare_;  // the second is one more plane
 };
 

@@ -23,7 +23,7 @@ from tfbridge.columns.kinds import (
     as_batch,
     as_examples,
 )
-from tfbridge.columns.memory import Memory
+from tfbridge.columns.memory import Array, Memory
 from tfbridge.columns.names import ROOT, is_among, keys_to, picked
 from tfbridge.errors import Error, RowError
 from tfbridge.order.refs import Integers, Refs, concatenate, inverse
@@ -97,6 +97,8 @@ class Window(NamedTuple):
 
     offsets: Mapping[str, Integers]  # a single number for a field that gets no window axis
     repeated: Collection[str]  # fields that are known to have no steps
+    # For any other field: given, for each episode, whether it has an item for every step.
+    has_steps: Callable[[str, Callable[[], Array]], bool]
 
     def steps(self, field: str, refs: Refs) -> Integers:
         """[row, place in the window], where the nearest step stands for one that is not there."""

@@ -22,7 +22,7 @@ from tfbridge.runtime.node import IDENTITY, CursorAfter, Fact, Node, Traits
 from tfbridge.runtime.queries import count_of
 from tfbridge.runtime.task import Loaded, Task
 from tfbridge.stages.holding import Holding, Lot, as_loaded, restart_at_parent
-from tfbridge.stages.joining import Joining
+from tfbridge.stages.joining import Joining, check_classes
 
 
 class Concatenate(Joining):
@@ -135,6 +135,7 @@ class Concatenate(Joining):
 
 def _check_alike(inputs: Sequence[Node]) -> None:
     """As far as can be known without reading."""
+    check_classes(inputs)
     known = [(one, names) for one in inputs if (names := one.field_names()) is not None]
     for other, names in known[1:]:
         first, wanted = known[0]
@@ -143,10 +144,7 @@ def _check_alike(inputs: Sequence[Node]) -> None:
                 f"concatenate needs the same fields in each dataset, not {wanted} and {names}; "
                 "choose the fields to read, or make them alike with map"
             )
-        features, classes = (
-            (first.features(), other.features()),
-            (first.class_names(), other.class_names()),
-        )
+        features = first.features(), other.features()
         for name in (name for name in names if not (first.changer(name) or other.changer(name))):
             one, two = (
                 str(getattr(own.get(name), "dtype", "")).removeprefix("torch.") for own in features
@@ -155,11 +153,6 @@ def _check_alike(inputs: Sequence[Node]) -> None:
                 raise ValueError(
                     f"concatenate would mix {one} and {two} values of {name!r}; declare one dtype, "
                     "or convert them with map"
-                )
-            if all(name in own for own in classes) and classes[0][name] != classes[1][name]:
-                raise ValueError(
-                    f"the datasets number the classes of {name!r} differently. Give each the same "
-                    "classes=, with all their names, or renumber them with map"
                 )
 
 

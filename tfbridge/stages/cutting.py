@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -10,11 +11,12 @@ import numpy as np
 
 from tfbridge.columns.images import Encoded
 from tfbridge.columns.kinds import Column, Columns, Grouped, grouped, resolved
-from tfbridge.columns.memory import Memory
+from tfbridge.columns.memory import Array, Memory
 from tfbridge.columns.moving import taken
+from tfbridge.columns.names import is_among
 from tfbridge.columns.sequences import by_field, column_named
 from tfbridge.columns.steps import detached, items_at, step_counts
-from tfbridge.errors import RowError, SchemaError
+from tfbridge.errors import ArgumentError, RowError, SchemaError
 from tfbridge.order.refs import Integers, Refs
 from tfbridge.runtime.node import Node
 from tfbridge.runtime.task import Loaded, Task, Window
@@ -40,6 +42,9 @@ def whole_episodes(node: Node, refs: Refs, task: Task, named: Collection[str]) -
 def _checked(named: Collection[str], memory: Memory, rows: Loaded) -> Columns:
     columns, counts = dict(by_field(rows.columns, len(rows), memory)), {}
     for name in named:
+        if name not in columns and (below := [one for one in columns if is_among(one, [name])]):
+            problem = f"after a function, windows needs each field of this dict named: {below}"
+            raise RowError(ArgumentError, 0, problem, name)
         column = column_named(columns, len(rows), name, "windows", memory)
         columns[name] = column if isinstance(column, Grouped) else resolved(column, memory)
         counts[name] = step_counts(columns[name], name)
@@ -61,20 +66,41 @@ def cut(episodes: Loaded, rows: Integers, refs: Refs, window: Window) -> Columns
             steps = window.steps(name, refs).ravel()
             items = items_at(column, rows.repeat(offsets.size), steps, name)
             columns[name] = in_windows(items, len(rows), offsets)
-        elif name in window.repeated or not _has_steps(column, episodes.refs.size):
+        elif name in window.repeated or not window.has_steps(
+            name, partial(_fits_steps, column, episodes.refs.size)
+        ):
             columns[name] = detached(taken(column, rows))
     return columns
 
 
-def _has_steps(column: Any, steps: Integers) -> bool:
-    """For a field that nothing declares: whether it has as many items as its episode has steps."""
-    if isinstance(column, Encoded):
-        return False
-    try:
-        own = column if isinstance(column, Grouped) else resolved(column, Memory())
-        return bool((step_counts(own, "") == steps).all())
-    except RowError:
-        return False
+def _fits_steps(column: Any, steps: Integers) -> Array:
+    with suppress(RowError):
+        if not isinstance(column, Encoded):
+            own = column if isinstance(column, Grouped) else resolved(column, Memory())
+            return np.asarray(step_counts(own, "") == steps)
+    return np.zeros(len(steps), bool)
+
+
+class TimeAxes:
+    """Says whether a field has steps, alike for every episode of a pass.
+
+    What the source declares holds through a function. Anything else goes by its first lengths.
+    """
+
+    def __init__(self, input: Node, lead: str) -> None:
+        self._input, self._lead, self._told = input, lead, dict[str, bool]()
+
+    def __call__(self, field: str, fits: Callable[[], Array]) -> bool:
+        if (declared := self._input.has_steps(field, self._lead)) is not None:
+            return declared
+        each = fits()
+        if self._told.setdefault(field, bool(each.all())) and not each.all():
+            raise ValueError(
+                f"{field!r} is as long as some episodes and not others, so windows cannot tell "
+                f"whether it has steps. To repeat it in each window, add {field!r}: None to the "
+                "offsets; otherwise drop it in your map"
+            )
+        return self._told[field]
 
 
 def cut_from_whole(node: Node, refs: Refs, task: Task) -> Loaded:

@@ -107,3 +107,15 @@ def _stream_moves(inputs: Sequence[Traits]) -> Iterator[int]:
 
 def _moved(traits: Traits, move: int) -> set[tuple[int, int]]:
     return {(seed, stream + move) for seed, stream in traits.draws}
+
+
+def check_classes(inputs: Sequence[Node]) -> None:
+    """One number must not stand for two classes."""
+    first: dict[str, list[str]] = {}
+    for input in inputs:
+        for name, classes in input.class_names().items():
+            if not input.changer(name) and first.setdefault(name, classes) != classes:
+                raise ValueError(
+                    f"the datasets number the classes of {name!r} differently. Give each the same "
+                    "classes=, or split one dataset of all their files, or renumber them with map"
+                )

@@ -102,9 +102,6 @@ class Map(Calling):
     def changer(self, field: str) -> str | None:
         return self.name
 
-    def has_steps(self, field: str, lead: str) -> bool | None:
-        return None
-
     def may_vary(self, field: str) -> bool:
         return True
 

@@ -70,6 +70,8 @@ class Planning(Node):
 
 def check_progress(stage: Node, barren: int) -> None:
     """So many examples have come since its last row."""
+    if barren:
+        stage.context.monitor.check_cancelled()
     if stage.traits.endless and barren > _MOST_BARREN:
         raise Error(
             f"the last {barren:,} examples were too short to give a row, and {stage.name} would "

@@ -8,9 +8,9 @@ from typing import Any, Self
 
 from tfbridge.dataset import Dataset, plan_of, rewritten
 from tfbridge.errors import extra, one_of, whole_number
-from tfbridge.source import Source
 from tfbridge.sources.hdf5.field import HDF5Field
 from tfbridge.sources.hdf5.grid import Grid
+from tfbridge.sources.stored import StoredSource
 from tfbridge.storage.files import StorageOptions
 from tfbridge.storage.patterns import Files, resolve
 
@@ -61,6 +61,7 @@ class HDF5Dataset(Dataset):
         storage_options: StorageOptions = None,
     ) -> None:
         with extra("h5py", "hdf5"):
+            from tfbridge.sources.hdf5.anndata import check_dense_columns
             from tfbridge.sources.hdf5.grouped import GroupedSource
             from tfbridge.sources.hdf5.schema import NotADatasetError
             from tfbridge.sources.hdf5.source import HDF5Source
@@ -69,7 +70,7 @@ class HDF5Dataset(Dataset):
         fields, (form, grid) = _fields(keys), _cut(episodes, window, patch, stride)
         where = resolve(files, storage_options), storage_options
         skips = on_error == "skip", short == "skip"
-        source: Source | None = None
+        source: StoredSource | None = None
         paths = {
             name: one.path for name, one in (fields or {}).items() if one == HDF5Field(one.path)
         }
@@ -79,6 +80,9 @@ class HDF5Dataset(Dataset):
                     *where, paths or None, window and grid.size[0], grid.stride[0], *skips
                 )
         source = source or GroupedSource(where, fields, _groups(episodes), grid, form, *skips)
+        check_dense_columns(
+            source.all_files(), [one.path for one in (fields or {}).values()] or source.features
+        )
         self.categories = getattr(source, "categories", {})
         super().__init__(source, on_error=on_error, max_errors=max_errors, with_key=with_key)
 

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -14,6 +16,7 @@ from tfbridge.columns.kinds import Column
 from tfbridge.columns.memory import Memory
 from tfbridge.errors import (
     CorruptDataError,
+    Error,
     FileChangedError,
     RowError,
     SchemaError,
@@ -22,12 +25,17 @@ from tfbridge.errors import (
 from tfbridge.features import Int, Raw, Shape
 from tfbridge.order.refs import Integers, items_of
 from tfbridge.sources.hdf5.boxes import Boxes, BoxReader
+from tfbridge.sources.hdf5.handles import inspecting
 from tfbridge.sources.hdf5.links import as_text, find
 from tfbridge.sources.hdf5.located import Wanted
 from tfbridge.sources.hdf5.members import Member
 from tfbridge.sources.hdf5.schema import CATEGORICAL, CSR, dataset_at, encoding_of
+from tfbridge.storage.files import DataFile
 
 _POSITIONS = np.dtype(np.int64)
+_MATRIX = re.compile("X|raw/X|layers/[^/]+")
+_OTHER_COLUMNS = "its var names differ from the first file's, so its columns mean other things"
+_ALIGN = "; align the files with anndata, and write them again"
 
 
 def member_at(path: str, name: str, group: h5py.Group) -> Member | None:
@@ -43,7 +51,8 @@ def member_at(path: str, name: str, group: h5py.Group) -> Member | None:
 def _parts(name: str, group: h5py.Group, path: str, kind: str, *parts: str) -> list[h5py.Dataset]:
     found = [dataset_at(name, group, f"{path}/{part}") for part in parts]
     if encoding_of(find(group, path)) != kind or any(one is None or one.ndim != 1 for one in found):
-        raise SchemaError.at(name, f"this is no {kind}, as in the first file", field=path)
+        problem = f"it is a {kind} in the first file, and not here; store it alike in all"
+        raise SchemaError.at(name, problem, field=path)
     return found
 
 
@@ -59,7 +68,7 @@ class Sparse(Member):
     def __init__(self, path: str, name: str, group: h5py.Group) -> None:
         self._path = path
         self._dtype = _parts(name, group, path, CSR, "data")[0].dtype.newbyteorder("=")
-        self.shape, self._columns = (None, self._width(group)), self._column_names(group)
+        self.shape, self._columns = (None, self._width(group)), _column_names(group, self._path)
         self.wanted = [
             Wanted(f"{path}/indptr", _POSITIONS, 1, any_width=True),
             Wanted(f"{path}/indices", _POSITIONS, 1, any_width=True),
@@ -77,11 +86,10 @@ class Sparse(Member):
         problem = None
         if own != first:
             problem = "rows are {} [{}] here, but {} [{}] in the first file".format(*own, *first)
-        elif self._column_names(group) != self._columns:
-            problem = "its var names differ from the first file's, so its columns mean other things"
+        elif _column_names(group, self._path) != self._columns:
+            problem = _OTHER_COLUMNS
         if problem:
-            advice = "; align the files with anndata, and write them again"
-            raise SchemaError.at(name, problem + advice, field=self._path)
+            raise SchemaError.at(name, problem + _ALIGN, field=self._path)
         if (
             len(places) != len(values)
             or len(starts) != find(group, self._path).attrs["shape"][0] + 1
@@ -121,14 +129,29 @@ class Sparse(Member):
     def _width(self, group: h5py.Group) -> int:
         return int(find(group, self._path).attrs["shape"][1])
 
-    def _column_names(self, group: h5py.Group) -> str | None:
-        """A digest of them, for a matrix whose columns are the variables."""
-        parent = self._path.rpartition("/")[0]
-        variables = find(group, "raw/var" if parent == "raw" else "var")
-        if parent not in ("", "raw", "layers") or "_index" not in getattr(variables, "attrs", ()):
-            return None
-        names = _strings(variables[variables.attrs["_index"]])
-        return hashlib.sha256(ascii(names).encode()).hexdigest()
+
+def _column_names(group: h5py.Group, path: str) -> str | None:
+    """A digest of them, for a matrix whose columns are the variables."""
+    parent = path.rpartition("/")[0]
+    variables = find(group, "raw/var" if parent == "raw" else "var")
+    if parent not in ("", "raw", "layers") or "_index" not in getattr(variables, "attrs", ()):
+        return None
+    names = _strings(variables[variables.attrs["_index"]])
+    return hashlib.sha256(ascii(names).encode()).hexdigest()
+
+
+def check_dense_columns(files: Sequence[DataFile], paths: Iterable[str]) -> None:
+    """A dense matrix is read as any dataset is, which would not notice other variables."""
+    matrices = [one for path in paths if _MATRIX.fullmatch(one := path.lstrip("/"))]
+    first = None
+    for file in files if matrices and len(files) > 1 else ():
+        own = None
+        with suppress(Error), inspecting(file) as root:  # reading reports it
+            own = {path: _column_names(root, path) for path in matrices}
+        if own and not any((first := first or own).values()):
+            return
+        for path in (path for path in own or () if own and first and own[path] != first[path]):
+            raise SchemaError.at(file.name, _OTHER_COLUMNS + _ALIGN, field=path)
 
 
 def _require(are_sound: Any, boxes: Integers) -> None:

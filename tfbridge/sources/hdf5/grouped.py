@@ -28,6 +28,7 @@ from tfbridge.sources.hdf5.located import (
     ACCESS,
     ITEM_BYTES,
     SHAPE,
+    Fault,
     Located,
     Wanted,
     group_at,
@@ -101,7 +102,7 @@ class GroupedSource(StoredSource):
         self._reader = BoxReader(self._data, self._wanted)
         self._extents = native.OffsetTable(len(self.files))  # of each group, along the grid's axes
         self._ends: dict[int, Integers] = {}  # of each group's records, if a file has several
-        self._faulty: set[int] = set()
+        self._faulty: dict[int, dict[int, Fault]] = {}  # of groups that are skipped
 
     def close(self) -> None:
         self._reader.close()
@@ -116,7 +117,8 @@ class GroupedSource(StoredSource):
                 )
             if self._grid and len(counts) > 1:
                 self._ends[file] = np.cumsum(counts)
-            self._faulty.update([file] if found.faults else [])
+            if faults := self._faults(found):
+                self._faulty[file] = faults
             self._reader.attach(file, found)
         return int(counts.sum())
 
@@ -159,6 +161,8 @@ class GroupedSource(StoredSource):
         return [f"{self._key_name(file)}:{name or '/'}" for file, name in names]
 
     def has_steps(self, field: str, lead: str) -> bool | None:
+        if lead not in self.features:
+            return None
         if field not in self._arrays or lead not in self._arrays:
             return False if field in self.features else None
         own, leading = (self._shape(self._arrays[name])[:1] for name in (field, lead))
@@ -171,8 +175,9 @@ class GroupedSource(StoredSource):
         found, axis = self._reader.located[file], self._time_axis(field)
         if axis is None or found.faults:
             return None
-        return self._extents_of(self._arrays[field], found)[:, axis].repeat(
-            self._counts(file, found)
+        extents = self._extents_of(self._arrays[field], found)
+        return (
+            extents[:, axis].repeat(self._counts(file, found)) if axis < extents.shape[1] else None
         )
 
     def piece_length(self, file: int) -> int:
@@ -350,24 +355,32 @@ class GroupedSource(StoredSource):
     def _leading(self, found: Located, axes: int) -> list[Integers]:
         return [self._extents_of(member, found)[:, :axes] for member in self._arrays.values()]
 
+    def _faults(self, found: Located) -> dict[int, Fault]:
+        faults = dict(found.faults)
+        leading = self._leading(found, self._grid.axes) if self._grid else []
+        for field, own in zip(self._arrays, leading, strict=False):
+            for group in np.flatnonzero((own != leading[0]).any(axis=1)).tolist():
+                problem = (
+                    f"the datasets differ in length: this is {own[group].tolist()} and "
+                    f"{next(iter(self._arrays))!r} is {leading[0][group].tolist()}; choose some "
+                    "that agree with keys="
+                )
+                faults.setdefault(group, Fault(SchemaError.__name__, problem, field))
+        return faults
+
     def _counts(self, file: int, found: Located) -> Integers:
-        """Each group's records. An episode that is skipped still has its place."""
-        name, grid = self._data[file].name, self._grid
-        for group, fault in found.faults.items() if grid or not self._skip_errors else ():
+        """Each group's records. One that is skipped has one, so that its reader reports it."""
+        name, grid, faults = self._data[file].name, self._grid, self._faults(found)
+        skips_groups = self._skip_errors and (not grid or len(found.groups) > 1)
+        for group, fault in () if skips_groups else faults.items():
             error = fault.error_class.at(name, fault.problem, field=fault.field)
             error.args = (_within(found.groups[group], error),)
             raise error
         if not grid:
             return np.ones(len(found.groups), np.int64)
-        (lead, extents), *others = zip(self._arrays, self._leading(found, grid.axes), strict=True)
-        for field, own in others:
-            for group in np.flatnonzero((own != extents).any(axis=1))[:1]:
-                problem = (
-                    f"the datasets differ in length: this is {own[group].tolist()} and {lead!r} is "
-                    f"{extents[group].tolist()}; choose some that agree with keys="
-                )
-                raise _at(SchemaError, name, found.groups[group], problem, field)
+        lead, extents = next(iter(self._arrays)), self._leading(found, grid.axes)[0]
         counts: Integers = grid.counts(extents).prod(axis=1)
+        counts[[*faults]] = 1
         for group in (
             () if self._skip_short else np.flatnonzero((counts == 0) & (extents[:, 0] > 0))[:1]
         ):
@@ -393,22 +406,24 @@ class GroupedSource(StoredSource):
         """Over the grid's axes, or none."""
         files, groups, grid = refs.file, refs.record, self._grid
         if not grid:
-            for row in (
-                np.flatnonzero(np.isin(files, [*self._faulty])).tolist() if self._faulty else ()
-            ):
-                if fault := self._reader.located[int(files[row])].faults.get(int(groups[row])):
-                    raise RowError(fault.error_class, row, fault.problem, fault.field)
+            self._require_sound(files, groups)
             return Boxes(files, groups, *np.empty((2, len(refs), 0), np.int64))
         groups, numbers = np.zeros(len(refs), np.int64), refs.record.copy()
         for file in self._ends.keys() & {*files.tolist()} if self._ends else ():
             rows, ends = files == file, self._ends[file]
             groups[rows] = np.searchsorted(ends, numbers[rows], side="right")
             numbers[rows] -= np.append(0, ends)[groups[rows]]
+        self._require_sound(files, groups)
         extents = [
             self._extents.values(files, groups * grid.axes + axis) for axis in range(grid.axes)
         ]
         origins = grid.origins(np.stack(extents, axis=1), numbers)
         return Boxes(files, groups, origins, np.tile(grid.size, (len(refs), 1)))
+
+    def _require_sound(self, files: Integers, groups: Integers) -> None:
+        for row in np.flatnonzero(np.isin(files, [*self._faulty])).tolist() if self._faulty else ():
+            if fault := self._faulty[int(files[row])].get(int(groups[row])):
+                raise RowError(fault.error_class, row, fault.problem, fault.field)
 
     def _column(self, member: Member, boxes: Boxes, memory: Memory) -> Column:
         if isinstance(member, Value):

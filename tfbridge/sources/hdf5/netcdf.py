@@ -22,7 +22,7 @@ class Packing(NamedTuple):
     scale: Any
     offset: Any
     fills: tuple[Any, ...]
-    is_unsigned: bool
+    kind: str | None  # of integers that are stored with the other sign
 
 
 def is_packed(dataset: h5py.Dataset) -> bool:
@@ -49,13 +49,14 @@ def _packing(dataset: h5py.Dataset) -> Packing:
     )
     fills = [one for name in _FILLS for one in np.ravel(attributes.get(name, ())) if one == one]
     sign = attributes.get("_Unsigned", "")
-    is_unsigned = isinstance(sign, str | bytes) and as_text(sign) == "true"
-    return Packing(scale, offset, tuple(fills), is_unsigned and dataset.dtype.kind == "i")
+    stated = as_text(sign) if isinstance(sign, str | bytes) else ""
+    kind = {("i", "true"): "u", ("u", "false"): "i"}.get((dataset.dtype.kind, stated))
+    return Packing(scale, offset, tuple(fills), kind)
 
 
 def unpacked_dtype(dataset: h5py.Dataset) -> np.dtype[Any] | None:
     """None if there is nothing to apply."""
-    (scale, offset, fills, is_unsigned), stored = _packing(dataset), dataset.dtype
+    (scale, offset, fills, kind), stored = _packing(dataset), dataset.dtype
     if scale is not None and scale.dtype.kind == "f":
         is_exact = stored.kind == "f" or stored.itemsize != 4
         if offset is None or (offset.dtype == scale.dtype and is_exact):
@@ -66,7 +67,7 @@ def unpacked_dtype(dataset: h5py.Dataset) -> np.dtype[Any] | None:
         return np.dtype(
             np.float32 if stored.itemsize <= (4 if stored.kind == "f" else 2) else float
         )
-    return np.dtype(f"u{stored.itemsize}") if is_unsigned else None
+    return np.dtype(f"{kind}{stored.itemsize}") if kind else None
 
 
 def unpacked(stored: Array, packings: Sequence[Packing], counts: Integers, out: Array) -> Array:
@@ -75,7 +76,7 @@ def unpacked(stored: Array, packings: Sequence[Packing], counts: Integers, out: 
     for packing, run in groupby(zip(packings, counts.tolist(), strict=True), lambda pair: pair[0]):
         stop = start + sum(count for _, count in run)
         raw, values = stored[start:stop], out[start:stop]
-        values[...] = raw.view(f"u{raw.itemsize}") if packing.is_unsigned else raw
+        values[...] = raw.view(f"{packing.kind}{raw.itemsize}") if packing.kind else raw
         for fill in packing.fills:
             values[raw == fill] = np.nan
         if packing.scale is not None:

@@ -81,7 +81,8 @@ class Decoder:
         return frame if frame is not None and checksum(frame) == seen[index, 0] else None
 
     def _find(self, index: int) -> Any:
-        key = None if self._route is Route.STRAIGHT else self._table.key_before(index)
+        is_near = self._frames is not None and index <= self._reached + _WORTH_A_SEEK
+        key = None if is_near or self._route is Route.STRAIGHT else self._table.key_before(index)
         if self._frames is None or (key is not None and key[1] > self._reached + _WORTH_A_SEEK):
             self.close()
             self._frames = self._decode(key, index)

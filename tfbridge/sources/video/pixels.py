@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import errno
 import threading
+from functools import lru_cache
 from typing import Any
 
 import av
@@ -65,6 +66,7 @@ def turned(size: tuple[int, int], orientation: int) -> tuple[int, int]:
     return (size[1], size[0]) if orientation % 2 else size
 
 
+@lru_cache
 def delivered(stored: tuple[int, int], asked: Size | None) -> tuple[int, int]:
     if isinstance(asked, int):
         height, width = with_shorter_side(np.array(stored), asked).tolist()

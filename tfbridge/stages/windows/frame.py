@@ -32,6 +32,7 @@ class Frame:
     offsets: dict[str, Integers]
     pad: str | None
     stride: int
+    repeated: list[str]  # as the user says
 
     @staticmethod
     def of(offsets: Any, pad: str | None, stride: int, names: list[str] | None) -> Frame:
@@ -44,11 +45,17 @@ class Frame:
                 'windows takes the offsets of each field, as in {"state": [-1, 0], "action": '
                 f"range(16)}}, not {offsets!r}"
             )
-        each: dict[str, Integers] = {}
+        each: dict[str, Any] = {}
         for path, own in sorted(offsets.items(), key=lambda pair: pair[0] in (names or ())):
             below = [name for name in names or () if is_among(name, [path])]
-            each |= dict.fromkeys(below or [path], _checked(path, own))
-        return Frame(each, pad, whole_number("stride", stride, 1, 2**62))
+            each |= dict.fromkeys(below or [path], None if own is None else _checked(path, own))
+        stepped = {name: own for name, own in each.items() if own is not None}
+        repeated = [name for name in each if name not in stepped]
+        if not stepped:
+            raise ValueError("windows needs the offsets of at least one field")
+        if unknown := [name for name in repeated if names and name not in names]:
+            raise ValueError(f"windows names the field {unknown[0]!r}, but its input has {names}")
+        return Frame(stepped, pad, whole_number("stride", stride, 1, 2**62), repeated)
 
     @property
     def overlaps(self) -> bool:

@@ -17,7 +17,7 @@ from tfbridge.order.shares import Share
 from tfbridge.runtime.context import Context
 from tfbridge.runtime.node import CursorAfter, Node, Traits
 from tfbridge.runtime.task import Loaded, Task, Window
-from tfbridge.stages.cutting import whole_episodes
+from tfbridge.stages.cutting import TimeAxes, whole_episodes
 from tfbridge.stages.planning import Planning, check_progress
 from tfbridge.stages.windows.frame import (
     EPISODE,
@@ -46,7 +46,9 @@ class Windows(Planning):
         others = {
             name: input.has_steps(name, lead) for name in names or () if name not in frame.offsets
         }
-        self._window = Window(frame.offsets, [name for name in others if others[name] is False])
+        others |= dict.fromkeys(frame.repeated, False)
+        repeated = [name for name in others if others[name] is False]
+        self._window = Window(frame.offsets, repeated, TimeAxes(input, lead))
         check_free(self._window.repeated, frame.offsets)
         # With all names known, nothing else need be read.
         kept = [name for name in others if not others[name]]
@@ -71,7 +73,7 @@ class Windows(Planning):
 
     def signature(self) -> object:
         offsets = {name: own.tolist() for name, own in self._frame.offsets.items()}
-        return self.describe(), offsets, self._frame.pad
+        return self.describe(), offsets, self._frame.pad, self._frame.repeated
 
     def features(self) -> dict[str, Any]:
         stored = super().features()
@@ -98,11 +100,12 @@ class Windows(Planning):
         return None
 
     def opened(self, context: Context) -> Node:
+        window = self._window._replace(has_steps=TimeAxes(self.input, self._fields[0]))
         if not self.traits.planned:
-            return OwnWindows(self.input, self._frame, self._window, self._read).opened(context)
+            return OwnWindows(self.input, self._frame, window, self._read).opened(context)
         node = super().opened(replace(context, origin=()))
         assert isinstance(node, Windows)
-        node._numbers = EpisodeNumbers(self.input, context.reader.count)
+        node._numbers, node._window = EpisodeNumbers(self.input, context.reader.count), window
         return node
 
     def count(self, epoch: int) -> int:
@@ -131,7 +134,9 @@ class Windows(Planning):
         named = {
             n: own for n, own in self._frame.offsets.items() if wanted(n) or wanted(n + IS_PAD)
         }
-        window = Window(named, [*filter(wanted, self._window.repeated)])
+        window = self._window._replace(
+            offsets=named, repeated=[*filter(wanted, self._window.repeated)]
+        )
         read = self._read and [name for name in self._read if name in named or wanted(name)]
         if read == []:
             loaded = Loaded(refs, {})
