@@ -9,6 +9,7 @@ void check_parsing();
 void check_random();
 void check_reading();
 void check_resizing();
+void check_transforming();
 
 }  // namespace tfbridge
 
@@ -22,6 +23,7 @@ int main() {
   check_random();
   check_reading();
   check_resizing();
+  check_transforming();
   std::printf("passed with hardware CRC %s, AVX2 %s, AVX-512 %s\n",
               has_hardware_crc() ? "on" : "off", has_avx2() ? "on" : "off",
               has_avx512() ? "on" : "off");
