@@ -145,7 +145,7 @@ def test_a_training_run_loads_no_tensorflow(data):
         (lambda data: tb.Int((2, None)), "only the first size"),
         (lambda data: tb.Int((2,), default=1), "never broadcast"),
         (lambda data: tb.Raw("utf8", ()), "must be one of"),
-        (lambda data: Resize(64), r"\(height, width\)"),
+        (lambda data: Resize((1, 2, 3)), r"\(height, width\)"),
         (lambda data: Normalize(0, 0), "std not 0"),
     ],
 )

@@ -93,7 +93,7 @@ def test_a_file_that_is_replaced_before_it_is_reached(tmp_path, name, replace):
     with queries.opened(plan_of(data), Reader()) as stream:
         replace(last, first.read_bytes())
         with pytest.raises(FileChangedError, match=last.name):
-            stream.count()
+            stream.count(0)
 
 
 def test_ranks_cannot_read_different_versions_of_a_later_file(tmp_path, replace):

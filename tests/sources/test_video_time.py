@@ -13,8 +13,8 @@ RATE, FLASH = 25, 57  # frames a second, and the frame that is white
 def film(path, seconds=4, *, codec="aac", rate=44_100, delay=0, late=0):
     """Dark and silent, but for a flash and a click at the same time."""
     with av.open(path, "w") as container:
-        name = "libvpx-vp9" if path.suffix == ".webm" else "libx264"
-        video = container.add_stream(name, RATE, {"g": "20"}, width=48, height=32)
+        name = {".webm": "libvpx-vp9", ".mpg": "mpeg2video"}.get(path.suffix, "libx264")
+        video = container.add_stream(name, RATE, {"g": "20", "bf": "2"}, width=48, height=32)
         audio = container.add_stream(codec, rate, layout="stereo")
         for number in range(seconds * RATE):
             pixels = np.full((32, 48, 3), 255 if number == FLASH else 20, np.uint8)
@@ -129,6 +129,7 @@ def test_arguments_are_checked(plain, options, message):
         ("a.mkv", {"codec": "flac", "rate": 16_000}),
         ("a.webm", {"codec": "libopus", "rate": 48_000}),
         ("a.ts", {"codec": "mp2", "delay": 9}),
+        ("a.mpg", {"codec": "mp2"}),
         ("a.mov", {"codec": "pcm_s16le", "rate": 8000}),
     ],
 )
@@ -161,3 +162,13 @@ def test_a_video_with_no_sound_is_an_error_that_can_be_skipped(tmp_path, plain):
     with pytest.raises(tb.SchemaError, match=r"mute.mp4.*'audio': the video has no sound"):
         indices(files, audio=8000)
     assert len(indices(files, audio=8000, on_error="skip")) == 1
+
+
+def test_a_split_can_keep_each_video_whole(tmp_path, plain):
+    files = [plain, write_video(tmp_path / "other.mp4", moving(20))]
+    segments = [(name, start, 9) for start in (0, 0.1) for name in ("plain", "other")]
+    data = tb.VideoDataset(files, frames=1, clips=3, segments=segments)
+    with pytest.raises(ValueError, match="give group="):
+        data.split([0.5, 0.5])
+    parts = data.split([0.5, 0.5], group="video_index")
+    assert sorted(part.column("video_index").tolist() for part in parts) == [[0] * 6, [1] * 6]

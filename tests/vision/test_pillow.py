@@ -192,6 +192,8 @@ def test_a_clips_frames_share_their_draws():
         (PHOTO, [v.GaussianBlur(91)], "over half of GaussianBlur's"),
         (PHOTO, [v.RandomErasing(value="random")], "after Normalize"),
         (PHOTO, [v.Pad(1, (1, 2))], "2 channels to fill"),
+        (PHOTO, [v.ToFloat(), v.RandAugment(fill=128)], "pixels' scale: floats"),
+        (PHOTO, [v.Pad(1, 0.5)], "pixels' scale: uint8"),
         (PHOTO, [v.Pad(9000)], "above the limit"),
         (PHOTO, [v.RandomCrop(50, padding=2)], "smaller than the crop"),
     ],

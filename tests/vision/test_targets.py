@@ -175,6 +175,7 @@ def test_mirroring_swaps_left_and_right(shape):
         ({"label": np.arange(3)}, v.Boxes("boxes", labels="label"), "3 row.*2 box"),
         ({"points": np.zeros(6)}, v.Keypoints("points"), "last axis"),
         ({}, v.Keypoints("points", pairs=[(1, 2)]), "only 2"),
+        ({"mask": np.zeros((40, 32))}, v.Masks("mask"), "one is turned"),
         ({}, v.Masks("mask", fill=-1), "cannot hold fill=-1"),
     ],
 )
@@ -198,3 +199,60 @@ def test_a_contact_sheet_draws_marks_where_they_are(tmp_path):
     assert PIL.Image.open(tmp_path / "a.png").size == (4 * 28 + 8, 2 * 58 + 8)
     with pytest.raises(ValueError, match="needs a batch of images"):
         v.contact_sheet({"label": torch.arange(3)}, tmp_path / "a.png")
+
+
+@pytest.mark.parametrize("channels", [None, 1])
+@pytest.mark.parametrize("stage", [lambda data: data.filter(bool), lambda data: data.cache()])
+def test_a_mask_that_was_decoded_earlier_must_keep_its_ids(tmp_path, stage, channels):
+    indexed = PIL.Image.frombytes("P", (2, 1), bytes([1, 2]))
+    indexed.putpalette([0, 0, 0, 128, 0, 0, 0, 128, 0])
+    rows, ops = (
+        [{"image": photo(1, 2), "mask": encoded(indexed)}],
+        {("image", v.Masks("mask")): [v.Flip()]},
+    )
+    with pytest.raises(tb.Error, match="declare it with palette=False"):
+        list(
+            stage(
+                stored(tmp_path / "a", rows, image=tb.Image(), mask=tb.Image(channels))
+            ).transform(ops)
+        )
+    data = stored(tmp_path / "b", rows, image=tb.Image(), mask=tb.Image(channels, palette=False))
+    assert [one["mask"].tolist() for one in stage(data).transform(ops).transform(ops)] == [
+        [[[1], [2]]]
+    ]
+
+
+def test_a_mask_of_one_bit_has_ids_0_and_1(tmp_path):
+    PIL.Image.fromarray(np.eye(2, dtype=bool)).save(tmp_path / "a.png")
+    assert next(iter(tb.ImageDataset(tmp_path, palette=False)))["image"].sum() == 2
+
+
+@pytest.mark.parametrize("layout", [None, "channels_last"])
+@pytest.mark.parametrize(
+    ("image", "mask"),
+    [
+        ((4, 32, 32, 3), (4, 32, 32)),
+        ((48, 32, 40, 3), (48, 32, 40)),
+        ((8, 8, 8, 1), (8, 8, 8)),
+        ((60, 80, 3), (3, 30, 40)),
+        ((60, 80, 3), (0, 60, 80)),
+    ],
+)
+def test_masks_of_frames_or_instances(image, mask, layout):
+    ids = np.arange(np.prod(mask)).reshape(mask)
+    data = holding([{"image": np.zeros(image, np.uint8), "mask": ids}])
+    (one,) = data.transform({("image", v.Masks("mask")): [v.Flip()]}, layout=layout)
+    assert np.array_equal(one["mask"], ids[..., ::-1])
+
+
+def test_lists_of_masks_may_be_empty():
+    rows = [scene() | {"mask": [scene()["mask"]] * count} for count in (0, 2)]
+    made = holding(rows).transform({("image", v.Masks("mask")): [v.CenterCrop(9)]})
+    assert [len(one["mask"]) for one in made] == [0, 2]
+
+
+def test_scales_are_checked_only_as_stored():
+    row = scene() | {"points": np.array([[0.99, 0.99]]), "boxes": np.array([[0, 0, 30.5, 22.5]])}
+    fields = "image", v.Boxes("boxes"), v.Keypoints("points", normalized=True)
+    (one,) = holding([row]).transform({fields: [v.CenterCrop(20), v.Apply(torch.clone), v.Flip()]})
+    assert one["boxes"].tolist() == [[19.5, 0, 20, 0.5]]

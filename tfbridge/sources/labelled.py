@@ -48,6 +48,8 @@ def labelled_files(
         folders = folder_names(listings)
         names = names or all_classes(listings, set(folders), wanted, options)
         labels = [folders[place] for place in places]
+    if choose and labels is not None and len(labels) != len(places):
+        raise ValueError(f"there are {len(labels)} labels for {len(places)} segments")
     paths = tuple(paths[place] for place in places)
     return paths, Labels(labels, paths, names)
 

@@ -30,6 +30,8 @@ from tfbridge.stages.map import Map
 
 def checked_pad(pad: Any, names: Collection[str] | None) -> Any:
     """A number, or a dict of them for some of these fields."""
+    if pad is True:
+        raise TypeError("pad is the value to pad with, as in pad=0, not True")
     if not isinstance(pad, Mapping):
         return _number(pad)
     for field in pad:

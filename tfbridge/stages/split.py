@@ -51,9 +51,9 @@ def _check_distinct(input: Node, *, has_groups: bool) -> None:
     sources = [node.source for node in input.walk() if node.source]
     if not has_groups and any(node.overlaps for node in input.walk()):
         raise ValueError(
-            "split cannot place windows that overlap singly, as the parts would share their rows. "
-            "Split the episodes or the list of files first, give group= a field that names the "
-            "episode, or cut the windows with a stride of their own length"
+            "split cannot place clips or windows that overlap singly, as the parts would share "
+            "their rows. Split the episodes or the list of files first, give group= a field that "
+            "names the episode or video, or cut the windows with a stride of their own length"
         )
     names = [one.records_name(file) for one in sources for file in range(len(one.files))]
     if len({*names} - {None}) < len(names) - names.count(None):

@@ -49,6 +49,7 @@ class Normalize(ColourOp):
         program.add(Code.NORMALIZE, len(program.constants), count)
         program.constants += self._pairs.ravel().tolist()
         only_scales = not self._pairs[:, 1].any() and (self._pairs == self._pairs[0]).all()
+        program.has_converted |= not program.is_float
         white = program.white if only_scales else None
         program.is_float, program.white = True, white and white * float(self._pairs[0, 0])
 

@@ -47,7 +47,7 @@ class ColorJitter(ColourOp):
             if np.ndim(value := getattr(self, name))
             else (max(1 - real(name, value or 0, 0), 0), 1 + (value or 0))
             for name in ("brightness", "contrast", "saturation")
-        ] + [either_way("hue", self.hue or 0, most=0.5)]
+        ] + [either_way("hue", 0 if self.hue is None else self.hue, most=0.5)]
 
     def compile_field(self, program: Program, draws: Draws) -> None:
         amounts = np.stack([*map(between, self._ranges, draws.T)], axis=1)

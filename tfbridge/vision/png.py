@@ -94,7 +94,7 @@ class Png(Raster):
         return key if fits else b""
 
     def ignore_palette(self) -> None:
-        if self._indexed:
+        if self._samples == 1:
             self._indexed, self._has_ids, self._key, self.channels = False, True, b"", 1
 
     def exif(self) -> bytes:

@@ -142,6 +142,7 @@ class Program:
     fields: int
     length: int = 0
     channels_first: bool = False
+    has_converted: bool = False  # from uint8, so that `white` is known
     needs_fractions: bool = False  # float input must lie from 0 to 1
     applies: Any = True  # to which records the op at hand does
     constants: list[float] = field(default_factory=list)
@@ -172,6 +173,11 @@ class Program:
             self.require(
                 channels == len(fill), f"the image does not have {len(fill)} channels to fill"
             )
+        is_unit = self.has_converted and abs((self.white or 0) - 1) < 1e-6
+        is_off = (is_unit and max(fill) > 1) or (not self.is_float and any(0 < v < 1 for v in fill))
+        if is_off and self.mask_fill is None:
+            scale = "floats from 0 to 1" if self.is_float else "uint8, from 0 to 255"
+            raise ValueError(f"the fill {[*fill]} must be on the pixels' scale: {scale}")
         self.constants += np.resize([*(self.mask_fill or fill)], channels.max(initial=0)).tolist()
         return first
 

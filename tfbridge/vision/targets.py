@@ -30,6 +30,7 @@ class Move(NamedTuple):
     linear: Floats
     shift: Floats
     extent: Floats
+    is_stored: bool = False  # whether the points that it is given are the user's own
 
     def of(self, points: Floats) -> Floats:
         """`points` is [item, any number, 2]."""
@@ -81,8 +82,11 @@ def _require(sound: Any, values: Floats, problem: str, kind: Any) -> None:
         raise RowError(kind, item, f"{values[item].round(4).tolist()} {problem}")
 
 
-def _in_pixels(points: Floats, stored: Floats, extent: Floats, normalized: bool) -> Floats:
+def _in_pixels(points: Floats, stored: Floats, start: Move, normalized: bool) -> Floats:
     """The wrong scale would give marks that are far too small, or remove them all."""
+    extent = start.extent
+    if not start.is_stored:
+        return points * extent[:, None] if normalized else points
     flat = points.reshape(len(points), 2 * points.shape[1])
     _require(np.isfinite(flat).all(axis=1), stored, "is not a place in an image", SchemaError)
     if normalized:
@@ -144,7 +148,7 @@ class Boxes:
     def moved(self, boxes: Floats, path: Sequence[Move]) -> tuple[Floats, NDArray[np.bool_]]:
         """The boxes, and which of them are left."""
         corners = self.edges(boxes).reshape(-1, 2, 2)
-        corners = _in_pixels(corners, boxes, path[0].extent, self.normalized)
+        corners = _in_pixels(corners, boxes, path[0], self.normalized)
         problem = f'ends before it starts, as a box of format="{self.format}"; is that its format?'
         _require((corners[:, 0] <= corners[:, 1]).all(axis=1), boxes, problem, SchemaError)
         kept = np.ones(len(boxes), bool)
@@ -190,7 +194,7 @@ class Keypoints:
         result = stored.copy()
         is_marked = (stored[:, 2:] != 0).all(axis=1) & ~np.isnan(stored[:, :2]).any(axis=1)
         points = np.where(is_marked[:, None], stored[:, :2], 0)[:, None]
-        points = _in_pixels(points, stored, path[0].extent, self.normalized)
+        points = _in_pixels(points, stored, path[0], self.normalized)
         inside, mirrored = np.ones(len(stored), bool), np.zeros(len(stored), bool)
         for move in path:
             points = move.of(points)

@@ -119,9 +119,11 @@ class RandomAffine(Op):
 
     def __post_init__(self) -> None:
         self.degrees = either_way("degrees", self.degrees)
-        self.translate = numbers("translate", self.translate or (0, 0), (2,), 0, 1)
-        self.scale = ordered("scale", self.scale or (1, 1), 1e-6)
-        shear: Any = self.shear or 0
+        self.translate = numbers(
+            "translate", (0, 0) if self.translate is None else self.translate, (2,), 0, 1
+        )
+        self.scale = ordered("scale", (1, 1) if self.scale is None else self.scale, 1e-6)
+        shear: Any = 0 if self.shear is None else self.shear
         along = (shear[:2], shear[2:]) if np.shape(shear) == (4,) else (shear, 0)
         self._shears = [either_way("shear", one, most=89) for one in along]
         self.interpolation = checked_interpolation(self.interpolation)

@@ -36,7 +36,8 @@ class VideoDataset(LabelledDataset):
         clips: one for each video, from a `"random"` start, from the `"center"`, or spread
             `"uniform"`ly from its first frame to its last; or `"all"` the consecutive ones. A
             number gives so many, evenly spaced, and adds `clip_index`.
-        segments: (file, start, end) in seconds. Each takes the place of a video, in `files` too.
+        segments: (file, start, end) in seconds. Each takes the place of a video, in `files` too,
+            and `video_index` numbers the videos.
         size: (height, width) or the shorter side to scale to, during colour conversion.
         audio: adds `audio`, the clip's sound as float32 [samples, 1] at this rate.
         labels: adds `label`. One for each file or segment,

@@ -117,4 +117,7 @@ class Sampling:
             return start, self.frames / self.fps
         if self.mode == "uniform":
             return start, stretch.seconds
+        if self.starts(stretch):
+            last, after = stretch.edges[indices[-1] :][:2].tolist()
+            return start, last + self.step * (after - last) - start
         return start, self.frames * self.step * stretch.seconds / stretch.frames

@@ -11,7 +11,7 @@ import soxr
 
 from tfbridge.columns.memory import Array
 from tfbridge.sources.video.container import open_video, packets_of
-from tfbridge.sources.video.faults import CONVERT, UnsupportedVideoError
+from tfbridge.sources.video.faults import CONVERT, BadVideoError, UnsupportedVideoError
 from tfbridge.storage.files import DataFile
 
 # In seconds.
@@ -31,14 +31,17 @@ def sound_between(file: DataFile, start: float, samples: int, rate: int) -> Arra
                 raise UnsupportedVideoError(f"PyAV has no decoder for its sound; {CONVERT}")
             assert stream.time_base
             target = int((start - _LEAD) / stream.time_base)
-            if seeks := seeks and target > (stream.start_time or 0):
-                try:
+            seeks = seeks and target > (stream.start_time or 0)
+            try:
+                if seeks:
                     container.seek(target, stream=stream)
-                except av.FFmpegError:
-                    continue
-            pieces = [
-                *_pieces(container, stream, start - _MARGIN, start + samples / rate + _MARGIN)
-            ]
+                pieces = [
+                    *_pieces(container, stream, start - _MARGIN, start + samples / rate + _MARGIN)
+                ]
+            except (av.FFmpegError, BadVideoError):
+                if not seeks:
+                    raise
+                continue
         # Some containers' seeks land late.
         if not seeks or (pieces and pieces[0][0] < start - 2 * _MARGIN):
             break
@@ -50,8 +53,8 @@ def _pieces(
 ) -> Iterator[tuple[float, int, Array]]:
     """The time, rate and samples of each packet. Those well before `start` have no samples."""
     time, converters = 0.0, dict[object, av.AudioResampler]()
-    for number, packet in enumerate(packets_of(container, stream)):
-        for frame in stream.codec_context.decode(packet):
+    for number, frames in enumerate(_decoded(container, stream)):
+        for frame in frames:
             stamped = time if frame.pts is None else float(frame.pts * stream.time_base)
             time = time if abs(stamped - time) < _JITTER and number else stamped
             if time > end:
@@ -67,6 +70,24 @@ def _pieces(
             elif number < 4:
                 yield time, frame.rate, np.empty(0, np.float32)
             time = after
+
+
+def _decoded(container: Any, stream: Any) -> Iterator[list[Any]]:
+    """A broadcast, or a seek in one, may start in the middle of a frame."""
+    started = is_spoilt = False
+    for packet in packets_of(container, stream):
+        try:
+            frames = stream.codec_context.decode(packet)
+        except av.InvalidDataError:
+            if started:
+                raise
+            is_spoilt = True
+            continue
+        if frames:
+            started = True
+            yield frames
+    if not started and is_spoilt:
+        raise BadVideoError("its sound does not decode")
 
 
 def _placed(pieces: list[tuple[float, int, Array]], start: float, samples: int, rate: int) -> Array:

@@ -82,7 +82,9 @@ class VideoSource(StoredSource):
             **labels.features,
         }
         if isinstance(sampling.mode, int):
-            self.features["clip_index"] = Int()
+            self.features["clip_index"], self.overlaps = Int(), sampling.mode > 1
+        if segments:
+            self.features["video_index"] = Int()
         if sound_rate:
             samples = sampling.fps and round(sampling.frames / sampling.fps * sound_rate)
             self.features["audio"] = Raw("float32", (None if samples is None else int(samples), 1))
@@ -144,6 +146,8 @@ class VideoSource(StoredSource):
     def _listed(self, refs: Refs) -> Columns:
         """The fields that need no file."""
         numbered = {"clip_index": refs.record.copy()} if "clip_index" in self.features else {}
+        if self._segments:
+            numbered["video_index"] = self._segments.places[refs.file]
         return self._labels.columns(refs) | numbered
 
     def _stretch(self, file: int, table: FrameTable, row: int) -> Stretch:
@@ -189,7 +193,7 @@ class VideoSource(StoredSource):
         return listed if listed.keys() >= {*fields} else self.load(refs, memory)
 
     def is_drawn(self, field: str) -> bool:
-        return self.random and field not in (*self._labels.features, "key")
+        return self.random and field not in (*self._labels.features, "video_index", "key")
 
     def signature(self) -> object:
         return (

@@ -24,6 +24,7 @@ class Group:
     pixels: list[str | Masks]
     marks: list[Boxes | Keypoints]
     views: list[View]
+    is_resumed: bool = False  # after a user's function
 
     @staticmethod
     def of(key: Any, views: list[View]) -> Group:
@@ -75,4 +76,4 @@ class Group:
                 )
             return renamed(one) if isinstance(one, str) else replace(one, field=renamed(one.field))
 
-        return Group([*map(followed, self.pixels)], [*map(followed, self.marks)], [view])
+        return Group([*map(followed, self.pixels)], [*map(followed, self.marks)], [view], True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -22,14 +23,16 @@ from tfbridge.columns.names import (
 )
 from tfbridge.columns.tree import map_leaves
 from tfbridge.errors import RowError, SchemaError
+from tfbridge.features import Image, cell_of
 from tfbridge.order.random import record_words
 from tfbridge.order.refs import Refs
 from tfbridge.ragged import mark_variable
 from tfbridge.runtime.node import Change, Node, Traits
 from tfbridge.runtime.task import Loaded, Task
-from tfbridge.stages.transform.fields import Field, MaskField, compiled
+from tfbridge.stages.transform.fields import Field, compiled
 from tfbridge.stages.transform.groups import Group, View
 from tfbridge.stages.transform.marks import moved_boxes, moved_keypoints
+from tfbridge.stages.transform.masks import MaskField
 from tfbridge.stages.transform.values import with_own_columns, with_views
 from tfbridge.vision.program import (
     HEIGHT,
@@ -53,6 +56,8 @@ class Transform(Change):
         is_plain = all(group.images == [*group.gives] for group in groups)
         is_direct = len(self._changes) == len(self._reads) and layout != "channels_first"
         self._repeats = is_plain and is_direct and not self.is_random
+        masks = [one.field for group in groups for one in group.pixels if isinstance(one, Masks)]
+        self._colour_channels = {name: _colour_channels(input, name) for name in masks}
         super().__init__(input)
 
     def own_traits(self) -> Traits:
@@ -119,8 +124,6 @@ class Transform(Change):
             results = self._results(group, columns, listed, rows.refs, memory)
             for name in group.reads:
                 own = [result[name] for result in results]
-                if name in listed and name in group.pixel_names and name not in group.thinned:
-                    own = [_as_examples(column, listed[name], memory) for column in own]
                 views = {view.name: one for view, one in zip(group.views, own, strict=True)}
                 columns = (
                     columns | {name: own[0]} if "" in views else with_views(columns, name, views)
@@ -149,12 +152,15 @@ class Transform(Change):
         }
 
     def _fields(self, group: Group, columns: Columns, rows: int, memory: Memory) -> list[Field]:
-        return [
-            MaskField(one, columns[one.field], rows, self._layout, memory)
-            if isinstance(one, Masks)
-            else Field(one, columns[one], rows, self._layout, memory)
-            for one in group.pixels
-        ]
+        fields: list[Field] = []
+        for one, name in zip(group.pixels, group.pixel_names, strict=True):
+            arguments = columns[name], rows, self._layout, memory
+            if isinstance(one, Masks):
+                lead = fields[0] if fields else None
+                fields.append(MaskField(one, lead, self._colour_channels[name], *arguments))
+            else:
+                fields.append(Field(name, *arguments))
+        return fields
 
     def _programs(self, view: View, fields: list[Field], refs: Refs) -> dict[int, Program]:
         stream = (self.context.first_stream + self.input.traits.streams) << 32 | view.number << 16
@@ -175,10 +181,15 @@ class Transform(Change):
         results = [dict(columns) for _ in programs]
         for place, (name, field) in enumerate(zip(group.pixel_names, fields, strict=True)):
             made = field.results([own[place] for own in programs])
+            if name in listed and name not in group.thinned:
+                made = [
+                    _as_examples(one, listed[name] and field.clips.rank == 4, memory)
+                    for one in made
+                ]
             for result, column in zip(results, made, strict=True):
                 result[name] = column
         for result, own in zip(results, programs, strict=True):
-            path = partial(_path, fields[0], own[0])
+            path = partial(_path, fields[0], own[0], group.is_resumed)
             for mark in (one for one in group.marks if isinstance(one, Keypoints)):
                 points: Any = result[mark.field]
                 if listed.get(mark.field) is False and len({one.shape for one in points}) == 1:
@@ -189,12 +200,21 @@ class Transform(Change):
         return results
 
 
-def _path(lead: Field, program: Program, rows: Array) -> list[Move]:
+def _colour_channels(input: Node, mask: str) -> float:
+    """With how many channels a mask that comes decoded may have lost its ids."""
+    declared, changer = cell_of(input.features().get(mask)), input.changer(mask)  # type: ignore[arg-type]
+    if not (isinstance(declared, Image) and declared.palette) or changer == Transform.name:
+        return math.inf
+    return 3 if changer else 1
+
+
+def _path(lead: Field, program: Program, is_resumed: bool, rows: Array) -> list[Move]:
     """A record's marks follow its first frame."""
     for item in np.flatnonzero(~np.isin(rows, lead.rows))[:1].tolist():
         raise RowError(SchemaError, item, "its record has no image for it to follow")
     extent = lead.clips.sizes[:, [WIDTH, HEIGHT]]
-    return [*moves(program, extent, np.searchsorted(lead.rows, rows))]
+    first, *rest = moves(program, extent, np.searchsorted(lead.rows, rows))
+    return [first._replace(is_stored=not is_resumed), *rest]
 
 
 def _as_examples(column: Column, are_variable: bool, memory: Memory) -> Column:
@@ -202,9 +222,7 @@ def _as_examples(column: Column, are_variable: bool, memory: Memory) -> Column:
     if not (are_variable or isinstance(column, Unequal)):
         return column
     tensors = each_row(column, memory)
-    return Objects(
-        map(mark_variable, tensors) if are_variable and tensors[0].ndim == 4 else tensors
-    )
+    return Objects(map(mark_variable, tensors) if are_variable else tensors)
 
 
 class _Repeatable:
