@@ -137,18 +137,19 @@ class Decoder:
         )
 
         def fed() -> Iterator[Any]:
+            was_wanted = None
             for number, packet in enumerate(islice(packets, last + 1 - start), start):
-                index = int(frame_in[number])
-                if can_skip:
-                    wanted = index == key_frame or (index >= first and index in needed)
-                    codec.skip_frame = "DEFAULT" if wanted else "NONREF"
+                index = frame_in.item(number)
+                wanted = index == key_frame or (index >= first and index in needed)
+                if can_skip and wanted != was_wanted:
+                    codec.skip_frame, was_wanted = "DEFAULT" if wanted else "NONREF", wanted
                 packet.pts = number  # which comes back on its frame
                 yield from codec.decode(packet)
             yield from codec.decode(None)
 
         previous = -1
         for frame in fed():
-            index = -1 if frame.pts is None else int(frame_in[frame.pts])
+            index = -1 if frame.pts is None else frame_in.item(frame.pts)
             if 0 <= index < key_frame:
                 continue  # it leans on frames before the key frame
             false_start = previous < 0 <= key_frame and not (index == key_frame and frame.key_frame)

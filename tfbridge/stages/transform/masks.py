@@ -98,7 +98,8 @@ class MaskField(Field):
         if self._lead is None or not len(rows := self._lead.rows):
             return None
         items = np.searchsorted(rows, self.rows).clip(max=len(rows) - 1)
-        return np.asarray(self._lead.clips.sizes[items, AREA])
+        sizes: Array = self._lead.clips.sizes[items, AREA]
+        return sizes
 
     def _is_stack(self, shape: tuple[int, ...], layout: str | None) -> bool:
         """Whether three axes are [frames or instances, H, W], rather than [H, W, C]."""
@@ -139,10 +140,10 @@ class MaskField(Field):
         ]
 
     def _as_ids(self, channels_first: bool, values: Array) -> Array:
-        ids = values.view(self._dtype)
+        ids: Array = values.view(self._dtype)
         if self._is_flat:
             return ids[..., 0]
-        return np.ascontiguousarray(np.moveaxis(ids, -1, -3)) if channels_first else ids
+        return np.ascontiguousarray(np.moveaxis(ids, -1, -3) if channels_first else ids)
 
 
 def _each_array(change: Callable[[Array], Array], column: Any) -> Column:
