@@ -113,7 +113,7 @@ class IndexedDataset(Dataset[Any]):
             raise
         if (value := opened.stream.checked(result)) is None:
             raise result[1].skipped[-1][0]._as_last_of("every row that was asked for was skipped")
-        return for_dataloader(value) if opened.is_sent else value
+        return for_dataloader(value, is_ours=False) if opened.is_sent else value
 
 
 def _loaded(opened: _OpenRows, as_one: bool, drawn: Drawn, task: Task) -> tuple[Any, bool, int]:

@@ -65,8 +65,16 @@ class WorkerTensor(torch.Tensor):
         return copy.deepcopy(_recast(self, torch.Tensor), memo)
 
 
-def for_dataloader(item: Any) -> Any:
-    return replace_tensors(_marked, item)
+def for_dataloader(item: Any, is_ours: bool) -> Any:
+    """Tensors that no user's code has seen are marked in place, which is several times quicker."""
+    if not (is_ours and type(item) is dict):
+        return replace_tensors(_marked, item)
+    for name, value in item.items():
+        if type(value) is torch.Tensor:
+            value.__class__ = WorkerTensor
+        else:
+            item[name] = replace_tensors(_marked, value)
+    return item
 
 
 def _marked(tensor: torch.Tensor) -> torch.Tensor:
