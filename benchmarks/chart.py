@@ -8,7 +8,7 @@ from PIL import Image, ImageDraw, ImageFont
 
 from benchmarks.results import OURS
 
-WIDTH, ROW, LEFT, LONGEST_BAR = 1400, 56, 190, 740
+WIDTH, ROW, LEFT, LONGEST_BAR = 1400, 48, 220, 700
 
 
 def draw(comparisons: list[dict]) -> Image.Image:
