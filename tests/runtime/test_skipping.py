@@ -115,10 +115,17 @@ def test_stats_count_what_was_delivered(tmp_path):
     assert batches.stats()["examples_per_second"] == 0
     during = [batches.stats() for _ in batches][1]
     stats = batches.stats()
-    assert (during["examples"], during["shuffle_fill"] > 0, stats["examples"]) == (16, True, 100)
+    assert (during["examples"], stats["examples"]) == (16, 100)
     assert stats["bytes_per_second"] == pytest.approx(8 * stats["examples_per_second"])
     assert 0 < stats["wait_fraction"] < 1
     assert 0 <= during["read_ahead_fill"] <= 1
+
+
+def test_stats_show_the_shuffle_buffer(tmp_path):
+    # Endless, or reading ahead could have drained the buffer by the time that it is looked at.
+    batches = tb.Loader(numbered(tmp_path, [100]).repeat().shuffle(10).batch(8))
+    fills = [batches.stats()["shuffle_fill"] for _ in zip(batches, range(3), strict=False)]
+    assert fills[1] > 0
 
 
 def test_long_waits_show_progress_on_the_first_ranks_terminal_only(tmp_path):

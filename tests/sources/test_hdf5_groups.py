@@ -205,7 +205,7 @@ def test_a_volume_that_is_too_small_or_unlike_its_mask_is_named(tmp_path):
     assert len(tb.HDF5Dataset(files, "x", patch=(4, 4), short="skip")) == 1
     with pytest.raises(tb.SchemaError, match=r"3.h5, field 'y': the datasets differ"):
         len(tb.HDF5Dataset(files, patch=(2, 2)))
-    with pytest.raises(ValueError, match="split cannot place windows that overlap"):
+    with pytest.raises(ValueError, match="split cannot place clips or windows that overlap"):
         tb.HDF5Dataset(files[0], patch=(2, 2), stride=1).split([0.5, 0.5])
 
 
