@@ -152,10 +152,13 @@ def resolved(column: Column, memory: Memory) -> Column:
 
 
 class Blaming:
-    """Names the field in an error about one of its rows. A generator would cost more."""
+    """Names the field in an error about one of its rows. A generator would cost more.
 
-    def __init__(self, field: str) -> None:
-        self._field = field
+    Where the error is about an item, `rows` has the row of each.
+    """
+
+    def __init__(self, field: str, rows: Integers | None = None) -> None:
+        self._field, self._rows = field, rows
 
     def __enter__(self) -> None:
         pass
@@ -163,6 +166,8 @@ class Blaming:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if isinstance(error, RowError):
             error.field = self._field
+            if self._rows is not None:
+                error.row = int(self._rows[error.row]) if len(self._rows) else 0
 
 
 def row_of(offsets: Integers, item: int) -> int:

@@ -226,11 +226,8 @@ class GroupedSource(StoredSource):
             firsts = np.flatnonzero(are_first)
             rows, sizes = firsts // own.shape[1], np.diff(firsts, append=own.size)
             runs = _one_axis_on(boxes.take(rows), own.ravel()[firsts], sizes)
-            try:
+            with Blaming(name, rows):
                 columns[name] = self._items(self._arrays[name], runs, memory)
-            except RowError as error:
-                error.row, error.field = int(rows[error.row]), name
-                raise
         return {name: columns[name] for name in self.features if name in columns}
 
     def _first_members(self, keys: Mapping[str, HDF5Field] | None) -> dict[str, Member]:

@@ -139,8 +139,10 @@ class VideoSource(StoredSource):
         }
         if self._sound_rate:
             each = [sounds[row][:, None] for row in range(len(refs))]
-            ragged = Ragged(np.concatenate(each), np.cumsum([0, *map(len, each)]))
-            columns["audio"] = np.stack(each) if sampling.fps else ragged
+            if sampling.fps:
+                columns["audio"] = np.stack(each)
+            else:
+                columns["audio"] = Ragged(np.concatenate(each), np.cumsum([0, *map(len, each)]))
         return columns | self._listed(refs)
 
     def _listed(self, refs: Refs) -> Columns:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -75,13 +74,8 @@ class Field:
     def _computed(self, programs: list[Program]) -> list[Column]:
         return computed(programs, self.clips, self._items, self._memory)
 
-    @contextmanager
-    def blamed(self) -> Iterator[None]:
-        try:
-            yield
-        except RowError as error:
-            error.row, error.field = int(self.rows[error.row]) if len(self.rows) else 0, self._name
-            raise
+    def blamed(self) -> Blaming:
+        return Blaming(self._name, self.rows)
 
 
 def channels_last(column: Any, memory: Memory) -> Any:

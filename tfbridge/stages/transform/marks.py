@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from itertools import compress, pairwise
 from typing import Any
 
@@ -11,8 +10,9 @@ import numpy as np
 
 from tfbridge.columns.kinds import Blaming, Column, Columns, Unequal, resolved
 from tfbridge.columns.memory import Array, Memory
+from tfbridge.columns.moving import taken
 from tfbridge.errors import ArgumentError, RowError, SchemaError
-from tfbridge.order.refs import Integers, items_of
+from tfbridge.order.refs import Integers
 from tfbridge.ragged import Ragged
 from tfbridge.vision.targets import Boxes, Keypoints, Move
 
@@ -35,7 +35,7 @@ def moved_boxes(boxes: Boxes, columns: Columns, path: Path, memory: Memory) -> C
         problem = "Boxes needs four numbers for each box, as [N, 4] or end to end"
         raise RowError(ArgumentError, int(np.argmax(np.diff(offsets) % 4)), problem, first)
     rows = _rows(offsets)
-    with _blaming(first, rows):
+    with Blaming(first, rows):
         moved, kept = boxes.moved(values.astype(np.float64), path(rows))
     moved, left = _as_floats(moved[kept], values), np.append(0, kept.cumsum())[offsets]
     parts = [moved] if len(stored) == 1 else np.ascontiguousarray(moved.T)
@@ -64,7 +64,7 @@ def moved_keypoints(keypoints: Keypoints, column: Any, path: Path, memory: Memor
         raise RowError(ArgumentError, 0, problem, name)
     offsets = offsets * values[0, ..., 0].size
     rows, points = _rows(offsets), values.reshape(-1, values.shape[-1])
-    with _blaming(name, rows):
+    with Blaming(name, rows):
         moved, mirrored = keypoints.moved(points.astype(np.float64), path(rows))
         if keypoints.pairs:
             each = (
@@ -92,15 +92,6 @@ def _as_floats(moved: Array, stored: Array) -> Array:
 
 def _rows(offsets: Integers) -> Integers:
     return np.arange(len(offsets) - 1).repeat(np.diff(offsets))
-
-
-@contextmanager
-def _blaming(name: str, rows: Integers) -> Iterator[None]:
-    try:
-        yield
-    except RowError as error:
-        error.row, error.field = int(rows[error.row]), name
-        raise
 
 
 def _ragged(column: Any) -> Any:
@@ -137,17 +128,10 @@ def _thinned(name: str, column: Any, offsets: Integers, kept: Array, left: Integ
     column = _ragged(column)
     if isinstance(column, Ragged):
         _require_rows(name, np.diff(column.offsets), offsets)
-        return Ragged(_taken(column.values, np.flatnonzero(kept)), left)
+        return Ragged(taken(column.values, np.flatnonzero(kept)), left)
     rows = [[row] if isinstance(row, str | bytes) else row for row in column]
     _require_rows(name, [*map(len, rows)], offsets)
     each = zip(rows, (kept[start:stop] for start, stop in pairwise(offsets.tolist())), strict=True)
     if isinstance(column, Unequal):
         return Unequal(row[own] for row, own in each)
     return [[*compress(row, own)] for row, own in each]
-
-
-def _taken(values: Any, rows: Integers) -> Any:
-    if not isinstance(values, Ragged):
-        return values[rows]
-    items, offsets = items_of(values.offsets, rows)
-    return Ragged(_taken(values.values, items), offsets)

@@ -42,8 +42,7 @@ class MaskField(Field):
         super().__init__(masks.field, *arguments)
 
     def _as_clips(self, column: Column, layout: str | None) -> Clips:
-        items = self._ids(column)
-        first = items[0] if isinstance(items, Unequal) else getattr(items, "values", items)
+        items, first = self._ids(column)
         shape = first.shape[isinstance(items, np.ndarray) :]
         if (
             not isinstance(column, Encoded)
@@ -72,7 +71,8 @@ class MaskField(Field):
         self._check_not_turned(clips)
         return replace(clips, mask_fill=fill.tobytes())
 
-    def _ids(self, column: Column) -> Any:
+    def _ids(self, column: Column) -> tuple[Any, Array]:
+        """The column as arrays, and the first of them."""
         if isinstance(column, Encoded):
             own = column.declared
             declared = Image(
@@ -91,7 +91,7 @@ class MaskField(Field):
             raise RowError(
                 SchemaError, 0, "a mask must be an array; declare it as tb.Image or tb.Raw"
             )
-        return items
+        return items, first
 
     def _image_sizes(self) -> Array | None:
         """(height, width) of the image that each item follows."""
