@@ -48,6 +48,7 @@ bench: $(VENV)/.has-reference
 		|| echo "Some optional peers could not be installed; measuring without them."
 	$(BIN)/python -m benchmarks.scale
 	$(BIN)/python -m benchmarks.choosing
+	$(BIN)/python -m benchmarks.writing
 	$(BIN)/python -m benchmarks $(ARGS)
 
 soak: $(VENV)/.has-dev

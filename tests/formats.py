@@ -3,7 +3,7 @@
 import gzip
 
 import numpy as np
-from helpers import encoded, numbered, write_hdf5, write_video
+from helpers import encoded, numbered, sound_file, tone, write_hdf5, write_video
 
 import tfbridge as tb
 
@@ -55,6 +55,12 @@ def _images(folder, **options):
     return tb.ImageDataset(folder, **options).map(_by_index)
 
 
+def _sounds(folder, **options):
+    for number in IDS:
+        (folder / f"{number:02}.flac").write_bytes(sound_file(tone(40), "FLAC"))
+    return tb.AudioDataset(folder, **options).map(_by_index)
+
+
 def _videos(folder, count, clips, identify, **options):
     for number in range(count):
         write_video(folder / f"{number:02}.mp4", np.full((8, 16, 16, 3), 9 * number, np.uint8))
@@ -76,6 +82,7 @@ FORMATS = {
     "hdf5 patches": lambda folder, **options: _hdf5_cut(folder, patch=(1,), **options),
     "hdf5 episodes": _episodes,
     "images": _images,
+    "sounds": _sounds,
     "video": lambda folder, **options: _videos(folder, 12, "random", _by_index, **options),
     "video clips": lambda folder, **options: _videos(folder, 3, "all", _by_clip, **options),
 }

@@ -247,3 +247,17 @@ def write_hdf5(path, options=None, **arrays):
         for name, array in arrays.items():
             root.create_dataset(name, data=array, **(options or {}))
     return str(path)
+
+
+def tone(frames, channels=1, seed=0):
+    rng = np.random.default_rng(seed)
+    waves = np.sin(np.arange(frames)[:, None] * rng.uniform(0.05, 0.3, channels))
+    return (0.4 * waves + rng.normal(0, 0.02, waves.shape)).astype(np.float32)
+
+
+def sound_file(samples, format="WAV", subtype=None, rate=16000):
+    import soundfile
+
+    stream = io.BytesIO()
+    soundfile.write(stream, samples, rate, subtype, format=format)
+    return stream.getvalue()

@@ -10,7 +10,7 @@ import h5py
 import numpy as np
 import pytest
 import torch
-from helpers import encoded, moving, photo, write_hdf5, write_video
+from helpers import encoded, moving, photo, sound_file, tone, write_hdf5, write_video
 from servers import S3
 
 import tfbridge as tb
@@ -44,6 +44,11 @@ def folder(tmp_path, monkeypatch):
     with h5py.File(write_hdf5("cells.h5ad", X=np.ones((2, 3))), "r+") as root:
         root["obs/cell_type/codes"], root["obs/cell_type/categories"] = [1, 0], ["B", "T"]
         root["obs/cell_type"].attrs["encoding-type"] = "categorical"
+    for name in ("sounds/no/1.flac", "sounds/yes/2.flac"):
+        Path(name).parent.mkdir(parents=True)
+        Path(name).write_bytes(sound_file(tone(900), "FLAC"))
+    with tb.TFRecordWriter("clicks.tfrecord") as writer:
+        writer.write({"site": "a", "device": "phone", "words": ["b"], "price": 0.5, "clicked": 1})
     np.save("points.npy", np.ones((5, 3), np.float32))
     return tmp_path
 

@@ -27,6 +27,8 @@ def test_an_example_runs(script, tmp_path):
     assert done.stdout
     if script.stem == "robot_policy":  # predicting the mean would give about 1
         assert float(done.stdout.split()[-1]) < 0.1
+    if script.stem == "predict":
+        assert "1,001 predictions from 2 files, each exactly once" in done.stdout
     if script.stem == "digits":
         accuracies = re.findall(r"accuracy: ([\d.]+)%", done.stdout)
         assert accuracies

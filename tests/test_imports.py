@@ -20,6 +20,7 @@ LAYERS = [
     ["runtime"],
     ["source", "device", "ipc"],
     ["columns"],
+    ["audio"],
     ["vision", "storage", "order", "encoding"],
     ["native", "features", "ragged", "forks", "compat"],
     ["errors"],

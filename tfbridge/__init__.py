@@ -11,12 +11,14 @@ if TYPE_CHECKING:
     from tfbridge.combine import concatenate, from_generator, mix, zip
     from tfbridge.dataset import Dataset
     from tfbridge.errors import CorruptDataError, Error, SchemaError, UnsupportedError
-    from tfbridge.features import Bytes, Float, Image, Int, Raw, SerializedTensor, Text
+    from tfbridge.features import Audio, Bytes, Float, Image, Int, Raw, SerializedTensor, Text
     from tfbridge.loader import Loader
     from tfbridge.loader.prefetch import prefetch_to_device
     from tfbridge.loader.trainer import TrainerMixin
     from tfbridge.ragged import Ragged
     from tfbridge.source import Source
+    from tfbridge.sources.audio import AudioDataset
+    from tfbridge.sources.example.ids import Hashed, Lookup
     from tfbridge.sources.fixed_length import FixedLengthDataset
     from tfbridge.sources.hdf5 import HDF5Dataset, HDF5Field
     from tfbridge.sources.images import ImageDataset
@@ -27,6 +29,8 @@ if TYPE_CHECKING:
     from tfbridge.writer import TFRecordWriter
 
 __all__ = [
+    "Audio",
+    "AudioDataset",
     "Bytes",
     "CorruptDataError",
     "Dataset",
@@ -35,10 +39,12 @@ __all__ = [
     "Float",
     "HDF5Dataset",
     "HDF5Field",
+    "Hashed",
     "Image",
     "ImageDataset",
     "Int",
     "Loader",
+    "Lookup",
     "Ragged",
     "Raw",
     "SchemaError",
@@ -69,12 +75,14 @@ _HOMES = {
     "combine": ["concatenate", "from_generator", "mix", "zip"],
     "dataset": ["Dataset"],
     "errors": ["CorruptDataError", "Error", "SchemaError", "UnsupportedError"],
-    "features": ["Bytes", "Float", "Image", "Int", "Raw", "SerializedTensor", "Text"],
+    "features": ["Audio", "Bytes", "Float", "Image", "Int", "Raw", "SerializedTensor", "Text"],
     "loader": ["Loader"],
     "loader.prefetch": ["prefetch_to_device"],
     "loader.trainer": ["TrainerMixin"],
     "ragged": ["Ragged"],
     "source": ["Source"],
+    "sources.audio": ["AudioDataset"],
+    "sources.example.ids": ["Hashed", "Lookup"],
     "sources.fixed_length": ["FixedLengthDataset"],
     "sources.hdf5": ["HDF5Dataset", "HDF5Field"],
     "sources.images": ["ImageDataset"],

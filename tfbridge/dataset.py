@@ -39,7 +39,7 @@ from tfbridge.stages.flat_map import FlatMap
 from tfbridge.stages.map import Map
 from tfbridge.stages.pack import Pack
 from tfbridge.stages.pad import Collate, Pad
-from tfbridge.stages.read import Read
+from tfbridge.stages.read import Added, Read
 from tfbridge.stages.repeat import Repeat
 from tfbridge.stages.sample import Sample
 from tfbridge.stages.select import selected
@@ -63,7 +63,9 @@ class Dataset(IterableDataset[Any]):
         source: what to read.
         on_error: `"skip"` logs a damaged or mismatched record and reads on.
         max_errors: how many different faults one reader may skip in a pass.
-        with_key: add the field `key`, which names each record's file and place.
+        with_key: add the field `key`, each record's file and place; or one of this name.
+        with_index: add the field `index`, the record's position in the stored order; or one of
+            this name. It counts every file first.
     """
 
     def __init__(
@@ -72,18 +74,16 @@ class Dataset(IterableDataset[Any]):
         *,
         on_error: str = "raise",
         max_errors: int = 100,
-        with_key: bool = False,
+        with_key: bool | str = False,
+        with_index: bool | str = False,
     ) -> None:
         if not isinstance(source, Source):
             raise TypeError(f"Dataset takes a Source, not {source!r}; try tb.TFRecordDataset")
         if not source.files:
             raise ValueError("a Source must name at least one file, if only as a label")
         one_of("on_error", on_error, ("raise", "skip"))
-        with_key = flag("with_key", with_key)
-        if with_key and "key" in source.features:
-            raise ValueError("with_key=True would hide the stored field that is also named 'key'")
         policy = Policy(on_error == "skip", whole_number("max_errors", max_errors))
-        root = Read(source, policy, with_key)
+        root = Read(source, policy, Added.checked(source, with_key, with_index)).with_rates()
         self._adopt(Plan(root), Lineage().then(root))
 
     def _adopt(self, plan: Plan, lineage: Lineage) -> None:
@@ -211,6 +211,7 @@ class Dataset(IterableDataset[Any]):
         *,
         drop_last: bool = False,
         pad: float | Mapping[str, float] | None = None,
+        axis: Mapping[str, int | Sequence[int]] | None = None,
         collate: Callable[[list[Any]], Any] | None = None,
     ) -> Self:
         """Give each rank `batch_size` records a step.
@@ -221,6 +222,8 @@ class Dataset(IterableDataset[Any]):
         Args:
             pad: a value, or one for each field. Those variable-length fields become dense, with
                 `{field}_lengths` beside them.
+            axis: which axes vary, for an array that your function makes: `{"mel": -1}`. By default
+                they are those that vary in the first batch, or else the first.
             collate: makes each batch of the list of its examples.
         """
         if pad is not None and collate is not None:
@@ -228,7 +231,7 @@ class Dataset(IterableDataset[Any]):
         root: Node = Batch(self._records("batch"), batch_size, drop_last)
         if collate is not None:
             root = Collate(root, collate)
-        return self._over(root if pad is None else Pad(root, pad))
+        return self._over(root if pad is None and axis is None else Pad(root, pad, axis))
 
     def bucket(
         self,
@@ -237,6 +240,7 @@ class Dataset(IterableDataset[Any]):
         max_tokens: int | None = None,
         batch_size: int | None = None,
         pad: float | Mapping[str, float] | None = None,
+        axis: Mapping[str, int | Sequence[int]] | None = None,
         multiple: int = 1,
         buffer_size: int = 8192,
         seed: int = 0,
@@ -249,11 +253,12 @@ class Dataset(IterableDataset[Any]):
             max_tokens: the most that a batch's rows times its padded length may be.
             batch_size: the most rows in a batch.
             pad: as for `batch`.
+            axis: as for `batch`.
             multiple: padded lengths are rounded up to a multiple of this.
         """
         limits = max_tokens, batch_size, multiple, buffer_size
         stage = Bucket(self._records("bucket"), field, *limits, seed)
-        return self._then(stage)._over(Pad(stage, pad, field, multiple))
+        return self._then(stage)._over(Pad(stage, pad, axis, field, multiple))
 
     def pack(
         self,

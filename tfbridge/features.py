@@ -20,6 +20,10 @@ ShapeLike: TypeAlias = Sequence[int | None] | int | None
 BYTES_LIST, FLOAT_LIST, INT_LIST = 1, 2, 3
 KIND_NAMES = {BYTES_LIST: "bytes", FLOAT_LIST: "float", INT_LIST: "int64"}
 
+SOUND_RATES = 1000, 768_000
+MAX_SOUND_VALUES = 1 << 30
+_MOST_AXES = 64
+
 TENSOR_CODES: dict[Any, int] = {
     torch.float32: 1,
     torch.float64: 2,
@@ -63,11 +67,17 @@ def _dtype(given: Any, feature: str, allowed: Sequence[Any]) -> Any:
     return _BY_NAME[name]
 
 
-def _shape(given: ShapeLike) -> Shape:
+def _shape(given: ShapeLike, free_axes: int = 0) -> Shape:
+    """`free_axes` sizes may be None, anywhere; with 0, only the first."""
     sizes = tuple(given) if isinstance(given, Sequence | np.ndarray) else (given,)
-    if any(size is None for size in sizes[1:]):
-        raise ValueError(f"only the first size of a shape may be None, not as in {sizes}")
-    hint = "a size in a shape (None first means any length)"
+    if not free_axes and any(size is None for size in sizes[1:]):
+        raise ValueError(f"only the first size of this shape may be None, not as in {sizes}")
+    if sum(size is None for size in sizes) > max(free_axes, 1):
+        raise ValueError(
+            f"the number of values tells only one unknown size, and {sizes} has several; store "
+            "it as a tb.SerializedTensor, or read it flat and reshape it in a map"
+        )
+    hint = "a size in a shape (None means any length)"
     return tuple(None if size is None else whole_number(hint, size, 1) for size in sizes)
 
 
@@ -78,7 +88,7 @@ _INTEGERS = [dtype for dtype in _NUMBERS if not (dtype.is_floating_point or dtyp
 
 @dataclass(frozen=True, init=False, repr=False)
 class Feature:
-    """What every declaration has. A leading None in `shape` means any length."""
+    """What every declaration has. None in `shape` means any length."""
 
     kind: ClassVar[int] = BYTES_LIST
     shape: Shape
@@ -95,12 +105,12 @@ class Feature:
 
     @property
     def variable(self) -> bool:
-        """Whether the first size differs between records."""
-        return self.shape[:1] == (None,)
+        """Whether a size differs between records."""
+        return None in self.shape
 
     @property
     def fixed_shape(self) -> tuple[int, ...]:
-        """The shape without a leading None."""
+        """The shape without its Nones."""
         return tuple(size for size in self.shape if size is not None)
 
     def __repr__(self) -> str:
@@ -121,7 +131,7 @@ class ListFeature(Feature):
     default: tuple[Any, ...] | None = None
 
     def __init__(self, shape: ShapeLike = (), *, default: Any = None) -> None:
-        self._set(shape=_shape(shape))
+        self._set(shape=_shape(shape, self.kind != BYTES_LIST))
         if default is None:
             return
         given = default.tolist() if hasattr(default, "tolist") else default
@@ -189,6 +199,16 @@ class Text(ListFeature):
     """A bytes list of UTF-8, given as `str`, in lists where `shape` or batching calls for them."""
 
 
+class StringIds(ListFeature):
+    """A bytes list, given as int64."""
+
+    dtype = torch.int64
+
+    def converter(self) -> Any:
+        """What the native parser makes the ids with."""
+        raise NotImplementedError
+
+
 @dataclass(frozen=True, init=False, repr=False)
 class _Array(Feature):
     dtype: Any
@@ -198,14 +218,15 @@ class Raw(_Array):
     """One bytes value that holds an array's little-endian, row-major bytes."""
 
     def __init__(self, dtype: Any, shape: ShapeLike = ()) -> None:
-        self._set(dtype=_dtype(dtype, "Raw", _NUMBERS), shape=_shape(shape))
+        self._set(dtype=_dtype(dtype, "Raw", _NUMBERS), shape=_shape(shape, 1))
 
 
 class SerializedTensor(_Array):
     """One bytes value written by `tf.io.serialize_tensor`; `dtype=bytes` for strings."""
 
     def __init__(self, dtype: Any, shape: ShapeLike) -> None:
-        self._set(dtype=_dtype(dtype, "SerializedTensor", list(TENSOR_CODES)), shape=_shape(shape))
+        dtype = _dtype(dtype, "SerializedTensor", list(TENSOR_CODES))
+        self._set(dtype=dtype, shape=_shape(shape, 0 if dtype is bytes else _MOST_AXES))
 
 
 @dataclass(frozen=True, init=False, repr=False)
@@ -249,6 +270,49 @@ class Image(Feature):
         self._set(palette=bool(palette), orient=bool(orient), reduce=bool(reduce))
         if len(self.shape) > 1:
             raise ValueError(f"shape counts images: it is (), (n,) or (None,), not {shape!r}")
+
+
+@dataclass(frozen=True, init=False, repr=False)
+class Audio(Feature):
+    """A WAV, FLAC, MP3 or Ogg file, told from content; given as float32 [samples, channels].
+
+        speech = tb.TFRecordDataset("speech.tfrecord", {"audio": tb.Audio(rate=16000)})
+
+    Args:
+        rate: resample to this. Without it, a sound whose rate is not the first's is refused.
+        channels: 1 gives the mean of a file's channels. With more, a mono file is repeated.
+        length: cut or pad with zeros to so many samples. Without it, the field is variable.
+        shape: `(n,)` or `(None,)` for a list of sounds.
+    """
+
+    rate: int | None = None
+    channels: int = 1
+    length: int | None = None
+
+    def __init__(
+        self,
+        *,
+        rate: int | None = None,
+        channels: int = 1,
+        length: int | None = None,
+        shape: ShapeLike = (),
+    ) -> None:
+        self._set(channels=whole_number("channels", channels, 1, 1024), shape=_shape(shape))
+        if rate is not None:
+            self._set(rate=whole_number("rate, in Hz,", rate, *SOUND_RATES))
+        if length is not None:
+            self._set(length=whole_number("length, in samples,", length, 1, MAX_SOUND_VALUES))
+        if len(self.shape) > 1:
+            raise ValueError(f"shape counts sounds: it is (), (n,) or (None,), not {shape!r}")
+
+
+def at_rate(feature: Any, rate: int) -> Feature:
+    """A declaration of sounds, with its rate filled in."""
+    if isinstance(feature, FeatureList):
+        return FeatureList(at_rate(feature.step, rate))
+    own: Feature = copy.copy(feature)
+    own._set(rate=rate)
+    return own
 
 
 @dataclass(frozen=True, init=False, repr=False)

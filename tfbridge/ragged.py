@@ -9,6 +9,8 @@ from typing import Any, cast
 
 import torch
 
+from tfbridge.errors import whole_number
+
 
 class Ragged:
     """Rows of different lengths, stored end to end: row i is `values[offsets[i]:offsets[i + 1]]`.
@@ -45,11 +47,14 @@ class Ragged:
     def __len__(self) -> int:
         return len(self.offsets) - 1
 
-    def __getitem__(self, index: int | slice) -> torch.Tensor | Ragged:
+    def __getitem__(self, index: Any) -> torch.Tensor | Ragged:
+        """One row; or a Ragged of the rows that a slice, a mask or a list of numbers chooses."""
+        if isinstance(index, list) or getattr(index, "ndim", 0) > 0:
+            return self._chosen(index)
         if isinstance(index, slice):
             start, stop, step = index.indices(len(self))
             if step != 1:
-                raise ValueError(f"a Ragged is sliced with step 1, not {step}")
+                return self._chosen([*range(start, stop, step)])
             offsets = self.offsets[start : max(start, stop) + 1]
             return Ragged(self.values[int(offsets[0]) : int(offsets[-1])], offsets - offsets[0])
         row = operator.index(index)
@@ -57,6 +62,16 @@ class Ragged:
             raise IndexError(f"row {row} is out of range for {len(self)} rows")
         row %= len(self)
         return self._values[int(self.offsets[row]) : int(self.offsets[row + 1])]
+
+    def _chosen(self, index: Any) -> Ragged:
+        offsets = self.offsets
+        rows = torch.arange(len(self), device=offsets.device)[index]
+        if rows.ndim != 1:
+            raise IndexError(f"rows are chosen along one axis, not {rows.ndim}")
+        lengths = self.lengths[rows]
+        own = torch.cat([offsets.new_zeros(1), lengths.cumsum(0)])
+        moves = (offsets[rows] - own[:-1]).repeat_interleave(lengths)
+        return Ragged(self.values[torch.arange(len(moves), device=offsets.device) + moves], own)
 
     def __iter__(self) -> Iterator[torch.Tensor | Ragged]:
         return (self.values[start:stop] for start, stop in pairwise(self.offsets.tolist()))
@@ -68,11 +83,20 @@ class Ragged:
         """The rows as nested Python lists."""
         return [row.tolist() for row in self]
 
-    def padded(self, value: float = 0) -> torch.Tensor:
-        """A dense [rows, longest, ...] tensor, with `value` after the end of each row."""
+    def padded(self, value: float = 0, *, length: int | None = None) -> torch.Tensor:
+        """A dense [rows, length, ...] tensor, with `value` after the end of each row.
+
+        By default `length` is the longest row's. A row that is longer is an error.
+        """
         values = self.values.padded(value) if isinstance(self.values, Ragged) else self.values
         lengths = self.lengths
         longest = int(lengths.max()) if len(self) else 0
+        if length is not None and longest > whole_number("length", length):
+            raise ValueError(
+                f"row {int(lengths.argmax())} has {longest:,} items, more than length={length}; "
+                f"to cut it, use padded()[:, :{length}]"
+            )
+        longest = longest if length is None else length
         dense = values.new_full((len(self), longest, *values.shape[1:]), value)
         dense[torch.arange(longest, device=lengths.device) < lengths[:, None]] = values
         return dense

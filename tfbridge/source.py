@@ -16,7 +16,7 @@ from typing import Any, Self
 from tfbridge.columns.kinds import Columns
 from tfbridge.columns.memory import Memory
 from tfbridge.errors import redacted
-from tfbridge.features import Feature, FeatureList
+from tfbridge.features import Audio, Feature, FeatureList, cell_of
 from tfbridge.order.refs import Integers, Refs
 from tfbridge.order.shares import Reader
 from tfbridge.storage.files import DataFile
@@ -46,6 +46,9 @@ class Source(ABC):
 
     overlaps: bool = False
     """Whether neighbouring records share values, so that a split must not part them."""
+
+    has_index: bool = False
+    """Whether its field `index` is each record's position already."""
 
     class_names: Mapping[str, list[str]] = MappingProxyType({})
     """What the numbers of each label field stand for, where that is known."""
@@ -182,12 +185,18 @@ class Source(ABC):
         """The same for two files, of any sources, whose records are the same. None if unknown."""
         return None
 
+    def sounds(self) -> dict[str, Any]:
+        """The declarations of the fields that are decoded by `tb.Audio`."""
+        return {name: one for name, one in self.features.items() if isinstance(cell_of(one), Audio)}
+
     def is_drawn(self, field: str) -> bool:
         """Whether this field depends on the epoch."""
         return self.random
 
     def may_vary(self, field: str) -> bool:
         """Whether this field's shape may differ between records, as far as padding goes."""
+        if field in (sounds := self.sounds()):
+            return bool(sounds[field].variable or getattr(sounds[field], "length", None) is None)
         return bool(getattr(self.features.get(field), "variable", field not in self.features))
 
     @property

@@ -8,20 +8,31 @@ import re
 import threading
 import weakref
 from collections.abc import Mapping
+from itertools import pairwise
 from typing import Any, Self
 
+import numpy as np
 import torch.distributed as dist
 from torch.utils.data import get_worker_info
 
+from tfbridge.encoding.batch import frame_batch
 from tfbridge.encoding.example import Declaration, encode_example, require_storable
 from tfbridge.errors import Error
+from tfbridge.order.refs import Integers
 from tfbridge.runtime.peers import peers_of
 from tfbridge.runtime.placement import process_rank
 from tfbridge.storage import unclosed
 from tfbridge.storage.authors import Author, process_start
 from tfbridge.storage.file_set import FileSet, naming_errors
+from tfbridge.storage.framing import OVERHEAD_BYTES
 from tfbridge.storage.patterns import local_path, shard_names
-from tfbridge.storage.record_file import BUFFER_BYTES, RecordFile, choose_compression, framed
+from tfbridge.storage.record_file import (
+    BUFFER_BYTES,
+    RecordFile,
+    check_size,
+    choose_compression,
+    framed,
+)
 
 _BUFFER_BYTES_IN_ALL = 128 << 20
 _ENDING = re.compile(r"(@[0-9]{1,5})?(\.[^/@]*)?$")
@@ -40,7 +51,8 @@ class TFRecordWriter:
     Missing folders are made. The files, listed in `files`, appear when the writer is closed, and
     replace any of the same names. If the `with` block raises, nothing is written or replaced.
     A writer that is never closed sets its records aside, and makes the process exit with 1.
-    Threads may share a writer. Each process, rank or worker needs a path of its own.
+    Threads may share a writer. Each process needs a path of its own: `"{rank}"` in the name
+    stands for its rank, and `"{worker}"` for its number among a loader's workers.
     """
 
     def __init__(
@@ -51,7 +63,7 @@ class TFRecordWriter:
         features: Mapping[str, Declaration] | None = None,
     ) -> None:
         peers_of()  # so that other ranks do not wait for this one, if it is refused and exits
-        name = local_path(path)
+        name = _own_name(local_path(path))
         compression = choose_compression(compression, name)
         self._features = _checked_features(features)
         self.files: tuple[str, ...] = shard_names(name)
@@ -72,6 +84,18 @@ class TFRecordWriter:
         record = framed(self._payload(example, sequences))
         self._require_own_process()
         self._output.append(record)
+
+    def write_batch(self, batch: Mapping[str, Any]) -> None:
+        """Add a record for each row of a dict of tensors, arrays, lists and `Ragged`s.
+
+        Each is what `write` would make of that row. Of a refused batch, nothing is written.
+        """
+        if not isinstance(batch, Mapping):
+            raise TypeError(f"write_batch() takes a dict of fields, not {type(batch).__name__}")
+        frames, bounds = frame_batch(batch, self._features)
+        check_size(int(np.diff(bounds).max(initial=0)) - OVERHEAD_BYTES)
+        self._require_own_process()
+        self._output.append_all(frames, bounds)
 
     def close(self) -> None:
         """Finish the files and give them their final names. Closing again does nothing."""
@@ -135,6 +159,14 @@ class _Output:
         except BaseException:
             self.discard()
             raise
+
+    def append_all(self, frames: bytes, bounds: Integers) -> None:
+        with self._lock:
+            if len(self._shards) <= 1:
+                return self.append(frames)
+            for start, stop in pairwise(bounds.tolist()):
+                self.append(frames[start:stop])
+            return None
 
     def append(self, record: bytes) -> None:
         with self._lock:
@@ -208,14 +240,30 @@ def _this_author() -> Author | None:
     )
 
 
+def _own_name(name: str) -> str:
+    """With this process's rank and worker. Files of more of those would pass for this job's."""
+    (rank, ranks), info = process_rank(), get_worker_info()
+    worker, workers = (info.id, info.num_workers) if info else (0, 1)
+
+    def of(rank: int, worker: int) -> str:
+        return name.replace("{rank}", str(rank)).replace("{worker}", str(worker))
+
+    for mark, beyond in (("{rank}", of(ranks, 0)), ("{worker}", of(0, workers))):
+        if mark in name and os.path.exists(stale := shard_names(beyond)[0]):
+            raise Error.at(
+                stale,
+                f"a job with more {mark[1:-1]}s left this, and its records would be read beside "
+                "the new ones; remove that job's files, or choose another name",
+            )
+    return of(rank, worker)
+
+
 def _own_name_advice(name: str, author: Author | None) -> str:
     if author is None:
         return "wait for it, or give each process a name of its own"
-    parts = "-{rank}" * (process_rank().world_size > 1)
-    parts += "-{torch.utils.data.get_worker_info().id}" * (author.loader is not None)
-    escaped = name.replace("{", "{{").replace("}", "}}")
-    own = _ENDING.sub(lambda ending: parts + ending[0], escaped, count=1)
-    return f"give each a name of its own, such as f{own!r}"
+    parts = "-{rank}" * (process_rank().world_size > 1) + "-{worker}" * (author.loader is not None)
+    own = _ENDING.sub(lambda ending: parts + ending[0], name, count=1)
+    return f"give each a name of its own, such as {own!r}"
 
 
 def _checked_features(features: object) -> dict[str, Declaration]:

@@ -16,10 +16,12 @@ NAME = "tfrecord"
 
 def contender(records: Records, finish: Finish | None = None) -> Contender:
     """`finish` takes one example of NumPy arrays and bytes."""
-    return Contender(NAME, partial(_batches, records, finish), ("torch", NAME), ("torch", NAME))
+    return Contender(NAME, partial(batches, records, finish), ("torch", NAME), ("torch", NAME))
 
 
-def _batches(records: Records, finish: Finish | None, job: Job) -> Iterable[Batch]:
+def batches(
+    records: Records, finish: Finish | None, job: Job, collate: Any = None
+) -> Iterable[Batch]:
     from tfrecord.iterator_utils import shuffle_iterator
     from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
@@ -36,6 +38,7 @@ def _batches(records: Records, finish: Finish | None, job: Job) -> Iterable[Batc
     return DataLoader(
         Examples(),
         job.batch,
+        collate_fn=collate,
         num_workers=workers,
         persistent_workers=True,
         multiprocessing_context="fork",

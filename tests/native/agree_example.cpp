@@ -25,7 +25,7 @@ std::vector<plain::Values> parsed(const Parser& parser, const std::vector<Span>&
       for (const Span text : cells[c].strings()) bytes += plain::delimited(1, view(text));
     } else if (!columns[c].direct()) {
       const Guarded out(cells[c].value_offsets.back() * item_size(columns[c].kind));
-      cells[c].decode(c, out.data());
+      cells[c].decode(columns[c], c, out.data());
       bytes = out.bytes();
     }
     values.push_back({bytes, cells[c].value_offsets, cells[c].cell_offsets});

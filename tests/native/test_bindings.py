@@ -60,7 +60,7 @@ def test_a_far_address_is_not_served_from_a_cached_block(shelf, start):
 
 def test_strings_outlive_their_parser_and_their_records():
     value, default = b"v" * 2000, b"d" * 2000
-    parser = native.Parser([(b"x", 1, False, False, 1, strings(default))], False)
+    parser = native.Parser([(b"x", 1, False, False, 1, strings(default), None)], False)
     records = native.Spans.of([example(x=strings(value)), example()])
     found = parser.parse(records, []).strings(0)
     del parser, records

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from tfbridge.errors import Error, redacted
 from tfbridge.sources.images import is_image_file
 from tfbridge.sources.labelled import labelled_files
+from tfbridge.sources.media_files import SOUND_FILES
 from tfbridge.sources.splits import SplitClassesError
 from tfbridge.sources.video import is_video_file
 from tfbridge.storage import framing
@@ -19,10 +20,11 @@ from tfbridge.storage.remote import is_remote
 from tfbridge.storage.signatures import HEAD_BYTES, seems_to_be
 
 TFRECORD, HDF5, VIDEO, IMAGES, TFDS = "TFRecord", "HDF5", "video", "images", "TFDS"
+SOUND = "sound"
 
 _FILES_SNIFFED = 32
-_BY_DESCRIPTION = {"HDF5": HDF5, "video": VIDEO, "image": IMAGES}
-_WANTED = {IMAGES: is_image_file, VIDEO: is_video_file}
+_BY_DESCRIPTION = {"HDF5": HDF5, "video": VIDEO, "image": IMAGES, "sound": SOUND}
+_WANTED = {IMAGES: is_image_file, VIDEO: is_video_file, SOUND: SOUND_FILES}
 
 
 class Found(NamedTuple):
@@ -43,6 +45,8 @@ def _format_of(name: str) -> str | None:
     for word, format in _BY_DESCRIPTION.items():
         if word in kind:
             return format
+    if SOUND_FILES(name) and (not kind or head.startswith(b"NIST")):
+        return SOUND
     if not kind and (is_image_file(name) or is_video_file(name)):
         return IMAGES if is_image_file(name) else VIDEO
     named = "tfr" in os.path.basename(name).lower()  # which finds one with a damaged start
@@ -81,7 +85,9 @@ def find(patterns: list[str], *, tfds: bool = False) -> Found:
             if kind
             else "for fixed-length records, use tb.FixedLengthDataset"
         )
-        raise Error.at(files[0], f"this is not a TFRecord, HDF5, video or image file; {hint}")
+        raise Error.at(
+            files[0], f"this is not a TFRecord, HDF5, video, sound or image file; {hint}"
+        )
     if len(formats) > 1:
         raise Error(
             f"these files are of several formats ({', '.join(formats)}); choose with a glob"
@@ -93,7 +99,7 @@ def find(patterns: list[str], *, tfds: bool = False) -> Found:
 
 
 def class_options(found: Found) -> dict[str, Any]:
-    """The arguments that label images or videos by folder, with the same numbers in every split."""
+    """The arguments that label files by folder, with the same numbers in every split."""
     wanted = _WANTED[found.format]
     try:
         _, labels = labelled_files(

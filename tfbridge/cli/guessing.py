@@ -1,13 +1,14 @@
-"""Tells which bytes features hold images, serialised tensors or text."""
+"""Tells which bytes features hold images, sounds, serialised tensors or text."""
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import tfbridge as tb
 from tfbridge import native
+from tfbridge.audio.decoding import header_of
 from tfbridge.features import TENSOR_CODES, Feature, FeatureList, cell_of
 from tfbridge.vision.decoding import is_wide_grey, open_image
 from tfbridge.vision.raster import check_pixels
@@ -30,6 +31,8 @@ def _content(value: bytes) -> tuple[Any, ...]:
         return "image", image.channels, is_wide_grey(image), image.height, image.width
     except Exception:  # each decoder has its own
         pass
+    if sound := header_of(value):
+        return "sound", sound.rate, sound.channels
     header = native.tensor_header(value) if value[:1] == b"\x08" and value[2:3] == b"\x12" else None
     if header and header[0] in _DTYPES:
         return "tensor", header[0], *header[1]
@@ -37,6 +40,13 @@ def _content(value: bytes) -> tuple[Any, ...]:
         return ("text" if "".join(value.decode().split()).isprintable() else "bytes",)
     except UnicodeDecodeError:
         return ("bytes",)
+
+
+def sound_options(found: Iterable[tuple[int, ...]]) -> dict[str, int]:
+    """For sounds of these rates and channels. A rate is given only where they differ."""
+    rates, channels = map(set, zip(*found, strict=True))
+    options = {"rate": max(rates)} if len(rates) > 1 else {}
+    return options | ({"channels": max(channels)} if len(channels) == 1 != max(channels) else {})
 
 
 def _declared(stored: Any, contents: set[tuple[Any, ...]], sequence: bool) -> Feature:
@@ -51,11 +61,13 @@ def _declared(stored: Any, contents: set[tuple[Any, ...]], sequence: bool) -> Fe
         count = 1 if channels == {1} else 4 if channels == {4} else 3
         dtype = "uint16" if any(content[2] for content in contents) else None
         return tb.Image(count, shape=stored.shape, dtype=dtype)
-    forms = {(content[1:2], len(content), content[3:]) for content in contents}
+    if kinds == {"sound"} and required:
+        return tb.Audio(shape=stored.shape, **sound_options({one[1:] for one in contents}))
+    forms = {(content[1:2], len(content)) for content in contents}
     if kinds == {"tensor"} and required and not stored.shape and len(forms) == 1:
-        _, code, *shape = next(iter(contents))
-        shape[:1] = [None] if len(contents) > 1 or shape[:1] == [0] else shape[:1]
-        if 0 not in shape:
+        _, (code, *_), *axes = zip(*contents, strict=True)
+        shape = [(sizes[0] or None) if len({*sizes}) == 1 else None for sizes in axes]
+        if _DTYPES[code] is not bytes or None not in shape[1:]:
             return tb.SerializedTensor(_DTYPES[code], shape)
     return stored  # type: ignore[no-any-return]
 

@@ -15,8 +15,9 @@ from typing import Any
 import torch
 
 import tfbridge as tb
+from tfbridge.audio.decoding import header_of
 from tfbridge.cli import formats
-from tfbridge.cli.guessing import guessed_schema
+from tfbridge.cli.guessing import guessed_schema, sound_options
 from tfbridge.columns.names import leaves
 from tfbridge.dataset import plan_of
 from tfbridge.errors import extra, redacted
@@ -51,12 +52,15 @@ class Inspection:
 
     def summary(self) -> dict[str, Any]:
         data = self.dataset
+        sounds = ((name, cell_of(one)) for name, one in data.features.items())
+        rates = [f"{one.rate} Hz ({name})" for name, one in sounds if isinstance(one, tb.Audio)]
         return {
             "format": self.found.format,
             "files": len(data.files),
             "bytes": sum(DataFile.named(name).stamp().size for name in data.files),
             "records": len(data) if plan_of(data).traits.counted else None,
             **self.facts,
+            **({"rate": ", ".join(rates)} if rates else {}),
             "fields": self.fields,
             "declaration": declaration(self.kind, self.found.argument, self.options),
         }
@@ -169,8 +173,8 @@ def _hdf5(found: formats.Found) -> Inspection:
 
 
 def _media(found: formats.Found) -> Inspection:
-    kind = "VideoDataset" if found.format == formats.VIDEO else "ImageDataset"
-    inspection = Inspection(found, kind, media_options(found))
+    kinds = {formats.VIDEO: "VideoDataset", formats.SOUND: "AudioDataset"}
+    inspection = Inspection(found, kinds.get(found.format, "ImageDataset"), media_options(found))
     if classes := getattr(inspection.dataset, "classes", None):
         inspection.facts["classes"] = f"{len(classes)}: {reprlib.repr(classes)}"
     return inspection
@@ -178,9 +182,15 @@ def _media(found: formats.Found) -> Inspection:
 
 def media_options(found: formats.Found) -> dict[str, Any]:
     options = formats.class_options(found)
+    sample = {
+        *found.files[:_MEDIA_SAMPLED],
+        *found.files[:: len(found.files) // _MEDIA_SAMPLED + 1],
+    }
+    if found.format == formats.SOUND:
+        headers = {header[1:] for name in sample if (header := header_of(_content(name)))}
+        options |= sound_options(headers) if headers else {}
     if found.format == formats.IMAGES:
-        spread = found.files[:: len(found.files) // _MEDIA_SAMPLED + 1]
-        wide = [*map(_is_wide_grey, {*found.files[:_MEDIA_SAMPLED], *spread})]
+        wide = [*map(_is_wide_grey, sample)]
         if all(wide):
             options["channels"] = 1
         if any(wide):
@@ -188,9 +198,13 @@ def media_options(found: formats.Found) -> dict[str, Any]:
     return options
 
 
-def _is_wide_grey(name: str) -> bool:
+def _content(name: str) -> bytes:
     with DataFile.named(name).open() as stream:
-        content = stream.read()
+        return stream.read()
+
+
+def _is_wide_grey(name: str) -> bool:
+    content = _content(name)
     with suppress(Exception):  # reading names a bad image
         return is_wide_grey(open_image(content))
     return False
@@ -201,7 +215,10 @@ def _tfds(found: formats.Found) -> Inspection:
     splits = list(folder.splits)
     split = "train" if "train" in splits or not splits else splits[0]
     inspection = Inspection(found, "TFDSDataset", {"split": split}, {"splits": ", ".join(splits)})
-    paths = [one.path for one in described_fields(folder) or ()]
+    described = described_fields(folder) or ()
+    paths = [one.path for one in described]
+    if any(one.is_sound for one in described):
+        inspection.options["audio"] = tb.Audio()
     while True:
         try:
             _ = inspection.dataset

@@ -147,6 +147,8 @@ def _datasets(format: str, name: str, faults: list[tb.Error]) -> list[tb.Dataset
     options: dict[str, Any] = {"on_error": "skip", "max_errors": 2**62}
     if format == formats.IMAGES:
         return [tb.ImageDataset(name, dtype="uint8", **options)]
+    if format == formats.SOUND:
+        return [tb.AudioDataset(name, **options)]
     if format == formats.VIDEO:
         return [tb.VideoDataset(name, frames=1, clips="all", size=(8, 8), **options).batch(256)]
     with extra("h5py", "hdf5"):

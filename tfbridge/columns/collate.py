@@ -125,7 +125,4 @@ def unequal_shapes(name: str | None, one: Sequence[int], other: Sequence[int]) -
     if _may_be_image(one[-3:]) and one[-3:] != other[-3:]:
         remedy = f".transform({{{name!r}: [{resize}]}})" if name else f"transform it with {resize}"
         return problem + f"Give images one size first: {remedy}"
-    return problem + (
-        "Pad them to one shape in a map before batch; or, if one axis differs, move it to the "
-        "front there, which gives a tb.Ragged"
-    )
+    return problem + "Pad them with batch(pad=0), or give them one shape in a map before batch"

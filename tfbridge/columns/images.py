@@ -3,14 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
 from tfbridge import native
-from tfbridge.columns.kinds import Column, Deferred, Grouped, Scattered, Unequal, resolved
+from tfbridge.columns.kinds import (
+    Column,
+    Deferred,
+    FileBytes,
+    Grouped,
+    Scattered,
+    Unequal,
+    resolved,
+)
 from tfbridge.columns.memory import Array, Memory
 from tfbridge.errors import ArgumentError, RowError, SchemaError
 from tfbridge.features import Image
@@ -23,18 +31,10 @@ _FILE_STARTS = b"\xff\xd8\xff\xe0", b"\xff\xd8\xff\xe1", b"\xff\xd8\xff\xdb", b"
 
 
 @dataclass(frozen=True, slots=True)
-class Encoded(Deferred):
+class Encoded(FileBytes):
     """One encoded image in each row."""
 
-    images: native.Spans | Sequence[bytes]
     declared: Image
-
-    def spans(self) -> native.Spans:
-        images = self.images
-        return images if isinstance(images, native.Spans) else native.Spans.of([*images])
-
-    def take(self, rows: Integers) -> Deferred:
-        return replace(self, images=self.spans().take(rows))
 
     def clips(self) -> Clips:
         if self.declared.dtype == "uint16":
@@ -43,11 +43,11 @@ class Encoded(Deferred):
                 "their high byte, or make them float32 in a map before it"
             )
             raise RowError(ArgumentError, 0, problem)
-        return encoded_clips(self.images, self.declared)
+        return encoded_clips(self.files, self.declared)
 
     def resolve(self, memory: Memory) -> Column:
         if self.declared.dtype == "uint16":
-            return _stacked_if_alike(*uint16_pixels(self.images, self.declared, memory.empty))
+            return _stacked_if_alike(*uint16_pixels(self.files, self.declared, memory.empty))
         clips = self.clips()
         return computed(compile_ops((), [clips], ()), clips, self, memory)[0]
 
@@ -56,12 +56,7 @@ class KeptEncoded(Encoded):
     """Images that are delivered as their bytes, unless a transform decodes them."""
 
     def resolve(self, memory: Memory) -> Column:
-        return self.images.copies() if isinstance(self.images, native.Spans) else list(self.images)
-
-
-def is_encoded(column: Column) -> bool:
-    """Whether each row is an encoded image, or a list of them."""
-    return isinstance(column.items if isinstance(column, Grouped) else column, Encoded)
+        return self.files.copies() if isinstance(self.files, native.Spans) else list(self.files)
 
 
 def holds_bytes(value: Any) -> bool:

@@ -71,6 +71,20 @@ class Deferred(ABC):
     def take(self, rows: Integers) -> Deferred: ...
 
 
+@dataclass(frozen=True, slots=True)
+class FileBytes(Deferred):
+    """An encoded image or sound in each row. It stays so while it waits in a buffer."""
+
+    files: native.Spans | Sequence[bytes]
+
+    def spans(self) -> native.Spans:
+        files = self.files
+        return files if isinstance(files, native.Spans) else native.Spans.of([*files])
+
+    def take(self, rows: Integers) -> Deferred:
+        return replace(self, files=self.spans().take(rows))
+
+
 @dataclass(slots=True)
 class Scattered(Deferred):
     """Arrays of one shape, each still inside its record."""
@@ -120,6 +134,11 @@ class Grouped(Deferred):
     def around(self, items: Column) -> Column:
         """These rows, of items that are no longer deferred."""
         return grouped(items, self.offsets, self.fixed)
+
+
+def is_encoded(column: Column) -> bool:
+    """Whether each row is an encoded file, or a list of them."""
+    return isinstance(column.items if isinstance(column, Grouped) else column, FileBytes)
 
 
 def grouped(items: Any, offsets: Integers, fixed: bool = False) -> Column:

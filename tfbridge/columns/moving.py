@@ -11,12 +11,12 @@ import numpy as np
 
 from tfbridge import native
 from tfbridge.columns.collate import collate, example_of
-from tfbridge.columns.images import Encoded
 from tfbridge.columns.kinds import (
     Collated,
     Column,
     Columns,
     Deferred,
+    FileBytes,
     Grouped,
     Objects,
     Unequal,
@@ -60,7 +60,7 @@ def size_of_column(column: Column) -> int:
         return len(column) * size_of(column[:1])
     if isinstance(column, Grouped):
         return size_of_column(column.items)
-    if isinstance(column, Encoded):
+    if isinstance(column, FileBytes):
         return int(column.spans().sizes().sum())
     return size_of(column)
 

@@ -1,6 +1,6 @@
 """Turns loaded rows into records that can wait in a buffer, each alone, and back.
 
-Numbers and encoded images become bytes, with no Python object for each row. A `Layout` says how
+Numbers and encoded files become bytes, with no Python object for each row. A `Layout` says how
 to read them. What is left, such as text, is one tuple for each row.
 """
 
@@ -17,10 +17,10 @@ import torch
 
 from tfbridge import native
 from tfbridge.columns.collate import is_plain
-from tfbridge.columns.images import Encoded
 from tfbridge.columns.kinds import (
     Column,
     Columns,
+    FileBytes,
     Given,
     Grouped,
     Objects,
@@ -60,20 +60,20 @@ class Variable(NamedTuple):
         return Ragged(joined(spans, (int(offsets[-1]), *self.shape), self.dtype, memory), offsets)
 
 
-class Images(NamedTuple):
-    model: Encoded  # with no images
+class Files(NamedTuple):
+    model: FileBytes  # with no files
 
-    def spans(self, column: Encoded) -> native.Spans:
+    def spans(self, column: FileBytes) -> native.Spans:
         return column.spans()
 
     def column(self, spans: native.Spans, memory: Memory) -> Column:
-        return replace(self.model, images=spans)
+        return replace(self.model, files=spans)
 
 
-class ImageLists(NamedTuple):
-    """Each row is its number of images, where each starts and the last ends, and their bytes."""
+class FileLists(NamedTuple):
+    """Each row is its number of files, where each starts and the last ends, and their bytes."""
 
-    items: Images
+    items: Files
     fixed: bool
 
     def spans(self, column: Any) -> native.Spans:
@@ -96,17 +96,17 @@ class ImageLists(NamedTuple):
         return Grouped(images, np.cumsum([0, *map(len, parts)]), self.fixed)
 
 
-Form: TypeAlias = Dense | Variable | Images | ImageLists
+Form: TypeAlias = Dense | Variable | Files | FileLists
 
 
 def form_of(column: Column) -> Form | None:
     """How a column's rows lie in bytes, if they do."""
     if isinstance(column, np.ndarray):
         return None if column.dtype.hasobject else Dense(column.dtype, column.shape[1:])
-    if isinstance(column, Encoded):
-        return Images(replace(column, images=()))
-    if isinstance(column, Grouped) and isinstance(column.items, Encoded):
-        return ImageLists(Images(replace(column.items, images=())), column.fixed)
+    if isinstance(column, FileBytes):
+        return Files(replace(column, files=()))
+    if isinstance(column, Grouped) and isinstance(column.items, FileBytes):
+        return FileLists(Files(replace(column.items, files=())), column.fixed)
     if isinstance(column, Ragged) and isinstance(items := form_of(column.values), Dense):
         size = items.dtype.itemsize * math.prod(items.shape)
         return Variable(*items, size) if size else None
@@ -130,7 +130,7 @@ class Packed(NamedTuple):
 
 
 def packed(columns: Columns, count: int, memory: Memory) -> Packed:
-    """Only images are left encoded. Any other deferred column must have been resolved."""
+    """Only files are left encoded. Any other deferred column must have been resolved."""
     kinds: dict[str, type | None] = {}
     if ROOT in columns or not all(map(_is_packable, columns.values())):
         examples = as_examples(columns, count, memory, own_rows=True)
@@ -163,7 +163,7 @@ def unpacked(rows: Packed, memory: Memory, *, for_batch: bool) -> Columns:
         for _, name, form, _ in rows.layout
     }
     dense = [column for column in columns.values() if column is not None]
-    varying = sum(isinstance(field.form, Variable | Images | ImageLists) for field in rows.layout)
+    varying = sum(isinstance(field.form, Variable | Files | FileLists) for field in rows.layout)
     others = iter(native.unpack(rows.data.spans(), dense, varying))
     objects = zip(*(() if rows.objects is None else rows.objects), strict=True)
     for _, name, form, kind in rows.layout:

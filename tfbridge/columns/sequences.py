@@ -15,6 +15,7 @@ from tfbridge.columns.collate import unequal_shapes
 from tfbridge.columns.kinds import Columns, Grouped, Objects, Unequal, as_examples
 from tfbridge.columns.memory import BFLOAT16, Array, Memory, numpy_dtype
 from tfbridge.columns.names import ROOT, Nested, field_of, keys_to, leaves
+from tfbridge.columns.sounds import Sounds
 from tfbridge.errors import RowError, SchemaError
 from tfbridge.features import dtype_name
 from tfbridge.order.refs import Integers
@@ -59,6 +60,8 @@ def _fields_of(values: list[Any], keys: tuple[str, ...]) -> Iterator[tuple[str, 
 
 def lengths_of(column: Any) -> Integers:
     """Of each row's first axis. Raises TypeError for single numbers."""
+    if isinstance(column, Sounds):
+        return column.lengths()
     if isinstance(column, Ragged | Grouped):
         return np.diff(column.offsets)
     if isinstance(column, np.ndarray):
@@ -134,7 +137,7 @@ def as_array(value: Any, row: int, field: str) -> Array:
             array = np.asarray(value if isinstance(value, list | tuple | np.ndarray) else None)
         except ValueError:  # lists of different lengths
             raise _no_sequence(row, field) from None
-        if array.dtype.kind not in "biufc":
+        if array.dtype.kind not in "biufc" and array.dtype != BFLOAT16:
             raise _no_sequence(row, field)
         if array.dtype == np.float64 and array is not value:  # Python's floats, as collate has them
             array = array.astype(numpy_dtype(torch.get_default_dtype()) if array.size else np.int64)

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from tfbridge.columns.images import Encoded, KeptEncoded
-from tfbridge.columns.kinds import Column, Grouped, Unequal, resolved
+from tfbridge.columns.images import KeptEncoded
+from tfbridge.columns.kinds import Column, FileBytes, Grouped, Unequal, resolved
 from tfbridge.columns.memory import Memory
 from tfbridge.columns.moving import taken
 from tfbridge.columns.sequences import as_array, holds_sequences, lengths_of
@@ -62,7 +62,7 @@ def detached(column: Column) -> Column:
         items: Any = detached(column.items)
         return replace(column, items=items)
     return (
-        replace(column, images=column.spans().copies()) if isinstance(column, Encoded) else column
+        replace(column, files=column.spans().copies()) if isinstance(column, FileBytes) else column
     )
 
 

@@ -12,6 +12,7 @@ import torch
 from tfbridge.encoding.images import encoded_image
 from tfbridge.encoding.values import (
     STRING_TYPES,
+    Array,
     as_array,
     as_bytes,
     as_strings,
@@ -33,6 +34,7 @@ from tfbridge.errors import SchemaError
 from tfbridge.features import (
     FLOAT_LIST,
     INT_LIST,
+    Audio,
     Bytes,
     Feature,
     Float,
@@ -40,11 +42,14 @@ from tfbridge.features import (
     Int,
     Raw,
     SerializedTensor,
+    StringIds,
     Text,
 )
 from tfbridge.ragged import Ragged
 
-Declaration: TypeAlias = Int | Float | Bytes | Text | Raw | SerializedTensor | Image
+Declaration: TypeAlias = (
+    Int | Float | Bytes | Text | Raw | SerializedTensor | Image | Audio | StringIds
+)
 
 
 def encode_example(
@@ -53,14 +58,36 @@ def encode_example(
     declared: Mapping[str, Declaration],
 ) -> bytes:
     """An Example or, given `sequences`, a SequenceExample with `example` as its context."""
-    for name, declaration in declared.items():
-        if name not in example and name not in (sequences or ()) and _is_required(declaration):
-            given = [*example, *(sequences or ())]
-            raise SchemaError(f"field {name!r} is declared but missing; the example has {given}")
-    message = delimited(1, _entries(example, declared, _feature))
+    require_declared([*example, *(sequences or ())], declared)
+    message = delimited(1, _entries(example, declared, encode_feature))
     if sequences is not None:
         message += delimited(2, _entries(sequences, declared, _feature_list))
     return message
+
+
+def require_declared(given: list[str], declared: Mapping[str, Declaration]) -> None:
+    names = {*given}
+    for name in declared:
+        if name not in names and _is_required(declared[name]):
+            raise SchemaError(f"field {name!r} is declared but missing; the example has {given}")
+    for name in given:
+        if not isinstance(name, str):
+            raise TypeError(f"field names must be str, not {name!r}")
+
+
+class naming:
+    """Adds a field's name, or a row's number, to an error about its value."""
+
+    def __init__(self, place: str | int) -> None:
+        self._place = place
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, OverflowError | SchemaError | TypeError | ValueError):
+            word = "row" if isinstance(self._place, int) else "field"
+            error.args = (f"{word} {self._place!r}: {error}",)
 
 
 def encode_default(name: str, values: Sequence[Any], declaration: Feature) -> bytes:
@@ -102,13 +129,8 @@ def _entries(
 ) -> bytes:
     entries = []
     for name, value in fields.items():
-        if not isinstance(name, str):
-            raise TypeError(f"field names must be str, not {name!r}")
-        try:
+        with naming(name):
             entry = delimited(1, as_bytes(name)) + delimited(2, encode(value, declared.get(name)))
-        except (OverflowError, SchemaError, TypeError, ValueError) as error:
-            error.args = (f"field {name!r}: {error}",)
-            raise
         entries.append(delimited(1, entry))
     return b"".join(entries)
 
@@ -122,7 +144,7 @@ def _feature_list(steps: Any, declaration: Declaration | None) -> bytes:
             f"a sequence must be a list or array with one item per step, not "
             f"{type(steps).__name__}: put single values in the example itself"
         )
-    features = [_feature(step, declaration) for step in steps]
+    features = [encode_feature(step, declaration) for step in steps]
     # A reader takes one type for all steps, and a Feature's first byte tells its type.
     kinds = {feature[0] >> 3 for feature in features if feature}
     if kinds == {INT_LIST, FLOAT_LIST}:
@@ -132,7 +154,7 @@ def _feature_list(steps: Any, declaration: Declaration | None) -> bytes:
     return b"".join(delimited(1, feature) for feature in features)
 
 
-def _feature(value: Any, declaration: Declaration | None) -> bytes:
+def encode_feature(value: Any, declaration: Declaration | None) -> bytes:
     if declaration is None:
         return _inferred_feature(value)
     if isinstance(declaration, Raw) and isinstance(value, bytes | bytearray | memoryview):
@@ -141,17 +163,19 @@ def _feature(value: Any, declaration: Declaration | None) -> bytes:
         given = value if declaration.shape else [value]
         images = from_items([encoded_image(image, declaration) for image in given])
         return bytes_list(as_strings(of_shape(images, declaration.shape or (1,))))
-    values = of_shape(as_array(value), declaration.shape)
+    values = as_array(value)
+    if isinstance(declaration, Audio) and values.dtype.kind != "O":
+        raise TypeError(
+            "tb.Audio stores a sound file's bytes: encode the samples with soundfile.write, or "
+            "declare them as tb.Raw"
+        )
+    values = of_shape(values, declaration.shape)
     if isinstance(declaration, Raw):
         return bytes_list([little_endian(values, declaration.dtype)])
     if isinstance(declaration, SerializedTensor):
         return bytes_list([tensor_proto(values, declaration.dtype)])
-    if isinstance(declaration, Int):
-        return int64_list(cast(cast(values, declaration.dtype), torch.int64))
-    if isinstance(declaration, Float):
-        if declaration.dtype != torch.float32:
-            cast(values, declaration.dtype)  # as reading will
-        return float_list(cast(values, torch.float32))
+    if isinstance(declaration, Int | Float):
+        return _number_list(values, declaration)
     strings = as_strings(values)
     if isinstance(declaration, Text):
         _require_utf8(strings)
@@ -164,14 +188,28 @@ def _inferred_feature(value: Any) -> bytes:
         return b""
     if values.dtype.kind == "O":
         return bytes_list(as_strings(values))
-    if values.dtype.kind == "f":
-        return float_list(cast(values, torch.float32))
+    return _number_list(values, None)
+
+
+def _number_list(values: Array, declaration: Int | Float | None) -> bytes:
+    kind, numbers = numbers_of(values, declaration)
+    return int64_list(numbers) if kind == INT_LIST else float_list(numbers)
+
+
+def numbers_of(values: Array, declaration: Int | Float | None) -> tuple[int, Array]:
+    """Which list holds these numbers, and they as its float32 or int64."""
+    if isinstance(declaration, Int):
+        return INT_LIST, cast(cast(values, declaration.dtype), torch.int64)
+    if declaration and declaration.dtype != torch.float32:
+        cast(values, declaration.dtype)  # as reading will
+    if declaration or values.dtype.kind == "f":
+        return FLOAT_LIST, cast(values, torch.float32)
     if values.dtype.kind == "c":
         raise TypeError(
             "an Example has no list of complex numbers: declare the field as tb.Raw or "
             "tb.SerializedTensor in features="
         )
-    return int64_list(cast(values, torch.int64))
+    return INT_LIST, cast(values, torch.int64)
 
 
 def _checked_raw_bytes(content: bytes, declaration: Raw) -> bytes:

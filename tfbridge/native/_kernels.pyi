@@ -20,6 +20,8 @@ class Spans:
     @staticmethod
     def of(objects: list[Any]) -> Spans: ...
     @staticmethod
+    def of_strings(strings: list[Any], /) -> Spans | None: ...
+    @staticmethod
     def cut(buffer: _Buffer, offsets: _Integers) -> Spans: ...
     @staticmethod
     def joined(parts: Sequence[Spans], /) -> Spans: ...
@@ -149,11 +151,33 @@ class Parsed:
     def decode(self, column: int, out: _Buffer, /) -> None: ...
     def strings(self, column: int, /) -> Spans: ...
 
+class Ids:
+    def __init__(self, buckets: int, table: _Buffer | None) -> None: ...
+    def of(self, strings: Spans, /) -> _Integers: ...
+
+def vocabulary_table(words: Spans, /) -> tuple[NDArray[np.uint8], int]:
+    """A table for `Ids`, and the first word that repeats, or -1."""
+
+def frame_examples(
+    columns: Sequence[tuple[bytes, int, _Buffer | Spans, _Integers]], rows: int, /
+) -> tuple[bytes, _Integers]:
+    """Each column is (key, kind, values, offsets): see writing.h. Gives frames and their bounds."""
+
+class Sound:
+    def __init__(self, library: tuple[int, ...], file: _Buffer, /) -> None: ...
+    def header(self) -> tuple[int, int, int] | None:
+        """Frames, rate and channels, if it could be opened."""
+
+    def read(self, out: NDArray[np.float32]) -> int: ...
+
 class Parser:
     def __init__(
-        self, columns: Sequence[tuple[bytes, int, bool, bool, int, bytes | None]], closed: bool, /
+        self,
+        columns: Sequence[tuple[bytes, int, bool, bool, int, bytes | None, Ids | None]],
+        closed: bool,
+        /,
     ) -> None:
-        """Each column is (key, kind, sequence, variable, count, fallback): see example.h."""
+        """Each column is (key, kind, sequence, variable, count, fallback, ids): see example.h."""
 
     def parse(self, records: Spans, direct_outputs: list[NDArray[Any]], /) -> Parsed: ...
     def parse_feed(self, feed: Feed, direct_outputs: list[NDArray[Any]], /) -> bool:

@@ -3,6 +3,7 @@
 #include "bind.h"
 #include "jpeg.h"
 #include "png.h"
+#include "sound.h"
 
 namespace tfbridge {
 namespace {
@@ -43,9 +44,41 @@ bool unfilter(nb::handle object, nb::handle target, size_t row_bytes, size_t pix
   return unfilter_png(filtered.data(), height, row_bytes, pixel_bytes, out.data());
 }
 
+using Addresses = std::tuple<uintptr_t, uintptr_t, uintptr_t, uintptr_t, uintptr_t>;
+
+class HeldSound {
+ public:
+  HeldSound(Addresses addresses, nb::handle bytes) : bytes_(bytes) {
+    const auto [open, seek, read, error, close] = addresses;
+    // FLAC and WAV open at once, and the others set a decoder up.
+    GilRelease released(bytes_.size() && bytes_.data()[0] != 'f' && bytes_.data()[0] != 'R');
+    sound_ = std::make_unique<Sound>(SoundLibrary{open, seek, read, error, close}, bytes_.span());
+  }
+
+  std::optional<std::tuple<int64_t, int, int>> header() const {
+    if (!sound_->is_open()) return std::nullopt;
+    return std::tuple(sound_->header().frames, sound_->header().rate, sound_->header().channels);
+  }
+
+  int64_t read(nb::ndarray<float, nb::ndim<2>, nb::c_contig, nb::device::cpu> out) {
+    expect(sound_->is_open() && static_cast<int>(out.shape(1)) == sound_->header().channels,
+           "the output has other channels");
+    WithoutGil released;
+    return sound_->read(out.data(), static_cast<int64_t>(out.shape(0)));
+  }
+
+ private:
+  Buffer bytes_;
+  std::unique_ptr<Sound> sound_;
+};
+
 }  // namespace
 
 void bind_decoding(nb::module_& module) {
+  nb::class_<HeldSound>(module, "Sound")
+      .def(nb::init<Addresses, nb::handle>())
+      .def("header", &HeldSound::header)
+      .def("read", &HeldSound::read, "out"_a.noconvert());
   nb::class_<JpegDecoder>(module, "JpegDecoder")
       .def("__init__", open_decoder)
       .def("header", read_header)

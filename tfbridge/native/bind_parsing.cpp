@@ -6,11 +6,53 @@
 #include "steps.h"
 #include "tensor_proto.h"
 #include "varint.h"
+#include "writing.h"
 
 namespace tfbridge {
 namespace {
 
-using ColumnSpec = std::tuple<nb::bytes, int, bool, bool, int64_t, std::optional<nb::bytes>>;
+// A vocabulary's table is its number of words, their offsets, its slots, and its letters.
+Vocabulary vocabulary_in(Span table) {
+  expect(table.size >= 8 && load<uint64_t>(table.data) < uint64_t{1} << 31, "a table is invalid");
+  const uint64_t words = load<uint64_t>(table.data), slots = words + words / 2 + 1;
+  const uint64_t head = 8 * (words + 2 + slots);
+  const auto* offsets = reinterpret_cast<const int64_t*>(table.data) + 1;
+  expect(head <= table.size && static_cast<uint64_t>(offsets[words]) == table.size - head,
+         "a table has another size");
+  return {reinterpret_cast<const uint64_t*>(offsets + words + 1), offsets, table.data + head,
+          slots};
+}
+
+auto vocabulary_table(const Spans& words) {
+  const uint64_t count = words.items.size(), head = count + 2 + count + count / 2 + 1;
+  GilRelease released(true);
+  std::vector<uint8_t> table(8 * head + words.bytes());
+  auto* numbers = reinterpret_cast<int64_t*>(table.data());
+  numbers[0] = static_cast<int64_t>(count);
+  for (size_t i = 0; i < count; ++i) {
+    const Span word = words.items[i];
+    if (word.size) std::memcpy(table.data() + 8 * head + numbers[i + 1], word.data, word.size);
+    numbers[i + 2] = numbers[i + 1] + static_cast<int64_t>(word.size);
+  }
+  const Vocabulary vocabulary = vocabulary_in({table.data(), table.size()});
+  const int64_t repeated = index_words(vocabulary, count, const_cast<uint64_t*>(vocabulary.slots));
+  released.end();
+  return std::pair(to_array(std::move(table)), repeated);
+}
+
+struct SharedIds {
+  Ids ids;
+  std::shared_ptr<Buffer> table;
+
+  SharedIds(uint64_t buckets, nb::handle object) : ids{buckets, {}} {
+    if (object.is_none()) return;
+    table = std::make_shared<Buffer>(object);
+    ids.vocabulary = vocabulary_in(table->span());
+  }
+};
+
+using ColumnSpec = std::tuple<nb::bytes, int, bool, bool, int64_t, std::optional<nb::bytes>,
+                              std::optional<SharedIds>>;
 
 std::string to_string(const nb::bytes& bytes) { return {bytes.c_str(), bytes.size()}; }
 
@@ -20,13 +62,19 @@ struct SharedParser {
 
   SharedParser(const std::vector<ColumnSpec>& specs, bool closed) {
     std::vector<Column> columns;
-    for (const auto& [key, kind, sequence, variable, count, fallback] : specs) {
+    std::vector<std::shared_ptr<Buffer>> tables;
+    for (const auto& [key, kind, sequence, variable, count, fallback, ids] : specs) {
       expect(kind >= 1 && kind <= 3 && count > 0 && count < int64_t{1} << 40,
              "a column is invalid");
       columns.push_back({to_string(key), static_cast<Kind>(kind), sequence, variable, count, {}});
       if (fallback) columns.back().fallback = to_string(*fallback);
+      if (!ids) continue;
+      expect(columns.back().kind == Kind::kBytes, "ids are made of strings");
+      columns.back().ids = ids->ids;
+      tables.push_back(ids->table);
     }
-    parser = std::make_shared<Parser>(std::move(columns), closed);
+    // The deleter keeps the vocabularies.
+    parser.reset(new Parser(std::move(columns), closed), [tables](Parser* old) { delete old; });
   }
 };
 
@@ -39,11 +87,11 @@ struct Parsed {
 
   void decode(size_t column, nb::handle object) const {
     const Buffer out(object, true);
-    expect(kind(column) != Kind::kBytes &&
-               out.size() == cells[column].value_offsets.back() * item_size(kind(column)),
+    const Column& own = parser->columns().at(column);
+    expect(own.is_numeric() && out.size() == cells[column].value_offsets.back() * own.value_size(),
            "the output has another size");
     WithoutGil released;
-    cells[column].decode(static_cast<int64_t>(column), out.data());
+    cells[column].decode(own, static_cast<int64_t>(column), out.data());
   }
 
   Spans strings(size_t column) const {
@@ -61,7 +109,7 @@ struct Outputs {
       starts.push_back(nullptr);
       if (!column.direct()) continue;
       expect(next != held.columns.end(), "an output is missing");
-      expect(!rows || next->width == column.count * item_size(column.kind),
+      expect(!rows || next->width == column.count * column.value_size(),
              "an output has another size");
       starts.back() = next++->data;
     }
@@ -172,9 +220,51 @@ auto steps_of(const Spans& records, const nb::bytes& key, int unit, size_t size)
   return std::pair(to_array(std::move(counts)), to_array(std::move(found)));
 }
 
+using Offsets = nb::ndarray<const int64_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
+
+auto frame_examples(const std::vector<std::tuple<nb::bytes, int, nb::object, Offsets>>& given,
+                    size_t rows) {
+  std::vector<Buffer> buffers;
+  std::vector<WrittenColumn> columns;
+  buffers.reserve(2 * given.size());
+  for (const auto& [key, number, values, offsets] : given) {
+    expect(number >= 0 && number <= 3 && offsets.size() == rows + 1, "a column is invalid");
+    const Kind kind = static_cast<Kind>(number);
+    WrittenColumn column{buffers.emplace_back(key).span(), kind, offsets.data(), nullptr, nullptr};
+    size_t count;
+    if (kind == Kind::kFloat || kind == Kind::kInt) {
+      column.numbers = buffers.emplace_back(values).data();
+      count = buffers.back().size() / item_size(kind);
+    } else {
+      const auto& strings = nb::cast<const Spans&>(values, false).items;
+      column.strings = strings.data();
+      count = strings.size();
+    }
+    expect(offsets(0) >= 0 && std::is_sorted(column.offsets, column.offsets + rows + 1) &&
+               static_cast<size_t>(offsets(rows)) <= count,
+           "an offset lies outside the values");
+    columns.push_back(column);
+  }
+  std::string frames;
+  std::vector<int64_t> bounds{0};
+  GilRelease released(true);
+  write_examples(columns, rows, frames, bounds);
+  released.end();
+  return std::pair(nb::bytes(frames.data(), frames.size()), to_array(std::move(bounds)));
+}
+
 }  // namespace
 
 void bind_parsing(nb::module_& module) {
+  nb::class_<SharedIds>(module, "Ids")
+      .def(nb::init<uint64_t, nb::handle>(), "buckets"_a, "table"_a.none())
+      .def("of", [](const SharedIds& self, const Spans& strings) {
+        std::vector<int64_t> ids;
+        for (const Span& text : strings.items) ids.push_back(self.ids.of(text));
+        return to_array(std::move(ids));
+      });
+  module.def("vocabulary_table", vocabulary_table);
+  module.def("frame_examples", frame_examples);
   nb::class_<Parsed>(module, "Parsed")
       .def("value_offsets",
            [](const Parsed& self, size_t c) { return to_array(self.cells.at(c).value_offsets); })

@@ -14,6 +14,26 @@ Spans from_objects(const nb::list& objects) {
   return spans;
 }
 
+// Python keeps a str's UTF-8 beside it, so nothing is copied. None unless all are str or bytes.
+std::optional<Spans> from_strings(const nb::list& objects) {
+  auto kept = std::make_shared<nb::tuple>(objects);
+  Spans spans{{}, kept};
+  spans.items.reserve(kept->size());
+  for (nb::handle object : *kept) {
+    Py_ssize_t size = PyBytes_Check(object.ptr()) ? PyBytes_GET_SIZE(object.ptr()) : 0;
+    const char* data = PyBytes_Check(object.ptr()) ? PyBytes_AS_STRING(object.ptr())
+                       : PyUnicode_Check(object.ptr())
+                           ? PyUnicode_AsUTF8AndSize(object.ptr(), &size)
+                           : nullptr;
+    if (!data) {
+      PyErr_Clear();
+      return std::nullopt;
+    }
+    spans.items.push_back({reinterpret_cast<const uint8_t*>(data), static_cast<size_t>(size)});
+  }
+  return spans;
+}
+
 Spans from_offsets(nb::handle object, const Integers& offsets) {
   auto buffer = std::make_shared<Buffer>(object);
   Spans spans{{}, buffer};
@@ -93,6 +113,7 @@ void copy_each(const Spans& spans, const std::vector<uint8_t*>& targets) {
 void bind_spans(nb::module_& module) {
   nb::class_<Spans>(module, "Spans")
       .def_static("of", from_objects, "objects"_a)
+      .def_static("of_strings", from_strings)
       .def_static("cut", from_offsets, "buffer"_a, "offsets"_a)
       .def_static("joined", joined)
       .def("take", take)

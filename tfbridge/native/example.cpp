@@ -72,22 +72,49 @@ inline bool decode_one_int(Span feature, uint8_t* out) {
          ((word & 0x8080808080808080) == uint64_t{0x0080808080808080} >> spare);
 }
 
+// Exactly `count` values. An unknown string fails, with its place in the list.
+bool decode_list(const Column& column, const List& list, int64_t count, const Place& place,
+                 uint8_t* out) {
+  if (!column.ids) return decode_numbers(list, out, count);
+  int64_t done = 0;
+  const bool intact = each_item(list.body, [&](Span text) {
+    if (done == count) return false;
+    const int64_t id = column.ids->of(text);
+    if (id < 0) place.fail("word", done);
+    std::memcpy(out + 8 * done++, &id, 8);
+    return true;
+  });
+  return intact && done == count;
+}
+
+// One short string, which is what categories mostly are.
+inline bool decode_one_id(const Ids& ids, Span feature, uint8_t* out) {
+  const uint32_t length = static_cast<uint32_t>(feature.size - 4);
+  if (feature.size - 4 >= 126) return false;
+  if (load<uint32_t>(feature.data) != 0x000a020a + length * 0x01000100) return false;
+  const int64_t id = ids.of({feature.data + 4, length});
+  std::memcpy(out, &id, 8);
+  return id >= 0;
+}
+
 void decode_direct(const Column& column, Span feature, const Place& place, uint8_t* out) {
   const List list = open_cell(column, feature, place);
-  if (decode_numbers(list, out, column.count)) return;
+  if (decode_list(column, list, column.count, place, out)) return;
   checked_count(column, list, place);
   place.fail("malformed");
 }
 
 }  // namespace
 
-void Cells::decode(int64_t column, uint8_t* out) const {
-  for (size_t cell = 0; cell < lists.size(); ++cell) {
+void Cells::decode(const Column& column, int64_t number, uint8_t* out) const {
+  Place place{0, number};
+  for (int64_t cell = 0; cell < static_cast<int64_t>(lists.size()); ++cell) {
+    while (cell_offsets[place.row + 1] <= cell) ++place.row;
+    place.step = column.sequence && column.ids ? cell - cell_offsets[place.row] : -1;
     const int64_t first = value_offsets[cell], count = value_offsets[cell + 1] - first;
-    if (decode_numbers(lists[cell], out + first * item_size(lists[cell].kind), count)) continue;
-    const auto after =
-        std::upper_bound(cell_offsets.begin(), cell_offsets.end(), static_cast<int64_t>(cell));
-    throw Fault{after - cell_offsets.begin() - 1, "malformed", column};
+    if (!decode_list(column, lists[cell], count, place, out + first * column.value_size())) {
+      place.fail("malformed");
+    }
   }
 }
 
@@ -163,10 +190,11 @@ std::vector<Cells> Parser::parse(const std::vector<Span>& records,
   std::vector<Cells> cells(columns_.size());
   std::vector<Span> found(columns_.size());
   Slot previous[kRemembered];
-  std::vector<int64_t> floats, integers, others;
+  std::vector<int64_t> floats, integers, words, others;
   for (size_t c = 0; c < columns_.size(); ++c) {
     const bool scalar = columns_[c].direct() && columns_[c].count == 1;
-    (!scalar ? others : columns_[c].kind == Kind::kFloat ? floats : integers).push_back(c);
+    auto& numbers = columns_[c].kind == Kind::kFloat ? floats : integers;
+    (!scalar ? others : columns_[c].ids ? words : numbers).push_back(c);
   }
   for (int64_t row = 0; row < static_cast<int64_t>(records.size()); ++row) {
     if (row + 2 < static_cast<int64_t>(records.size())) prefetch(records[row + 2]);
@@ -182,10 +210,15 @@ std::vector<Cells> Parser::parse(const std::vector<Span>& records,
       uint8_t* out = outputs[c] + 8 * place;
       if (!decode_one_int(found[c], out)) decode_direct(columns_[c], found[c], {row, c}, out);
     }
+    for (const int64_t c : words) {
+      uint8_t* out = outputs[c] + 8 * place;
+      if (decode_one_id(*columns_[c].ids, found[c], out)) continue;
+      decode_direct(columns_[c], found[c], {row, c}, out);
+    }
     for (const int64_t c : others) {
       const Column& column = columns_[c];
       if (column.direct()) {
-        uint8_t* out = outputs[c] + place * column.count * item_size(column.kind);
+        uint8_t* out = outputs[c] + place * column.count * column.value_size();
         decode_direct(column, found[c], {row, c}, out);
         continue;
       }

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "feature.h"
+#include "ids.h"
 
 namespace tfbridge {
 
@@ -16,9 +17,12 @@ struct Column {
   bool variable;  // a cell holds any multiple of `count` values, not exactly `count`
   int64_t count;
   std::optional<std::string> fallback;  // an encoded Feature, for a cell that is missing
+  std::optional<Ids> ids = {};          // if its strings are given as int64
 
+  bool is_numeric() const { return kind != Kind::kBytes || ids; }
+  size_t value_size() const { return ids ? 8 : item_size(kind); }
   // The size of these is known beforehand, so they are decoded on the first visit.
-  bool direct() const { return kind != Kind::kBytes && !sequence && !variable; }
+  bool direct() const { return is_numeric() && !sequence && !variable; }
 };
 
 // A column that is not direct: its cells, checked and counted but still encoded.
@@ -27,7 +31,7 @@ struct Cells {
   std::vector<int64_t> value_offsets{0};  // by cell
   std::vector<int64_t> cell_offsets{0};   // by record
 
-  void decode(int64_t column, uint8_t* out) const;
+  void decode(const Column& column, int64_t number, uint8_t* out) const;
   std::vector<Span> strings() const;
 };
 

@@ -14,6 +14,7 @@ from tfbridge.features import (
     BYTES_LIST,
     FLOAT_LIST,
     INT_LIST,
+    Audio,
     Feature,
     Float,
     Image,
@@ -24,6 +25,7 @@ from tfbridge.features import (
     dtype_name,
     split_schema,
 )
+from tfbridge.sources.example.ids import Hashed, Lookup
 from tfbridge.sources.tensorflow import cpu_tensorflow
 from tfbridge.sources.tfrecord import TFRecordDataset
 from tfbridge.storage.files import DataFile
@@ -165,7 +167,7 @@ def _spec(tf: Any, feature: Feature, *, step: bool) -> Any:
     dtype = {BYTES_LIST: tf.string, FLOAT_LIST: tf.float32, INT_LIST: tf.int64}[feature.kind]
     shape = () if isinstance(feature, Raw | SerializedTensor) else feature.shape
     default = feature.default if isinstance(feature, ListFeature) else None
-    if shape[:1] == (None,):
+    if None in shape:
         if default:
             raise ValueError(f"TensorFlow cannot parse {feature!r}: its lists take no default")
         return tf.io.RaggedFeature(dtype)
@@ -177,6 +179,10 @@ def _spec(tf: Any, feature: Feature, *, step: bool) -> Any:
 def _finished(tf: Any, feature: Any, value: Any, axes: int) -> Any:
     """Decode what the parser gave, which has `axes` more axes than the declaration."""
     shape = [-1 if size is None else size for size in feature.shape]
+    if isinstance(feature, Lookup):
+        raise ValueError("declare a Lookup as tb.Bytes here, and apply your own table in map=")
+    if isinstance(feature, Hashed):
+        value = tf.strings.to_hash_bucket_fast(value, feature.buckets)
     if isinstance(feature, ListFeature):
         if feature.variable and feature.fixed_shape and axes:
             splits = value.row_splits // math.prod(feature.fixed_shape)
@@ -195,6 +201,9 @@ def _finished(tf: Any, feature: Any, value: Any, axes: int) -> Any:
             decode = partial(
                 tf.io.decode_jpeg, channels=feature.channels or 0, dct_method="INTEGER_ACCURATE"
             )
+    elif isinstance(feature, Audio):
+        dtype, axes = tf.float32, axes + len(feature.shape)
+        decode = partial(_wav, tf, feature)
     else:
         dtype = tf.string if feature.dtype is bytes else tf.as_dtype(dtype_name(feature.dtype))
         read = tf.io.decode_raw if isinstance(feature, Raw) else tf.io.parse_tensor
@@ -205,4 +214,15 @@ def _finished(tf: Any, feature: Any, value: Any, axes: int) -> Any:
 
 
 def _array(tf: Any, read: Any, dtype: Any, shape: list[int], stored: Any) -> Any:
-    return tf.reshape(read(stored, dtype), shape)
+    values = read(stored, dtype)
+    return values if shape.count(-1) > 1 else tf.reshape(values, shape)
+
+
+def _wav(tf: Any, feature: Audio, stored: Any) -> Any:
+    channels = feature.channels
+    samples, rate = tf.audio.decode_wav(
+        stored, -1 if channels == 1 else channels, feature.length or -1
+    )
+    same = tf.debugging.assert_equal(rate, feature.rate or rate, "TensorFlow cannot resample")
+    with tf.control_dependencies([same]):
+        return tf.reduce_mean(samples, 1, keepdims=True) if channels == 1 else tf.identity(samples)

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 from contextlib import closing
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 
 from tfbridge.columns.collate import collate
-from tfbridge.columns.kinds import Grouped, Objects, Unequal, as_examples
+from tfbridge.columns.kinds import Blaming, Columns, Grouped, Objects, Unequal, as_examples
 from tfbridge.columns.memory import BFLOAT16, Array
 from tfbridge.columns.names import ROOT, field_of, no_such_field
 from tfbridge.columns.sequences import lengths_of
+from tfbridge.columns.sounds import Sounds
 from tfbridge.errors import Error
 from tfbridge.order.refs import Refs
 from tfbridge.runtime.node import Fact, Node
@@ -84,7 +86,11 @@ def concatenated(parts: list[Array], fact: Fact) -> Array:
 def loaded_facts(node: Node, refs: Refs, fact: Fact, task: Task) -> Array:
     task = task._replace(fields=[fact.field], for_batch=True, singly=False)
     loaded = node.load(refs, task)
-    if not (fact.is_length and isinstance(loaded.columns.get(fact.field), Grouped)):
+    column = loaded.columns.get(fact.field)
+    if fact.is_length and isinstance(column, Sounds):
+        loaded = task.sound(node, loaded, partial(_sound_lengths, fact.field))
+        fact = fact._replace(is_length=False)
+    elif not (fact.is_length and isinstance(column, Grouped)):
         loaded = task.resolved(node, loaded)
     if task.skipped and fact.stand_in is not None:
         _check_not_hopeless(task)
@@ -99,6 +105,11 @@ def loaded_facts(node: Node, refs: Refs, fact: Fact, task: Task) -> Array:
         )
         raise error
     return _facts_in(loaded, fact, task)
+
+
+def _sound_lengths(field: str, rows: Loaded) -> Columns:
+    with Blaming(field):
+        return {field: lengths_of(rows.columns[field])}
 
 
 def _check_not_hopeless(task: Task) -> None:

@@ -13,7 +13,6 @@ import numpy as np
 from tfbridge.columns import moving
 from tfbridge.columns.collate import collate, has_rows
 from tfbridge.columns.copying import copied
-from tfbridge.columns.images import is_encoded
 from tfbridge.columns.kinds import (
     Blaming,
     Collated,
@@ -22,6 +21,7 @@ from tfbridge.columns.kinds import (
     Objects,
     as_batch,
     as_examples,
+    is_encoded,
 )
 from tfbridge.columns.memory import Array, Memory
 from tfbridge.columns.names import ROOT, is_among, keys_to, picked
@@ -161,14 +161,14 @@ class Task(NamedTuple):
             sound.columns = self.placed(node, sound.refs, attempt, sound) if parts else {}
         return sound.until(*end) if end and not (sound.error and sound.end < end[0]) else sound
 
-    def resolved(self, node: Node, loaded: Loaded, *, but_images: bool = False) -> Loaded:
+    def resolved(self, node: Node, loaded: Loaded, *, but_files: bool = False) -> Loaded:
         """With no deferred columns."""
         names = [
             name
             for name, column in loaded.columns.items()
             if type(column) is not np.ndarray
             and isinstance(column, Deferred)
-            and not (but_images and is_encoded(column))
+            and not (but_files and is_encoded(column))
         ]
 
         def resolve(rows: Loaded) -> Columns:
@@ -184,8 +184,8 @@ class Task(NamedTuple):
         """Parts whose places lie among the same rows, as one."""
         for step in ("as they are", "resolved", "as examples"):
             if len(parts) > 1:
-                but_images = step == "as they are"
-                parts = [self.resolved(node, part, but_images=but_images) for part in parts]
+                but_files = step == "as they are"
+                parts = [self.resolved(node, part, but_files=but_files) for part in parts]
             failed = min((one for one in parts if one.error), key=lambda one: one.end, default=None)
             if failed is not None and failed.error:
                 parts = [part.until(failed.end, failed.error) for part in parts]

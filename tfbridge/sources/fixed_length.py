@@ -192,6 +192,7 @@ class FixedLengthDataset(Dataset):
         on_error: `"skip"` logs a partial last record and reads on.
         max_errors: how many different faults one reader may skip in a pass.
         with_key: add `key`, spelled `path:index` as by TensorFlow's `FixedLengthRecordReader`.
+        with_index: add `index`, the record's position in the stored order.
         storage_options: for fsspec, such as credentials or an endpoint.
     """
 
@@ -204,7 +205,8 @@ class FixedLengthDataset(Dataset):
         footer_bytes: int = 0,
         on_error: str = "raise",
         max_errors: int = 100,
-        with_key: bool = False,
+        with_key: bool | str = False,
+        with_index: bool | str = False,
         storage_options: StorageOptions = None,
     ) -> None:
         declared = list(fields.values()) if isinstance(fields, Mapping) else []
@@ -215,4 +217,10 @@ class FixedLengthDataset(Dataset):
         source = FixedLengthSource(
             resolve(files, storage_options), storage_options, fields, header, footer
         )
-        super().__init__(source, on_error=on_error, max_errors=max_errors, with_key=with_key)
+        super().__init__(
+            source,
+            on_error=on_error,
+            max_errors=max_errors,
+            with_key=with_key,
+            with_index=with_index,
+        )

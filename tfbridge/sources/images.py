@@ -2,71 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from types import EllipsisType
 from typing import Any
 
-import numpy as np
-
 from tfbridge.columns.images import Encoded
-from tfbridge.columns.kinds import Columns
-from tfbridge.columns.memory import Memory
-from tfbridge.errors import RowError, UnsupportedError
+from tfbridge.columns.kinds import Column
 from tfbridge.features import Image
-from tfbridge.order.refs import Integers, Refs
-from tfbridge.sources.labelled import LabelledDataset, Labels, LabelsLike, labelled_files
+from tfbridge.sources.labelled import LabelledDataset, LabelsLike, labelled_files
 from tfbridge.sources.media_files import IMAGE_FILES
-from tfbridge.sources.stored import StoredSource
+from tfbridge.sources.whole_files import WholeFiles
 from tfbridge.storage.files import StorageOptions
 from tfbridge.storage.patterns import Files
-
-MAX_FILE_BYTES = 1 << 30
 
 is_image_file = IMAGE_FILES
 
 
-class ImageSource(StoredSource):
-    def __init__(
-        self, files: tuple[str, ...], options: StorageOptions, image: Image, labels: Labels
-    ) -> None:
-        super().__init__(files, options)
-        self._image, self._labels = image, labels
-        self.class_names = labels.class_names
-        self.features = {"image": image, **labels.features}
+class ImageSource(WholeFiles):
+    field, noun = "image", "an image"
 
-    def count(self, file: int) -> int:
-        return 1
-
-    def known_counts(self) -> Integers:
-        return np.ones(len(self.files), np.int64)
-
-    def load(self, refs: Refs, memory: Memory) -> Columns:
-        contents = []
-        for row, index in enumerate(refs.file.tolist()):
-            file = self.file(index).pinned()
-            if (stamp := file.stamp()).size > MAX_FILE_BYTES:
-                problem = f"the file is above the limit of {MAX_FILE_BYTES:,} bytes for an image"
-                raise RowError(UnsupportedError, row, problem, "image")
-            with file.open() as stream:
-                contents.append(stream.read())
-            file.check_unchanged(stamp)
-        return {"image": Encoded(contents, self._image), **self._labels.columns(refs)}
-
-    def load_fields(self, refs: Refs, fields: Collection[str], memory: Memory) -> Columns:
-        return self.load(refs, memory) if "image" in fields else self._labels.columns(refs)
-
-    def signature(self) -> object:
-        return super().signature(), self._labels.signature()
-
-    @property
-    def caches_facts(self) -> bool:
-        return False  # labels are at hand, and a file has few records
+    def column(self, files: list[bytes]) -> Column:
+        return Encoded(files, self.features[self.field])
 
     def describe(self) -> str:
         return "images"
-
-    def keys(self, refs: Refs) -> list[str]:
-        return [self._key_name(file) for file in refs.file.tolist()]
 
 
 class ImageDataset(LabelledDataset):
@@ -86,6 +45,7 @@ class ImageDataset(LabelledDataset):
         on_error: `"skip"` logs an undecodable image and reads on.
         max_errors: how many different faults one reader may skip in a pass.
         with_key: add `key`, the file's path.
+        with_index: a second name for `index`.
         storage_options: for fsspec, such as credentials or an endpoint.
     """
 
@@ -103,7 +63,8 @@ class ImageDataset(LabelledDataset):
         reduce: bool = False,
         on_error: str = "raise",
         max_errors: int = 100,
-        with_key: bool = False,
+        with_key: bool | str = False,
+        with_index: bool | str = False,
         storage_options: StorageOptions = None,
     ) -> None:
         if channels is ...:
@@ -113,4 +74,10 @@ class ImageDataset(LabelledDataset):
             files, storage_options, wanted=IMAGE_FILES, labels=labels, classes=classes
         )
         source = ImageSource(paths, storage_options, image, self._labels)
-        super().__init__(source, on_error=on_error, max_errors=max_errors, with_key=with_key)
+        super().__init__(
+            source,
+            on_error=on_error,
+            max_errors=max_errors,
+            with_key=with_key,
+            with_index=with_index,
+        )

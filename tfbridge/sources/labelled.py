@@ -125,7 +125,7 @@ def _require_known(known: Array, labels: Array, files: Sequence[str]) -> None:
 
 
 class LabelledDataset(Dataset):
-    """What `ImageDataset` and `VideoDataset` share."""
+    """What the datasets of images, sounds and videos share."""
 
     _labels: Labels
 

@@ -1,4 +1,4 @@
-"""Lists image or video files, and lets none vanish because of its suffix."""
+"""Lists image, sound or video files, and lets none vanish because of its suffix."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ _REMOTE_FILES_OPENED = 4
 
 @dataclass(frozen=True)
 class MediaKind:
-    """Images or videos. Called with a name, it tells whether a folder would give that file."""
+    """Images, sounds or videos. Called with a name, it tells if a folder would give that."""
 
     word: str
     usual_format: str
@@ -104,6 +104,7 @@ class MediaKind:
 
 IMAGE_FILES = MediaKind("image", "PNG", media.READ_IMAGES, media.IMAGES)
 VIDEO_FILES = MediaKind("video", "MP4", media.READ_VIDEOS, media.VIDEOS)
+SOUND_FILES = MediaKind("sound", "FLAC", media.READ_SOUNDS, media.SOUNDS)
 
 
 def _own(pattern: str, paths: Sequence[str]) -> list[str]:

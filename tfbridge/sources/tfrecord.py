@@ -394,6 +394,7 @@ class TFRecordDataset(Dataset):
         on_error: `"skip"` logs a damaged or mismatched record and reads on.
         max_errors: how many different faults one reader may skip in a pass.
         with_key: add `key`, spelled `path:offset` as by TensorFlow's `TFRecordReader`.
+        with_index: add `index`, the record's position in the stored order.
         storage_options: for fsspec, such as credentials or an endpoint.
     """
 
@@ -410,7 +411,8 @@ class TFRecordDataset(Dataset):
         block_length: int = 1,
         on_error: str = "raise",
         max_errors: int = 100,
-        with_key: bool = False,
+        with_key: bool | str = False,
+        with_index: bool | str = False,
         storage_options: StorageOptions = None,
     ) -> None:
         cycle_length = whole_number("cycle_length", cycle_length, 1)
@@ -437,4 +439,10 @@ class TFRecordDataset(Dataset):
             first, name = source.first_payloads, source.files[0]
             source.unseen = Unseen(name, declared, absent, first, source.sample())
         source.cycle_length, source.block_length = cycle_length, block_length
-        super().__init__(source, on_error=on_error, max_errors=max_errors, with_key=with_key)
+        super().__init__(
+            source,
+            on_error=on_error,
+            max_errors=max_errors,
+            with_key=with_key,
+            with_index=with_index,
+        )

@@ -13,8 +13,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tfbridge.columns.kinds import Columns, Grouped, resolved
+from tfbridge.columns.kinds import Blaming, Columns, Grouped, resolved
 from tfbridge.columns.sequences import column_named, lengths_of
+from tfbridge.columns.sounds import Sounds
 from tfbridge.errors import RowError, SchemaError, whole_number
 from tfbridge.order.buckets import Limits, split_into
 from tfbridge.order.random import record_words
@@ -253,16 +254,18 @@ class _Measured(Holding):
 
         def lengths(rows: Loaded) -> Columns:
             column = column_named(rows.columns, len(rows), self._field, self.name, task.scratch)
-            column = column if isinstance(column, Grouped) else resolved(column, task.scratch)
             try:
-                return {_LENGTH: lengths_of(column)}
+                with Blaming(self._field):
+                    is_known = isinstance(column, Grouped | Sounds)
+                    own = column if is_known else resolved(column, task.scratch)
+                    return {_LENGTH: lengths_of(own)}
             except TypeError:
                 problem = "this is one value, and has no length; bucket by a list or an array"
                 raise RowError(SchemaError, 0, problem, self._field) from None
 
         loaded = input.load(refs, task)
         task.turn.release()
-        loaded = task.resolved(input, loaded, but_images=not input.traits.skips)
+        loaded = task.resolved(input, loaded, but_files=not input.traits.skips)
         sound = task.sound(input, loaded, lengths)
         if len(sound) < len(loaded):
             loaded = loaded.take(np.searchsorted(loaded.places, sound.places))

@@ -60,7 +60,7 @@ def cached(input: Node, directory: str | os.PathLike[str] | None, version: objec
     if directory is not None and is_remote(os.fspath(directory)):
         raise ValueError("cache needs a local or mounted directory, not a URL")
     place = stores.default_directory() if directory is None else Path(directory).expanduser()
-    return Read(Cache(input, place.absolute(), version), Policy(), with_key=False)
+    return Read(Cache(input, place.absolute(), version), Policy())
 
 
 class Cache(Source):

@@ -23,6 +23,7 @@ from tfbridge.runtime.queries import count_of
 from tfbridge.runtime.task import Loaded, Task
 from tfbridge.stages.holding import Holding, Lot, as_loaded, restart_at_parent
 from tfbridge.stages.joining import Joining, check_classes
+from tfbridge.stages.rates import check_rates
 
 
 class Concatenate(Joining):
@@ -136,6 +137,7 @@ class Concatenate(Joining):
 def _check_alike(inputs: Sequence[Node]) -> None:
     """As far as can be known without reading."""
     check_classes(inputs)
+    check_rates(inputs)
     known = [(one, names) for one in inputs if (names := one.field_names()) is not None]
     for other, names in known[1:]:
         first, wanted = known[0]

@@ -9,8 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from tfbridge.columns.images import Encoded
-from tfbridge.columns.kinds import Column, Columns, Grouped, grouped, resolved
+from tfbridge.columns.kinds import Column, Columns, FileBytes, Grouped, grouped, resolved
 from tfbridge.columns.memory import Array, Memory
 from tfbridge.columns.moving import taken
 from tfbridge.columns.names import is_among
@@ -75,7 +74,7 @@ def cut(episodes: Loaded, rows: Integers, refs: Refs, window: Window) -> Columns
 
 def _fits_steps(column: Any, steps: Integers) -> Array:
     with suppress(RowError):
-        if not isinstance(column, Encoded):
+        if not isinstance(column, FileBytes):
             own = column if isinstance(column, Grouped) else resolved(column, Memory())
             return np.asarray(step_counts(own, "") == steps)
     return np.zeros(len(steps), bool)

@@ -186,7 +186,7 @@ class Holding(Node):
             loaded = make(stream.root, drawn.refs, task := task._replace(own_rows=True))
             task.turn.release()
             # A damaged image must be skipped before it has a place in the order.
-            loaded = task.resolved(stream.root, loaded, but_images=not input.traits.skips)
+            loaded = task.resolved(stream.root, loaded, but_files=not input.traits.skips)
             asked = loaded.end if loaded.error else drawn.count
             refs = self.hold(loaded)
             group = Group(refs, loaded.places, asked, drawn.cursor_after, loaded.error)

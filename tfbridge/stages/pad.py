@@ -8,12 +8,15 @@ from itertools import pairwise
 from typing import Any
 
 import numpy as np
+import torch
 
 from tfbridge.columns.copying import copied
-from tfbridge.columns.kinds import Columns, Objects, as_batch, as_examples, sliced
+from tfbridge.columns.kinds import Columns, Objects, Unequal, as_batch, as_examples, sliced
 from tfbridge.columns.memory import Array, Memory
 from tfbridge.columns.names import ROOT, no_such_field
+from tfbridge.columns.padding import Axes, VaryingAxes, checked_axes, padded_along
 from tfbridge.columns.sequences import (
+    as_array,
     as_ragged,
     by_field,
     holds_sequences,
@@ -21,6 +24,7 @@ from tfbridge.columns.sequences import (
     lengths_of,
     name_beside,
 )
+from tfbridge.errors import ArgumentError, RowError
 from tfbridge.order.refs import Refs
 from tfbridge.ragged import Ragged
 from tfbridge.runtime.node import Change, Node, Traits
@@ -63,7 +67,13 @@ class Pad(Change):
 
     name = "pad"
 
-    def __init__(self, input: Node, pad: Any, lead: str | None = None, multiple: int = 1) -> None:
+    def __init__(
+        self, input: Node, pad: Any, axis: Any, lead: str | None = None, multiple: int = 1
+    ) -> None:
+        self._axes = VaryingAxes(checked_axes(axis), input.features())
+        if self._axes.stated and pad is None:
+            raise ValueError("axis says what to pad, so it needs pad= too")
+        self._has_begun = [False]  # shared by its copies
         self._pad: Any = {} if pad is None else checked_pad(pad, input.field_names())
         self._lead, self._multiple = lead, multiple
         self._may_vary: dict[str, bool] = {}
@@ -76,11 +86,15 @@ class Pad(Change):
         return []
 
     def load(self, refs: Refs, task: Task) -> Loaded:
-        given = _rows(self.input, refs, task._replace(keeps_turn=False))
+        # The first batch shows which axes vary, so no other may overtake it.
+        given = _rows(self.input, refs, task._replace(keeps_turn=not self._has_begun[0]))
         task.sizes.append(given.size())
-        return task.sound(
+        padded = task.sound(
             self, given, lambda rows: self._padded(rows, [0, len(rows)], task.memory)[0]
         )
+        self._has_begun[0] = True
+        task.turn.release()
+        return padded
 
     def load_batches(
         self, refs: Refs, edges: list[int], task: Task
@@ -103,15 +117,18 @@ class Pad(Change):
 
     def _padded(self, rows: Loaded, edges: list[int], memory: Memory) -> list[Columns]:
         """A table for each batch."""
-        given, bounds = by_field(rows.columns, len(rows), memory), [*pairwise(edges)]
+        given: dict[str, Any] = by_field(rows.columns, len(rows), memory)
+        bounds = [*pairwise(edges)]
         is_named, columns = isinstance(self._pad, dict), dict[str, list[Any]]()
         if ROOT in given:
             raise TypeError("pad needs examples that are dicts, to add their lengths; map them so")
-        for name in self._pad if is_named else ():
+        for name in [*(self._pad if is_named else ()), *self._axes.stated]:
             if name not in given:
                 raise no_such_field(given, name, "pad")
         for name, column in given.items():
-            if not (name in self._pad if is_named else self._varies(name, column)):
+            if _holds_tensors(column) and (not is_named or name in self._pad):
+                column = Objects(column)
+            elif not (name in self._pad if is_named else self._varies(name, column)):
                 is_lead = name == self._lead and not _is_ragged(column) and holds_sequences(column)
                 column = as_ragged(column, name) if is_lead else column
                 columns[name] = [sliced(column, *own) for own in bounds]
@@ -120,14 +137,38 @@ class Pad(Change):
                 raise ValueError(
                     f"pad would add {beside!r}, which is a field already; rename that in a map"
                 )
+            value = self._pad[name] if is_named else self._pad
+            column, axes = self._with_axes(name, column)
+            if axes != (0,):
+                # One batch, or several whose rows are all alike.
+                dense, sizes = padded_along(column, axes, self._multiple, value, name, memory)
+                columns[name] = [dense[start:stop] for start, stop in bounds]
+                columns[beside] = [sizes[start:stop].copy() for start, stop in bounds]
+                continue
             lengths = lengths_of(ragged := _as_nested(column, name))
             columns[beside] = [lengths[start:stop].copy() for start, stop in bounds]
             longest = (int(own.max(initial=0)) for own in columns[beside])
             widths = [length + -length % self._multiple for length in longest]
-            value = self._pad[name] if is_named else self._pad
             columns[name] = _dense(ragged, edges, widths, value, name, memory)
             columns[beside] = columns.pop(beside)  # so that it follows its field
         return [dict(zip(columns, own, strict=True)) for own in zip(*columns.values(), strict=True)]
+
+    def _with_axes(self, name: str, column: Any) -> tuple[Any, Axes]:
+        if _is_ragged(column) or not holds_sequences(column):
+            return column, (0,)
+        if not isinstance(column, np.ndarray):
+            column = Unequal(as_array(value, row, name) for row, value in enumerate(column))
+        shapes = [array.shape for array in column]
+        if len({*map(len, shapes)}) > 1 or len(shapes[0]) == 1:  # as an empty list has one axis
+            return column, (0,)
+        axes = self._axes.of(name, np.array(shapes))
+        if name == self._lead and axes != (0,):
+            problem = (
+                "bucket measures the first axis, and another one varies; move that to the front in "
+                "a map, or bucket by another field"
+            )
+            raise RowError(ArgumentError, 0, problem, name)
+        return column, axes
 
     def _varies(self, name: str, column: Any) -> bool:
         """The same for every batch, whatever lengths happen to meet in this one."""
@@ -140,7 +181,17 @@ def _is_ragged(column: Any) -> bool:
     return isinstance(column, Ragged) or (type(column) is Objects and type(column[0]) is Ragged)
 
 
+def _holds_tensors(column: Any) -> bool:
+    """As a source gives rows that vary along a later axis."""
+    leaf = column
+    while type(leaf) is list and leaf:
+        leaf = leaf[0]
+    return isinstance(leaf, torch.Tensor) and leaf.ndim > 0
+
+
 def _is_simple(column: Any) -> bool:
+    if _holds_tensors(column):
+        return False
     return type(column.values if isinstance(column, Ragged) else column) in (np.ndarray, list)
 
 

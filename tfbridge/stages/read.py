@@ -5,18 +5,21 @@ from __future__ import annotations
 import copy
 import hashlib
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from tfbridge.columns.kinds import Columns, Given, for_examples
 from tfbridge.columns.memory import Array
-from tfbridge.columns.names import is_among
+from tfbridge.columns.names import is_among, parts_of
+from tfbridge.columns.sounds import at_usual_rate
+from tfbridge.errors import flag
+from tfbridge.features import at_rate
 from tfbridge.order.files import Files, FileShuffle
 from tfbridge.order.interleave import interleave
 from tfbridge.order.refs import Block, Blocks, Computed, Integers, Refs, joined, unread
@@ -31,6 +34,7 @@ from tfbridge.runtime.task import Loaded, Task
 from tfbridge.source import Source
 from tfbridge.stages.cutting import cut_from_whole, in_windows
 from tfbridge.stages.positional import with_own_draws
+from tfbridge.stages.rates import first_rate
 from tfbridge.stages.scanning import StoredLengths, facts_by_file
 from tfbridge.stages.selection import Listed, Selection
 from tfbridge.storage.files import DataFile
@@ -42,6 +46,36 @@ class _CannotSeekSteps(Exception):
     """The source must load whole records."""
 
 
+class Added(NamedTuple):
+    """The names of the fields that say which record an example is."""
+
+    key: str | None = None
+    position: str | None = None
+
+    @staticmethod
+    def checked(source: Source, with_key: Any, with_index: Any) -> Added:
+        names: list[str | None] = []
+        for default, given in (("key", with_key), ("index", with_index)):
+            name = given if isinstance(given, str) else default * flag(f"with_{default}", given)
+            if name == default == "index" and source.has_index:
+                name = ""
+            if name and name in [*names, *(parts_of(one)[0] for one in source.features)]:
+                raise ValueError(
+                    f"with_{default}={given!r} would hide the field that is also named {name!r}; "
+                    f'give it another name, as in with_{default}="record_{default}"'
+                )
+            names.append(name or None)
+        if names[1] and not source.countable:
+            raise ValueError(
+                "with_index needs each file's count, and counting these would fetch them all. "
+                "Run `tfbridge index` on them once, or use with_key"
+            )
+        return Added(*names)
+
+
+_NONE_ADDED = Added()
+
+
 class Read(Node):
     """Its origin is the counts that it learnt by reading: see `OpenCatalog.learnt`."""
 
@@ -49,13 +83,22 @@ class Read(Node):
     source: Source
     _catalog: OpenCatalog | None = None
     _files: Files
+    _first_indexes: Integers
     _lengths: dict[str, StoredLengths]
 
-    def __init__(self, source: Source, policy: Policy, with_key: bool) -> None:
-        self.source, self._policy, self._with_key = source, policy, with_key
+    def __init__(self, source: Source, policy: Policy, added: Added = _NONE_ADDED) -> None:
+        self.source, self._policy, self._added = source, policy, added
+        self._rates: dict[str, int] = {}  # of the sounds that declare none
         self.is_random, self.runs_users_code = source.random, source.signature() is None
         self.overlaps = source.overlaps
         super().__init__()
+
+    def with_rates(self) -> Read:
+        lenient = Read(self.source, Policy(skips=True, max_errors=2**62))
+        sounds = self.source.sounds().items()
+        unknown = [name for name, one in sounds if not getattr(one, "step", one).rate]
+        self._rates = {name: rate for name in unknown if (rate := first_rate(lenient, name))}
+        return self
 
     def own_traits(self) -> Traits:
         source = self.source
@@ -96,31 +139,33 @@ class Read(Node):
     def signature(self) -> object:
         source = self.source
         stamps = [source.stamp(file) or source.version(file) for file in range(len(source.files))]
-        named = source.files if self._with_key or self.runs_users_code else ()
+        named = source.files if self._added.key or self.runs_users_code else ()
         return (
             self.describe(),
             source.signature(),
             stamps,
             self._policy.skips,
-            self._with_key,
+            self._added,
             named,
         )
 
     def features(self) -> dict[str, Any]:
-        return dict(self.source.features)
+        sounds = self.source.sounds()
+        rated = {name: at_rate(sounds[name], rate) for name, rate in self._rates.items()}
+        return {**self.source.features, **sounds, **rated}
 
     def class_names(self) -> dict[str, list[str]]:
         return dict(self.source.class_names)
 
     def field_names(self) -> list[str] | None:
         names = [*self.source.features]
-        return [*names, *["key"] * self._with_key] if names else None
+        return [*names, *filter(None, self._added)] if names else None
 
     def changer(self, field: str) -> str | None:
         return "the source's random draws" if self.source.is_drawn(field) else None
 
     def has_steps(self, field: str, lead: str) -> bool | None:
-        return False if self._with_key and field == "key" else self.source.has_steps(field, lead)
+        return False if field in self._added else self.source.has_steps(field, lead)
 
     def stored_counts(self, files: int, readers: int) -> Integers:
         source = self.source
@@ -135,7 +180,7 @@ class Read(Node):
         return refs.record
 
     def may_vary(self, field: str) -> bool:
-        return self.source.may_vary(field)
+        return field not in self._added and self.source.may_vary(field)
 
     def lengths_of(self, field: str, refs: Refs) -> Integers:
         if field not in self._lengths:
@@ -146,7 +191,7 @@ class Read(Node):
         return self._lengths[field].of(refs)
 
     def facts(self, fact: Fact) -> Array | None:
-        by_file = None if self._with_key and fact.field == "key" else self._facts_by_file(fact)
+        by_file = None if fact.field in self._added else self._facts_by_file(fact)
         if by_file is None:
             return None
         values = concatenated(by_file, fact)
@@ -168,11 +213,13 @@ class Read(Node):
     def _facts_by_file(self, fact: Fact) -> list[Array] | None:
         source = self.source
         if isinstance(source, Selection):
-            whole = Read(source.source, self._policy, False)._facts_by_file(fact)
+            inner = copy.copy(self)
+            inner.source = source.source
+            whole = inner.over()._facts_by_file(fact)
             return whole and [source.chosen_of(file, values) for file, values in enumerate(whole)]
         if fact.field == IDENTITY:
             return self._identities()
-        if not source.caches_facts:
+        if not (source.caches_facts or (fact.is_length and fact.field in source.sounds())):
             return None
         with queries.opened(Plan(self), Reader()) as stream:
             by_file = facts_by_file(stream.root, _catalog_of(stream.root), fact)
@@ -222,6 +269,11 @@ class Read(Node):
         node._lengths = {}
         context.resources.callback(node._lengths.clear)
         node._catalog.recall(context.origin)
+        if self._added.position:
+            files = np.arange(len(source.files))
+            is_listed = isinstance(source, Selection) and source.is_listed
+            counts = self.stored_counts(len(files), 1) if is_listed else node._catalog.counts(files)
+            node._first_indexes = np.cumsum(counts) - counts
         own = context.reader if context.is_independent else None
         node._files = Files(
             node._catalog, source.cycle_length, source.block_length, whole_files_for=own
@@ -274,9 +326,7 @@ class Read(Node):
             raise _CannotSeekSteps
         for name, offsets in window.offsets.items():
             columns[name] = in_windows(columns[name], len(refs), offsets)
-        if self._with_key and "key" in window.repeated:
-            columns["key"] = source.keys(refs)
-        return columns
+        return self._completed(columns, refs, window.repeated)
 
     def _columns(self, refs: Refs, task: Task) -> Columns:
         assert self._catalog
@@ -296,8 +346,17 @@ class Read(Node):
             if isinstance(column, _SIZED) and len(column) != count:
                 rows = f"{len(column)} rows of {name!r} for {count} records"
                 raise ValueError(f"{type(source).__name__}.load gave {rows}")
-        if self._with_key and is_among("key", fields):
-            columns["key"] = source.keys(refs)
+        return self._completed(columns, refs, fields)
+
+    def _completed(self, columns: Columns, refs: Refs, fields: Collection[str] | None) -> Columns:
+        assert self._catalog
+        for name in self._rates.keys() & columns.keys():
+            columns[name] = at_usual_rate(columns[name], self._rates[name])
+        key, index = self._added
+        if key and is_among(key, fields):
+            columns[key] = self._catalog.source.keys(refs)
+        if index and is_among(index, fields):
+            columns[index] = self._first_indexes[refs.file] + self.stored_records(refs, 1)
         return columns
 
     def _over_files(self, files: Files) -> Node:

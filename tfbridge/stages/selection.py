@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -121,6 +122,9 @@ class Selection(Source):
 
     def may_vary(self, field: str) -> bool:
         return self.source.may_vary(field)
+
+    def sounds(self) -> dict[str, Any]:
+        return self.source.sounds()
 
     def is_drawn(self, field: str) -> bool:
         return self.source.is_drawn(field)

@@ -27,7 +27,8 @@ _UNREAD_IMAGES = _suffixes(
 )
 IMAGES = READ_IMAGES | _UNREAD_IMAGES | _ORIGINALS
 VIDEOS = READ_VIDEOS | ANIMATIONS | PROXIES | _suffixes("bik braw r3d")
-SOUNDS = _suffixes("aac ac3 aif aiff amr au flac m4a mka mp3 oga ogg opus wav wma")
+READ_SOUNDS = _suffixes("flac mp3 oga ogg opus sph wav wave")
+SOUNDS = READ_SOUNDS | _suffixes("aac ac3 aif aiff amr ape au caf m4a mka w64 wma wv")
 ALL = IMAGES | VIDEOS | SOUNDS
 
 

@@ -24,12 +24,16 @@ def choose_compression(compression: object, name: str) -> str | None:
     return str(choice)
 
 
-def framed(payload: bytes) -> bytes:
-    if len(payload) > framing.MAX_RECORD_BYTES:
+def check_size(size: int) -> None:
+    if size > framing.MAX_RECORD_BYTES:
         raise ValueError(
             f"a record holds at most {framing.MAX_RECORD_BYTES:,} bytes, and this one has "
-            f"{len(payload):,}: split it into several"
+            f"{size:,}: split it into several"
         )
+
+
+def framed(payload: bytes) -> bytes:
+    check_size(len(payload))
     return native.frame_record(payload)
 
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from tfbridge.columns.kinds import Columns, Grouped
 from tfbridge.errors import ArgumentError, CorruptDataError, SchemaError, UnsupportedError
-from tfbridge.features import Feature, FeatureList, Image, ListFeature, cell_of
+from tfbridge.features import Audio, Feature, FeatureList, Image, ListFeature, cell_of
 from tfbridge.ragged import Ragged
 from tfbridge.sources.example.inference import Payloads, surveyed, widen
 from tfbridge.sources.example.sampling import Sample
@@ -110,7 +110,7 @@ class Unseen:
 def _is_optional(feature: Feature) -> bool:
     cell = cell_of(feature)
     has_default = isinstance(cell, ListFeature) and cell.default is not None
-    return has_default or (cell.variable and isinstance(cell, ListFeature | Image))
+    return has_default or (cell.variable and isinstance(cell, ListFeature | Image | Audio))
 
 
 def _holds_any(column: Any, feature: Feature) -> bool:
@@ -119,8 +119,12 @@ def _holds_any(column: Any, feature: Feature) -> bool:
     if isinstance(feature, FeatureList) or (feature.variable and not default):
         if isinstance(column, Ragged | Grouped):
             return bool(column.offsets[-1])
-        return any(map(len, column))
+        return any(row.numel() if hasattr(row, "numel") else len(row) for row in column)
     # Rows that differ cannot all be the default.
     if isinstance(column, np.ndarray):
         return column[1:].tobytes() != column[:-1].tobytes()
-    return isinstance(column, list) and any(row != column[0] for row in column)
+    return isinstance(column, list) and any(_differs(row, column[0]) for row in column)
+
+
+def _differs(row: Any, other: Any) -> bool:
+    return not row.equal(other) if hasattr(row, "equal") else bool(row != other)

@@ -14,7 +14,7 @@ from tfbridge import native
 from tfbridge.columns.kinds import Column, Scattered, joined
 from tfbridge.columns.memory import Memory, numpy_dtype
 from tfbridge.errors import RowError, SchemaError
-from tfbridge.features import TENSOR_CODES, Raw, SerializedTensor, dtype_name
+from tfbridge.features import TENSOR_CODES, Raw, SerializedTensor, Shape, dtype_name
 from tfbridge.ragged import Ragged
 
 # A typed field may stand for any number of repeats of its last value.
@@ -57,7 +57,18 @@ def raw_column(feature: Raw | SerializedTensor, spans: native.Spans, memory: Mem
         row = int(wrong.argmax())
         raise RowError(SchemaError, row, _wrong_size(feature, int(sizes[row])))
     offsets = np.concatenate([[0], np.cumsum(sizes // row_bytes)])
-    return Ragged(joined(spans, (int(offsets[-1]), *shape), dtype, memory), offsets)
+    rows = Ragged(joined(spans, (int(offsets[-1]), *shape), dtype, memory), offsets)
+    return rows if feature.shape[0] is None else reshaped_rows(rows, feature.shape, memory)
+
+
+def reshaped_rows(rows: Any, shape: Shape, memory: Memory) -> list[torch.Tensor]:
+    """For an unknown size that is not the first, which the lengths of a Ragged give."""
+    return [
+        memory.tensor(
+            rows.values[start:stop].reshape([size or stop - start for size in shape]).copy()
+        )
+        for start, stop in pairwise(rows.offsets.tolist())
+    ]
 
 
 def _wrong_size(feature: Raw | SerializedTensor, size: int) -> str:
@@ -73,27 +84,33 @@ def _wrong_size(feature: Raw | SerializedTensor, size: int) -> str:
 
 def tensor_column(feature: SerializedTensor, protos: native.Spans, memory: Memory) -> Column:
     if feature.dtype is bytes:
-        return [_read_tensor(feature, protos[row], row) for row in range(len(protos))]
+        return [_read_tensor(feature, protos[row], row)[0] for row in range(len(protos))]
+    if None in feature.shape[1:]:
+        each = (_read_tensor(feature, protos[row], row) for row in range(len(protos)))
+        dtype = numpy_dtype(feature.dtype)
+        return [
+            memory.tensor(joined(native.Spans.of([content]), shape, dtype, memory))
+            for content, shape in each
+        ]
     row_bytes = feature.dtype.itemsize * math.prod(feature.fixed_shape)
     shape = [-1 if size is None else size for size in feature.shape]
     contents = native.tensor_contents(protos, TENSOR_CODES[feature.dtype], shape, row_bytes)
     if contents is None:
-        rows = [_read_tensor(feature, protos[row], row) for row in range(len(protos))]
+        rows = [_read_tensor(feature, protos[row], row)[0] for row in range(len(protos))]
         contents = native.Spans.of(rows)
     return raw_column(feature, contents, memory)
 
 
-def _read_tensor(feature: SerializedTensor, proto: bytes, row: int) -> Any:
-    """One tensor in any of its encodings: its bytes, or its strings in nested lists."""
+def _read_tensor(feature: SerializedTensor, proto: bytes, row: int) -> tuple[Any, list[int]]:
+    """One tensor in any encoding: its bytes, or its strings in nested lists; and its shape."""
     header = native.tensor_header(proto)
     if header is None:
         problem = "the value is not a serialised tensor; declare it as tb.Raw or tb.Bytes"
         raise RowError(SchemaError, row, problem)
     code, shape, content = header
-    declared = (
-        [shape[0], *feature.fixed_shape] if feature.variable and shape else list(feature.shape)
-    )
-    if code != TENSOR_CODES[feature.dtype] or shape != declared:
+    sizes = zip(feature.shape, shape, strict=False)
+    fits = len(shape) == len(feature.shape) and all(size in (None, own) for size, own in sizes)
+    if code != TENSOR_CODES[feature.dtype] or not fits:
         names = {number: dtype_name(dtype) for dtype, number in TENSOR_CODES.items()}
         found = f"{names.get(code, f'type {code}')} {shape}"
         raise RowError(SchemaError, row, f"the record holds a tensor of {found}, not {feature!r}")
@@ -101,14 +118,16 @@ def _read_tensor(feature: SerializedTensor, proto: bytes, row: int) -> Any:
     try:
         if feature.dtype is bytes:
             strings = _strings(proto, content, shape)
-            return nested(strings, shape[1:]) if shape else strings[0]
+            return nested(strings, shape[1:]) if shape else strings[0], shape
         if count and not content:  # as in tensor_contents, an empty tensor's fields go unread
-            return _typed_values(proto, feature.dtype, count)
+            return _typed_values(proto, feature.dtype, count), shape
+        if math.prod(size or 1 for size in shape) >= 2**59:
+            raise ValueError(f"no array can have shape {shape}")
         if len(content) != count * feature.dtype.itemsize:
             raise ValueError(f"{len(content)} bytes do not fill shape {shape}")
     except ValueError as error:
         raise RowError(SchemaError, row, f"the serialised tensor is malformed: {error}") from None
-    return content
+    return content, shape
 
 
 def _check_expansion(missing: int, itemsize: int) -> None:

@@ -9,10 +9,12 @@ from collections.abc import Mapping
 from tfbridge.errors import RowError, SchemaError
 from tfbridge.features import (
     KIND_NAMES,
+    Audio,
     Feature,
     FeatureList,
     Image,
     ListFeature,
+    StringIds,
     cell_of,
     split_schema,
 )
@@ -78,6 +80,8 @@ def _mismatch(
     cell = cell_of(declared)
     seen = survey.keys.get(name)
     fix: Feature = DECLARATIONS[cell.kind]((None,))
+    if isinstance(cell, StringIds) and problem != "malformed":
+        return _ids_mismatch(problem, name, found, step, survey), None
     if problem == "malformed":
         return "the feature is malformed; its writer did not follow the Example format", None
     if problem == "kind":
@@ -85,7 +89,7 @@ def _mismatch(
         text = f"the record holds {held} values, but {cell!r} reads {read}"
         fix = DECLARATIONS[found](cell.shape if isinstance(cell, ListFeature) else ())
     elif problem == "count":
-        takes = math.prod(cell.fixed_shape) if isinstance(cell, ListFeature | Image) else 1
+        takes = math.prod(cell.fixed_shape) if isinstance(cell, ListFeature | Image | Audio) else 1
         some = "a multiple of " if cell.variable and takes > 1 else ""
         text = f"the record holds {found} values, but {cell!r} takes {some}{takes}"
     elif seen and seen.sequence != isinstance(declared, FeatureList):
@@ -97,6 +101,18 @@ def _mismatch(
         text = f"the record has no such key, and {cell!r} has no default=. {_keys(name, survey)}"
         return text, _like(declared, fix) if not near_keys(name, survey.keys) else None
     return text, _like(declared, fix)
+
+
+def _ids_mismatch(problem: str, name: str, found: int, step: int, survey: Survey) -> str:
+    if problem == "kind":
+        return (
+            f"the record holds {KIND_NAMES[found]} values, and ids are made of strings; declare it "
+            f"as {DECLARATIONS[found](())!r}"
+        )
+    if problem == "count":
+        return f"the record holds {found} strings, which is not its shape; give shape=(None,)"
+    where = "" if name in survey.keys or step >= 0 else f". {_keys(name, survey)}"
+    return f'the record lacks this feature; give default="", or another string to stand in{where}'
 
 
 def _like(declared: Feature, cell: Feature) -> Feature:

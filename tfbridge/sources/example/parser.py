@@ -13,11 +13,15 @@ from tfbridge import native
 from tfbridge.columns.images import Encoded
 from tfbridge.columns.kinds import Blaming, Column, Columns, Grouped, grouped, row_of
 from tfbridge.columns.memory import BFLOAT16, Array, Memory, numpy_dtype
+from tfbridge.columns.sounds import Sounds
 from tfbridge.encoding.example import encode_default
 from tfbridge.errors import RowError, SchemaError
 from tfbridge.features import (
     BYTES_LIST,
+    FLOAT_LIST,
     INT_LIST,
+    Audio,
+    Bytes,
     Feature,
     FeatureList,
     Float,
@@ -26,6 +30,7 @@ from tfbridge.features import (
     ListFeature,
     Raw,
     SerializedTensor,
+    StringIds,
     Text,
     cell_of,
     dtype_name,
@@ -46,8 +51,10 @@ class _Field:
         one_value = isinstance(cell, Raw | SerializedTensor)
         self.variable = cell.variable and not one_value
         self.shape = () if one_value else cell.fixed_shape
-        self.direct = cell.kind != BYTES_LIST and not self.sequence and not self.variable
-        self.stored = np.dtype(np.int64 if cell.kind == INT_LIST else np.float32)
+        ids = cell.converter() if isinstance(cell, StringIds) else None
+        self.is_numeric = cell.kind != BYTES_LIST or ids is not None
+        self.direct = self.is_numeric and not self.sequence and not self.variable
+        self.stored = np.dtype(np.float32 if cell.kind == FLOAT_LIST else np.int64)
         self.dtype = numpy_dtype(cell.dtype) if isinstance(cell, Int | Float) else self.stored
         self.converted = self.dtype != self.stored
         default = cell.default if isinstance(cell, ListFeature) else None
@@ -57,7 +64,7 @@ class _Field:
         count = math.prod(self.shape)
         if count > MAX_RECORD_BYTES:
             raise ValueError(f"no record can hold the {count:,} values of {name!r}, {cell!r}")
-        self.spec = (name.encode(), cell.kind, self.sequence, self.variable, count, fallback)
+        self.spec = (name.encode(), cell.kind, self.sequence, self.variable, count, fallback, ids)
 
     def allocate(self, rows: int, memory: Memory) -> Array:
         allocate = memory.scratch if self.converted else memory.empty
@@ -102,6 +109,8 @@ class ExampleParser:
         except native.Fault as fault:
             row, problem, column, found, step = fault.args
             name = self._fields[column].name if column >= 0 else None
+            if problem == "word":
+                raise self._unknown_word(records, row, column, found, step, memory) from None
             raise explain(
                 records[row],
                 row,
@@ -123,6 +132,16 @@ class ExampleParser:
         for _, field in self._unfinished:
             columns[field.name] = _converted(field, columns[field.name], memory)
         return columns
+
+    def _unknown_word(
+        self, records: native.Spans, row: int, column: int, place: int, step: int, memory: Memory
+    ) -> RowError:
+        field, strings = self._fields[column], Bytes((None,))
+        as_bytes = ExampleParser({field.name: FeatureList(strings) if field.sequence else strings})
+        own: Any = as_bytes.parse(records.take(np.array([row])), memory)[field.name]
+        word = (own[0][step] if field.sequence else own[0])[place].decode(errors="backslashreplace")
+        problem = f"{word!r:.200} is not in the vocabulary; add it, or give oov=1"
+        return RowError(SchemaError, row, problem, field.name)
 
     def _outputs(self, rows: int, memory: Memory) -> dict[str, Any]:
         columns: dict[str, Any] = dict.fromkeys(self._features)
@@ -158,13 +177,15 @@ def _gathered(
         error.row, error.field = row_of(item_offsets[cell_offsets], error.row), field.name
         raise
     cells = grouped(items, item_offsets) if field.variable else items
+    if field.variable and field.cell.shape[0] is not None:
+        cells = arrays.reshaped_rows(cells, field.cell.shape, memory)
     return grouped(cells, cell_offsets) if field.sequence else cells
 
 
 def _items(field: _Field, parsed: native.Parsed, index: int, count: int, memory: Memory) -> Column:
     """All of a column's values, in rows of the declared fixed shape."""
     cell = field.cell
-    if cell.kind != BYTES_LIST:
+    if field.is_numeric:
         numbers = field.allocate(count, memory)
         parsed.decode(index, numbers)
         return _converted(field, numbers, memory) if field.converted else numbers
@@ -173,7 +194,7 @@ def _items(field: _Field, parsed: native.Parsed, index: int, count: int, memory:
     except native.Fault as fault:
         row = fault.args[0] // math.prod(field.shape)
         raise field.misfit(row, "the value is not UTF-8", "it as tb.Bytes") from None
-    if isinstance(cell, Image) and field.shape:
+    if isinstance(cell, Image | Audio) and field.shape:
         return Grouped(values, np.arange(count + 1) * field.shape[0], fixed=True)
     return arrays.nested(values, field.shape)
 
@@ -184,6 +205,8 @@ def decoded(cell: Feature, strings: native.Spans, memory: Memory) -> Column:
         return arrays.raw_column(cell, strings, memory)
     if isinstance(cell, Image):
         return Encoded(strings, cell)
+    if isinstance(cell, Audio):
+        return Sounds(strings, cell)
     if isinstance(cell, SerializedTensor):
         return arrays.tensor_column(cell, strings, memory)
     return strings.texts() if isinstance(cell, Text) else strings.copies()

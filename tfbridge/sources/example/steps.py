@@ -19,7 +19,16 @@ from tfbridge.columns.kinds import Column, Columns, Grouped
 from tfbridge.columns.memory import Memory
 from tfbridge.columns.moving import taken
 from tfbridge.errors import RowError
-from tfbridge.features import FLOAT_LIST, INT_LIST, Feature, FeatureList, Image, ListFeature, Raw
+from tfbridge.features import (
+    FLOAT_LIST,
+    INT_LIST,
+    Audio,
+    Feature,
+    FeatureList,
+    Image,
+    ListFeature,
+    Raw,
+)
 from tfbridge.order.refs import Integers, Refs
 from tfbridge.ragged import Ragged
 from tfbridge.sources.example.parser import ExampleParser
@@ -59,7 +68,9 @@ class Cut(NamedTuple):
         """None if the steps do not lie one after another."""
         if isinstance(feature, FeatureList):
             return Cut(key, Unit.LISTED)
-        if not (feature.shape and isinstance(feature, ListFeature | Image | Raw)):
+        if not (feature.shape and isinstance(feature, ListFeature | Image | Audio | Raw)):
+            return None
+        if None in feature.shape[1:]:
             return None
         steps, size = feature.shape[0], math.prod(one or 1 for one in feature.shape[1:])
         if isinstance(feature, Raw):

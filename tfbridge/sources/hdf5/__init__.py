@@ -37,6 +37,7 @@ class HDF5Dataset(Dataset):
         on_error: `"skip"` logs a damaged file, episode or chunk and reads on.
         max_errors: how many different faults one reader may skip in a pass.
         with_key: add `key`, spelled `path:index`, or `path:group` for an episode.
+        with_index: add `index`, the record's position in the stored order.
         storage_options: for fsspec, such as credentials or an endpoint.
 
     Attributes:
@@ -57,7 +58,8 @@ class HDF5Dataset(Dataset):
         short: str | None = None,
         on_error: str = "raise",
         max_errors: int = 100,
-        with_key: bool = False,
+        with_key: bool | str = False,
+        with_index: bool | str = False,
         storage_options: StorageOptions = None,
     ) -> None:
         with extra("h5py", "hdf5"):
@@ -84,7 +86,13 @@ class HDF5Dataset(Dataset):
             source.all_files(), [one.path for one in (fields or {}).values()] or source.features
         )
         self.categories = getattr(source, "categories", {})
-        super().__init__(source, on_error=on_error, max_errors=max_errors, with_key=with_key)
+        super().__init__(
+            source,
+            on_error=on_error,
+            max_errors=max_errors,
+            with_key=with_key,
+            with_index=with_index,
+        )
 
     def map(self, fn: Callable[[Any], Any], *, threads: int = 1) -> Self:
         """As for any dataset. Rows that differ in size between files reach `fn` as they are."""

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tfbridge.errors import flag, whole_number
-from tfbridge.features import Bytes, Feature, Image, Raw, SerializedTensor, Shape, Text
+from tfbridge.features import Audio, Bytes, Feature, Image, Raw, SerializedTensor, Shape, Text
 
 
 @dataclass(frozen=True, init=False, repr=False)
@@ -45,11 +45,11 @@ class HDF5Field:
         if not isinstance(path, str):
             raise TypeError(f"HDF5Field takes a path inside the file, not {path!r}")
         is_array = isinstance(feature, Raw | SerializedTensor)
-        is_one = isinstance(feature, Image | Bytes | Text) and not feature.shape
+        is_one = isinstance(feature, Image | Audio | Bytes | Text) and not feature.shape
         if not (feature is None or is_array or is_one):
             raise TypeError(
-                "feature decodes one row's bytes, as tb.Image(), tb.Text(), tb.Bytes(), tb.Raw or "
-                f"tb.SerializedTensor do, and {feature!r} cannot"
+                "feature decodes one row's bytes, as tb.Image(), tb.Audio(), tb.Text(), "
+                f"tb.Bytes(), tb.Raw or tb.SerializedTensor do, and {feature!r} cannot"
             )
         if feature is not None and (index is not None or shape is not None or unpack):
             raise ValueError("a feature decodes whole rows, so it takes no index, shape or unpack")

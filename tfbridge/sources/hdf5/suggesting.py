@@ -11,8 +11,9 @@ from typing import Any
 import h5py
 import numpy as np
 
+from tfbridge.audio.decoding import header_of
 from tfbridge.columns.images import starts_as_image
-from tfbridge.features import Image
+from tfbridge.features import Audio, Image
 from tfbridge.sources.hdf5 import schema
 from tfbridge.sources.hdf5.field import HDF5Field
 from tfbridge.sources.hdf5.handles import H5PY_ERRORS, inspecting
@@ -65,6 +66,8 @@ def _key(root: h5py.File, entry: Entry, path: str) -> str | HDF5Field:
         with suppress(*H5PY_ERRORS):  # reading names a damaged chunk
             if starts_as_image(dataset[0]):
                 return HDF5Field(path, feature=Image())
+            if header_of(dataset[0].tobytes()):
+                return HDF5Field(path, feature=Audio())
     return path
 
 

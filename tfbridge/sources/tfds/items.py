@@ -85,7 +85,7 @@ def images(stored: Encoded, field: Field, decode: bool, memory: Memory) -> Colum
     """Images of the declared type. As in TFDS, uint8 cuts a 16-bit file and uint16 widens any."""
     channels = stored.declared.channels
     arguments = (
-        stored.images,
+        stored.files,
         Image(channels, dtype=None if field.dtype == "float32" else field.dtype),
     )
     if not decode:
@@ -98,8 +98,8 @@ def images(stored: Encoded, field: Field, decode: bool, memory: Memory) -> Colum
 
 
 def _refuse_wide_grey(stored: Encoded) -> None:
-    for row in range(len(stored.images)):
-        data = stored.images[row]
+    for row in range(len(stored.files)):
+        data = stored.files[row]
         if data.startswith(_PNG) and data[_PNG_DEPTH_AND_COLOUR] == b"\x10\x00":
             problem = (
                 "this is a 16-bit grey PNG, and a folder with no features.json does not say "
@@ -110,7 +110,7 @@ def _refuse_wide_grey(stored: Encoded) -> None:
 
 def _float_images(images: Encoded, memory: Memory) -> Column:
     """Each float32 is stored as the four bytes of an RGBA pixel."""
-    pixels = Encoded(images.images, Image(4)).resolve(memory)
+    pixels = Encoded(images.files, Image(4)).resolve(memory)
     if isinstance(pixels, Unequal):
         return Unequal(image.view(np.float32) for image in pixels)
     assert isinstance(pixels, np.ndarray)

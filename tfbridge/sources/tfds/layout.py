@@ -14,7 +14,7 @@ from tfbridge.columns.kinds import Column, Columns, Grouped, grouped, row_of
 from tfbridge.columns.memory import Memory
 from tfbridge.columns.names import Nested
 from tfbridge.errors import RowError, SchemaError
-from tfbridge.features import Bytes, Feature, Float, Image, Int, Raw, Shape
+from tfbridge.features import Audio, Bytes, Feature, Float, Image, Int, Raw, Shape
 from tfbridge.order.refs import Integers
 from tfbridge.ragged import Ragged
 from tfbridge.sources.tfds import items
@@ -28,7 +28,8 @@ _MOST_FILLED_VALUES = 1 << 22
 class Layout:
     """`stored` declares the Example's keys. A field that cannot be read raises ValueError."""
 
-    def __init__(self, field: Field, decode_images: bool) -> None:
+    def __init__(self, field: Field, decode_images: bool, audio: Audio | None) -> None:
+        self.audio = audio if field.is_sound else None
         if field.kind not in ("tensor", "text", "label", "image"):
             raise ValueError(field.kind)
         if not field.keys:
@@ -101,6 +102,8 @@ class Layout:
                     raise ValueError(f"decoding {field.dtype} images of shape {field.shape}")
                 channels = None
             return Image(channels, shape=outer)
+        if self.audio:
+            return self.audio.with_shape(outer)
         filled = field.optional and not outer and not self._packed
         default = np.full([size or 0 for size in shape], _least(dtype), object) if filled else None
         if dtype is None or self._packed:

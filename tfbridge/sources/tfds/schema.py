@@ -50,6 +50,7 @@ class Field:
     optional: bool = False
     labelled: bool = False
     classes: int = 0  # where the metadata says how many
+    is_sound: bool = False  # whether the bytes are a sound file
     guessed: bool = False  # whether an image's dtype is only assumed
 
     @property
@@ -63,7 +64,7 @@ class Field:
 
     @property
     def variable(self) -> bool:
-        return self.first_axis == (None,)
+        return None in (*self.lengths, *(() if self.kind == "image" else self.shape))
 
     def __repr__(self) -> str:
         return f"<{self.kind} {self.dtype} {[*self.lengths, *self.shape]}>"
@@ -186,7 +187,7 @@ def _leaf(name: str, settings: Any, at: Field) -> Field:
         shape, labelled = shape or (None, None, 3), "label" in settings or name == "LabeledImage"
         return replace(at, kind="image", dtype=dtype or "uint8", shape=shape, labelled=labelled)
     if settings.get("lazyDecode") or settings.get("lazy_decode"):
-        return at  # an audio file's bytes
+        return replace(at, is_sound=True)
     return replace(
         at,
         dtype="bytes" if dtype in _STRINGS else str(settings["dtype"]),

@@ -94,6 +94,9 @@ class TFDSSource(TFRecordSource):
                 columns[layout.name] = layout.column(parsed, memory)
         return columns
 
+    def sounds(self) -> dict[str, Any]:
+        return {layout.name: layout.audio for layout in self._layouts if layout.audio}
+
     def has_steps(self, field: str, lead: str) -> bool | None:
         own, leading = (self.features.get(name) for name in (field, lead))
         if own is None or leading is None:
@@ -112,7 +115,9 @@ class TFDSSource(TFRecordSource):
         if not (cut := Cut.of(key, feature)):
             return None
         free = Layout(
-            replace(described, lengths=(None,) * len(described.lengths)), self.decodes_images
+            replace(described, lengths=(None,) * len(described.lengths)),
+            self.decodes_images,
+            layout.audio,
         )
         return Reading([cut._replace(steps=described.first_axis[0])], free.stored, free.column)
 
@@ -128,7 +133,8 @@ class TFDSSource(TFRecordSource):
         return lengths if lengths is not None and len(lengths) == self.count(file) else None
 
     def signature(self) -> object:
-        return super().signature(), self.decodes_images, [one.length for one in self._pieces]
+        lengths = [one.length for one in self._pieces]
+        return super().signature(), self.decodes_images, self.sounds(), lengths
 
     def describe(self) -> str:
         return "tfds"

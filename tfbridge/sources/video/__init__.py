@@ -7,6 +7,7 @@ from importlib import import_module
 from typing import Any
 
 from tfbridge.errors import extra, one_of, whole_number
+from tfbridge.features import SOUND_RATES
 from tfbridge.order.refs import Integers
 from tfbridge.sources.labelled import LabelledDataset, LabelsLike, labelled_files
 from tfbridge.sources.media_files import VIDEO_FILES
@@ -17,7 +18,6 @@ from tfbridge.storage.patterns import Files
 from tfbridge.vision.arguments import Size, real, side_or_size
 
 _MAX_SIDE = 16_384
-_SOUND_RATES = 1000, 768_000
 
 is_video_file = VIDEO_FILES
 
@@ -48,6 +48,7 @@ class VideoDataset(LabelledDataset):
         on_error: `"skip"` logs a damaged video and reads on.
         max_errors: how many different faults one reader may skip in a pass.
         with_key: add `key`, spelled `path:clip`.
+        with_index: the name of a field for the clip's position in the stored order.
         storage_options: for fsspec, such as credentials or an endpoint.
     """
 
@@ -68,7 +69,8 @@ class VideoDataset(LabelledDataset):
         seed: int = 0,
         on_error: str = "raise",
         max_errors: int = 100,
-        with_key: bool = False,
+        with_key: bool | str = False,
+        with_index: bool | str = False,
         storage_options: StorageOptions = None,
     ) -> None:
         with extra("av", "video"):
@@ -79,7 +81,7 @@ class VideoDataset(LabelledDataset):
         else:
             clips = whole_number("clips", clips, 1, MAX_CLIPS)
         if audio is not None:
-            audio = whole_number("audio, a rate in Hz,", audio, *_SOUND_RATES)
+            audio = whole_number("audio, a rate in Hz,", audio, *SOUND_RATES)
             with extra("soxr", "video"):
                 import_module("soxr")
         one_of("short", short, ("loop", "repeat_last", "raise"))
@@ -111,9 +113,16 @@ class VideoDataset(LabelledDataset):
             choose=None if segments is None else chosen,
         )
         source = VideoSource(paths, storage_options, sampling, size, self._labels, parts, audio)
+        source.has_index = clips in ("random", "center", "uniform", 1)
         if source.remote and clips == "all":  # or every reader would fetch every video
             source.by = "files"
-        super().__init__(source, on_error=on_error, max_errors=max_errors, with_key=with_key)
+        super().__init__(
+            source,
+            on_error=on_error,
+            max_errors=max_errors,
+            with_key=with_key,
+            with_index=with_index,
+        )
 
 
 def _check_limits(sampling: Sampling, size: tuple[int, int] | None) -> None:

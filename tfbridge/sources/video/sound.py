@@ -7,8 +7,8 @@ from typing import Any
 
 import av
 import numpy as np
-import soxr
 
+from tfbridge.audio.resampling import resampled
 from tfbridge.columns.memory import Array
 from tfbridge.sources.video.container import open_video, packets_of
 from tfbridge.sources.video.faults import CONVERT, BadVideoError, UnsupportedVideoError
@@ -99,7 +99,7 @@ def _placed(pieces: list[tuple[float, int, Array]], start: float, samples: int, 
             at = round((time - start) * stored + 0.01) + margin
             values = values[max(-at, 0) : max(len(track) - at, 0)]
             track[max(at, 0) :][: len(values)] = values
-        track = track if stored == rate else soxr.resample(track, stored, rate)
+        track = resampled(track, stored, rate)
         kept = track[round(margin * rate / stored) :][:samples]
         sound[: len(kept)] += kept
     return sound

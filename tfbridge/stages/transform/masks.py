@@ -78,7 +78,7 @@ class MaskField(Field):
             declared = Image(
                 1 if own.channels == 1 else None, dtype=own.dtype, palette=False, orient=own.orient
             )
-            column = Encoded(column.images, declared)
+            column = Encoded(column.files, declared)
         items: Any = resolved(column, Memory())
         if isinstance(items, np.ndarray) and not len(items):  # every list is empty
             items = items.reshape(0, 1, 1, 1)

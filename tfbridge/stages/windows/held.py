@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from tfbridge.columns.images import is_encoded
+from tfbridge.columns.images import Encoded
 from tfbridge.columns.moving import size_of_column
 from tfbridge.errors import RowError
 from tfbridge.order.files import FileShuffle
@@ -58,10 +58,10 @@ class OwnWindows(Holding):
         """Its own bytes, unless those are so few that it may be a blank frame."""
         columns = self.load(ref, Task.alone(self.context.equipment.scratch)).columns.values()
         pixels = 0
-        for column in filter(is_encoded, columns):
-            images: Any = getattr(column, "items", column)
-            with suppress(RowError):  # a bad image is met when it is delivered
-                pixels += int(images.clips().sizes.prod(axis=1).sum())
+        for column in columns:
+            if isinstance(images := getattr(column, "items", column), Encoded):
+                with suppress(RowError):  # a bad image is met when it is delivered
+                    pixels += int(images.clips().sizes.prod(axis=1).sum())
         return max(held_bytes(ref), int(pixels * _LEAST_SHARE_OF_PIXELS))
 
     def lots(self, epoch: int, cursor: Any) -> Generator[Lot, None, None]:
@@ -122,7 +122,7 @@ class OwnWindows(Holding):
             windows.columns = cut(episode, rows, windows.refs, self._window)
             return windows.holding(self._frame.finished(windows, task.memory))
 
-        return task.resolved(self, task.placed(self, windows.refs, finished), but_images=True)
+        return task.resolved(self, task.placed(self, windows.refs, finished), but_files=True)
 
 
 def _restart(cursor: Any, first: int, row: int) -> tuple[int, Any]:

@@ -1,0 +1,1 @@
+"""Sound files: checking, decoding and resampling."""

@@ -1,0 +1,50 @@
+"""Keeps a dataset's sounds at one rate, where none is declared."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import suppress
+from itertools import islice
+
+from tfbridge.columns.sounds import sounds_in
+from tfbridge.errors import Error, RowError
+from tfbridge.features import Audio, cell_of
+from tfbridge.order.refs import BlockReader, concatenate
+from tfbridge.order.shares import Reader
+from tfbridge.runtime import queries
+from tfbridge.runtime.node import Node
+from tfbridge.runtime.plan import Plan
+from tfbridge.runtime.task import Task
+
+_RECORDS_TRIED = 1000
+
+
+def first_rate(node: Node, field: str) -> int:
+    """Of the first sound that has a header. `node` passes over bad records."""
+    with queries.opened(Plan(node), Reader(), fixed_for="Audio") as stream:
+        rows = BlockReader(stream.root.order(0, None, 0))
+        for blocks in islice(iter(lambda: rows.read(1), []), _RECORDS_TRIED):
+            task = Task.alone(stream.context.equipment.scratch)._replace(fields=[field])
+            sounds = sounds_in(stream.root.load(concatenate(blocks), task).columns.get(field))
+            with suppress(RowError):
+                for _, header in sounds.headers() if sounds else ():
+                    return header.rate
+        if rows.read(1):
+            raise Error(
+                f"none of the first {_RECORDS_TRIED:,} records has a sound in {field!r} from "
+                "which to learn the rate; give rate="
+            )
+    return 0
+
+
+def check_rates(inputs: Sequence[Node]) -> None:
+    """One field must not hold sounds of two rates."""
+    first: dict[str, int] = {}
+    for input in inputs:
+        for name, feature in input.features().items():
+            rate = cell.rate if isinstance(cell := cell_of(feature), Audio) else None
+            if rate and not input.changer(name) and first.setdefault(name, rate) != rate:
+                raise ValueError(
+                    f"{name!r} is at {first[name]:,} Hz in one dataset and {rate:,} in another; "
+                    f"give each rate={first[name]}"
+                )
