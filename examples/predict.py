@@ -52,7 +52,7 @@ def score(folder: str) -> None:
     model = Model()
     log = tb.TFRecordDataset(f"{folder}/log@3", FEATURES, with_index=True)
     with tb.TFRecordWriter(folder + "/pred-{rank}.tfrecord") as writer:
-        for batch in tb.Loader(log.batch(64)):
+        for batch in tb.Loader(log.batch(64).shard(even=False)):
             writer.write_batch({"index": batch["index"], "score": model(batch)})
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import os
 import struct
 import subprocess
 import sys
@@ -261,3 +262,13 @@ def sound_file(samples, format="WAV", subtype=None, rate=16000):
     stream = io.BytesIO()
     soundfile.write(stream, samples, rate, subtype, format=format)
     return stream.getvalue()
+
+
+class Tagging:
+    """A function with state; here because a spawned worker must be able to import it."""
+
+    def __init__(self, shared):
+        self.tag, self.shared = 0, shared
+
+    def __call__(self, example):
+        return {**example, "tag": self.tag + self.shared.value, "process": os.getpid()}

@@ -1,8 +1,12 @@
-"""A web server and moto's S3 on loopback. Both log what they send, and fail on request."""
+"""The web, moto's S3, and GCS's and the Hub's APIs, on loopback. They log what they send, and
+fail on request."""
 
 import contextlib
 import functools
+import hashlib
+import io
 import itertools
+import json
 import os
 import threading
 import time
@@ -38,10 +42,14 @@ class _Handler(BaseHTTPRequestHandler):
             headers.pop("If-Match", None)
         start = int(headers.get("Range", "bytes=0-")[6:].partition("-")[0])
         time.sleep(server.latency)
-        if status := server.refuse(Sent(self.command, path, start, 0)):
-            reply = Response(b"", status)
+        content = self.rfile.read(int(headers.get("Content-Length", 0)))
+        server.targets.append(self.path)
+        if refusal := server.refuse(Sent(self.command, path, start, 0)):
+            reply = refusal if isinstance(refusal, Response) else Response(b"", refusal)
         else:
-            reply = Client(server.app).open(self.path, method=self.command, headers=headers)
+            with server.lock if content else contextlib.nullcontext():
+                client = Client(server.app)
+                reply = client.open(self.path, method=self.command, headers=headers, data=content)
         body = reply.get_data()
         reply.close()
         if "Range" in headers and len(body) > server.drop_after:
@@ -56,7 +64,7 @@ class _Handler(BaseHTTPRequestHandler):
             self.end_headers()
             self.wfile.write(body)
 
-    do_GET = do_HEAD = answer
+    do_GET = do_HEAD = do_PUT = do_POST = answer
 
     def log_message(self, *details):
         pass
@@ -72,10 +80,10 @@ class Server(ThreadingHTTPServer):
         threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
 
     def reset(self):
-        self.log = []
+        self.log, self.targets, self.lock = [], [], threading.Lock()
         self.ranges, self.latency, self.drop_after = True, 0, 2**62
         self.conditions, self.hidden_header = True, None
-        self.refuse = lambda request: None  # or the status to answer with
+        self.refuse = lambda request: None  # or the status or Response to answer with
 
     def fetched(self, suffix=""):
         return sum(sent.size for sent in self.log if sent.path.endswith(suffix))
@@ -148,3 +156,99 @@ class S3(Server):
         signed = {"Authorization": "dummy"}  # moto lets nobody overwrite anonymously
         put = functools.partial(Client(self.app).put, base_url=self.address, headers=signed)
         assert put(url.removeprefix("s3:/"), data=content).status_code == 200
+
+
+class _Store(Server):
+    """Objects in memory, by bucket or repository and then key."""
+
+    def __init__(self):
+        self.objects = {}
+        super().__init__(Request.application(self._serve))
+
+    def publish(self, folder):
+        name = f"set{len({key.partition('/')[0] for key in self.objects})}"
+        for path in filter(Path.is_file, Path(folder).rglob("*")):
+            self.objects[f"{name}/{path.relative_to(folder)}"] = path.read_bytes()
+        return f"{self.prefix}{name}/"
+
+    def replace(self, url, content):
+        self.objects[url.removeprefix(self.prefix)] = content
+
+    def _hash(self, name):
+        return hashlib.sha1(self.objects[name]).hexdigest()
+
+    def _content(self, name, request):
+        stream = io.BytesIO(self.objects[name])
+        return send_file(stream, request.environ, "application/octet-stream", etag=self._hash(name))
+
+    def _below(self, prefix, deep=False):
+        """The objects and the folders that start so."""
+        rests = [name.removeprefix(prefix) for name in self.objects if name.startswith(prefix)]
+        folders = {prefix + rest.partition("/")[0] for rest in rests if "/" in rest and not deep}
+        return [prefix + rest for rest in rests if deep or "/" not in rest], sorted(folders)
+
+
+def _json(value, status=200):
+    return Response(json.dumps(value), status, mimetype="application/json")
+
+
+class GCS(_Store):
+    prefix = "gs://"
+
+    @property
+    def options(self):
+        return {"token": "anon", "project": "dummy", "endpoint_url": self.address}
+
+    def _serve(self, request):
+        bucket, _, key = request.path.partition("/b/")[2].partition("/o")
+        if not key:
+            prefix = f"{bucket}/{request.args.get('prefix', '')}"
+            names, folders = self._below(prefix, deep=not request.args.get("delimiter"))
+            prefixes = [folder.partition("/")[2] + "/" for folder in folders]
+            return _json({"items": [*map(self._entry, names)], "prefixes": prefixes})
+        if (name := bucket + key) not in self.objects:
+            return _json({"error": {"code": 404, "message": "no such object"}}, 404)
+        return self._content(name, request) if "alt" in request.args else _json(self._entry(name))
+
+    def _entry(self, name):
+        bucket, _, key = name.partition("/")
+        size, generation = str(len(self.objects[name])), str(int(self._hash(name)[:12], 16))
+        return {"name": key, "bucket": bucket, "size": size, "generation": generation}
+
+
+class Hub(_Store):
+    prefix = "hf://datasets/owner/"
+
+    @property
+    def options(self):
+        return {"endpoint": self.address, "token": SECRET}
+
+    def _serve(self, request):
+        if request.path.startswith("/cdn/"):
+            return self._content(request.path.removeprefix("/cdn/"), request)
+        if request.headers.get("Authorization") != f"Bearer {SECRET}":
+            return Response(status=401)
+        repo, _, rest = request.path.partition("/owner/")[2].partition("/")
+        kind, _, key = rest.partition("/main")
+        name = repo + key
+        if kind == "resolve" and name in self.objects:
+            headers = {"Location": f"/cdn/{quote(name)}", "X-Linked-Etag": f'"{self._hash(name)}"'}
+            return Response(status=302, headers=headers)
+        if not kind:
+            return _json({"id": f"owner/{repo}"})
+        names, folders = self._below(name.rstrip("/") + "/")
+        rows = [{"type": "directory", "path": one, "oid": "0"} for one in folders]
+        for one in names:
+            rows += [
+                {
+                    "type": "file",
+                    "path": one,
+                    "size": len(self.objects[one]),
+                    "oid": self._hash(one),
+                }
+            ]
+        if kind == "paths-info":
+            return _json([])
+        if kind != "tree" or not rows:
+            return Response(status=404, headers={"X-Error-Code": "EntryNotFound"})
+        return _json([row | {"path": row["path"].partition("/")[2]} for row in rows])

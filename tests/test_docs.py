@@ -55,15 +55,10 @@ def folder(tmp_path, monkeypatch):
 
 def on_loopback(code, folder, request):
     """Point the page's bucket at a server of our own."""
-    for data in folder.glob("train-*.tfrecord"):
-        ends = np.cumsum(
-            [len(item["record"]) + 16 for item in tb.TFRecordDataset(data, parse=False)]
-        )
-        lines = (f"{start} {end - start}\n" for start, end in zip([0, *ends], ends, strict=False))
-        data.with_suffix(".idx").write_text("".join(lines))
     server = S3().__enter__()
     request.addfinalizer(lambda: server.__exit__(None, None, None))
     code = code.replace("s3://bucket/", server.publish(folder))
+    code = code.replace("/scratch/", f"{folder}/")
     return code.replace('{"profile": "training"}', repr(server.options))
 
 

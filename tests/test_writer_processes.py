@@ -39,8 +39,8 @@ def write(path, *payloads):
             writer.write(payload)
 
 
-def advised(message, **names):
-    return eval(re.search(r"such as (f'.*?')", message)[1], {"torch": torch, **names})
+def advised(message):
+    return re.search(r"such as '(.*?)'", message)[1]
 
 
 def job(work, ranks=(0, 1), *, group=False, **environment):
@@ -82,7 +82,7 @@ def test_a_rank_does_not_replace_what_another_has_closed(launch):
     (refusal,) = job(lambda rank: write("out/{p}@2.rec", b"%d" % rank), **launch)
     assert "rank 0 wrote it" in refusal
     assert payloads_of("out") == [b"0"]
-    assert not job(lambda rank: write(advised(refusal, rank=rank), b"%d" % rank), **launch)
+    assert not job(lambda rank: write(advised(refusal), b"%d" % rank), **launch)
     assert payloads_of(["out/{p}-0@2.rec", "out/{p}-1@2.rec"]) == [b"0", b"1"]
     assert job(lambda rank: write(("t@2", "t-00001-of-00002")[rank]), **launch)
 

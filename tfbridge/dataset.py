@@ -48,9 +48,11 @@ from tfbridge.stages.slice import Slice
 from tfbridge.stages.split import parts_of
 from tfbridge.stages.transform import transformed
 from tfbridge.stages.windows import Windows
+from tfbridge.storage.disk_cache import DiskCache
+from tfbridge.storage.patterns import local_path
 from tfbridge.vision.policies import Ops
 
-MAX_READ_AHEAD = 65_536
+MAX_READ_AHEAD = MAX_LANES = 65_536
 
 
 class Dataset(IterableDataset[Any]):
@@ -87,6 +89,7 @@ class Dataset(IterableDataset[Any]):
         self._adopt(Plan(root), Lineage().then(root))
 
     def _adopt(self, plan: Plan, lineage: Lineage) -> None:
+        plan.check_lanes()
         self._plan, self._epochs = plan, Epochs(lineage)
         self._parent_rank: Rank | None = None
         self._parent_peers: Peers | None = None
@@ -223,7 +226,7 @@ class Dataset(IterableDataset[Any]):
             pad: a value, or one for each field. Those variable-length fields become dense, with
                 `{field}_lengths` beside them.
             axis: which axes vary, for an array that your function makes: `{"mel": -1}`. By default
-                they are those that vary in the first batch, or else the first.
+                they are those that are seen to vary, or else the first.
             collate: makes each batch of the list of its examples.
         """
         if pad is not None and collate is not None:
@@ -366,6 +369,7 @@ class Dataset(IterableDataset[Any]):
         rank: int | None = None,
         world_size: int | None = None,
         even: bool = True,
+        lanes: int | None = None,
     ) -> Self:
         """Override how records are shared, which is otherwise automatic.
 
@@ -375,6 +379,9 @@ class Dataset(IterableDataset[Any]):
             rank: this rank, if not the one from `torch.distributed`.
             world_size: the number of ranks; 1 gives every rank all the data.
             even: False lets ranks differ by a step rather than leave out any record.
+            lanes: for counted data that is shared by files. The order is that of so many virtual
+                readers, so steps are the same, and resume, at each world size that divides this.
+                It must divide the global batch.
         """
         one_of("by", by, ("auto", "records", "files"))
         if world_size == 1 and rank is None:
@@ -389,17 +396,37 @@ class Dataset(IterableDataset[Any]):
                 raise ValueError(f"rank must be below world_size={world_size}, not {rank}")
         even = flag("even", even) and self._plan.even
         plan = replace(self._plan, rank=rank, world_size=world_size, even=even)
+        if lanes is not None:
+            plan = replace(plan, given_lanes=whole_number("lanes", lanes, 1, MAX_LANES))
         if by != "auto":
             plan = replace(plan, by=by, root=plan.root.with_sources(lambda one: one.changed(by=by)))
         return self._with(plan)
 
-    def options(self, threads: int | None = None, read_ahead: int | None = None) -> Self:
-        """Set each reader's loading threads, and how many batches it loads ahead.
+    def options(
+        self,
+        threads: int | None = None,
+        read_ahead: int | None = None,
+        *,
+        disk_cache: str | os.PathLike[str] | None = None,
+        disk_cache_bytes: int | None = None,
+    ) -> Self:
+        """Settings that change the speed, and never what is delivered.
 
-        By default the usable cores are divided among this machine's readers, and `read_ahead` is
-        two more than `threads`. Neither changes what is delivered.
+        Args:
+            threads: each reader's. By default the cores are divided among this machine's readers.
+            read_ahead: how many batches it loads ahead; by default two more than `threads`.
+            disk_cache: a local folder in which this machine's readers keep what they fetch.
+            disk_cache_bytes: its size, beyond which the least recently used is removed. By default
+                it takes nine tenths of the room that it finds.
         """
         plan = self._plan
+        if disk_cache_bytes is not None:
+            disk_cache_bytes = whole_number("disk_cache_bytes", disk_cache_bytes)
+            if disk_cache is None:
+                raise ValueError("disk_cache_bytes is the size of a folder, so give disk_cache too")
+        if disk_cache is not None:
+            disk = DiskCache(os.path.abspath(local_path(disk_cache)), disk_cache_bytes)
+            plan = replace(plan, root=plan.root.with_sources(lambda one: one.through(disk)))
         if threads is not None:
             plan = replace(plan, threads=whole_number("threads", threads, 1, MAX_THREADS))
         if read_ahead is not None:
@@ -510,7 +537,10 @@ def dataset_of(root: Node, inputs: Sequence[Dataset] = ()) -> Dataset:
     if len({(plan.rank, plan.world_size) for plan in plans}) > 1:
         raise ValueError(f"the datasets have different ranks; call shard on the {root.name}")
     even = all(plan.even for plan in plans)
-    plan = replace(plans[0], root=root, by="auto", even=even) if plans else Plan(root)
+    lanes = max((plan.given_lanes for plan in plans), default=0)
+    plan = replace(
+        plans[0] if plans else Plan(root), root=root, by="auto", even=even, given_lanes=lanes
+    )
     dataset = object.__new__(Dataset)
     dataset._adopt(plan, Lineage.of([one._epochs.lineage for one in inputs]).then(root))
     return dataset

@@ -19,6 +19,7 @@ from tfbridge.errors import redacted
 from tfbridge.features import Audio, Feature, FeatureList, cell_of
 from tfbridge.order.refs import Integers, Refs
 from tfbridge.order.shares import Reader
+from tfbridge.storage.disk_cache import DiskCache
 from tfbridge.storage.files import DataFile
 from tfbridge.storage.remote import is_remote
 from tfbridge.storage.sizes import sizes_of
@@ -215,6 +216,10 @@ class Source(ABC):
     def offers(self, method: str) -> bool:
         """Whether an optional method is implemented."""
         return getattr(type(self), method) is not getattr(Source, method)
+
+    def through(self, disk: DiskCache) -> Source:
+        """The same source, which keeps what it fetches from remote files in that cache."""
+        return self
 
     def changed(self, **attributes: Any) -> Self:
         """A shallow copy with other attributes."""

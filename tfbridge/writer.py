@@ -5,9 +5,13 @@ from __future__ import annotations
 import multiprocessing
 import os
 import re
+import shutil
+import tempfile
 import threading
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from functools import partial
 from itertools import pairwise
 from typing import Any, Self
 
@@ -17,13 +21,14 @@ from torch.utils.data import get_worker_info
 
 from tfbridge.encoding.batch import frame_batch
 from tfbridge.encoding.example import Declaration, encode_example, require_storable
-from tfbridge.errors import Error
+from tfbridge.errors import Error, redacted
 from tfbridge.order.refs import Integers
 from tfbridge.runtime.peers import peers_of
 from tfbridge.runtime.placement import process_rank
-from tfbridge.storage import unclosed
+from tfbridge.storage import unclosed, uploads
 from tfbridge.storage.authors import Author, process_start
 from tfbridge.storage.file_set import FileSet, naming_errors
+from tfbridge.storage.files import StorageOptions
 from tfbridge.storage.framing import OVERHEAD_BYTES
 from tfbridge.storage.patterns import local_path, shard_names
 from tfbridge.storage.record_file import (
@@ -33,8 +38,10 @@ from tfbridge.storage.record_file import (
     choose_compression,
     framed,
 )
+from tfbridge.storage.remote import is_remote
 
 _BUFFER_BYTES_IN_ALL = 128 << 20
+_MARK = re.compile(r"\{(rank|worker)(:0[0-9]d?)?\}")
 _ENDING = re.compile(r"(@[0-9]{1,5})?(\.[^/@]*)?$")
 
 
@@ -51,6 +58,7 @@ class TFRecordWriter:
     Missing folders are made. The files, listed in `files`, appear when the writer is closed, and
     replace any of the same names. If the `with` block raises, nothing is written or replaced.
     A writer that is never closed sets its records aside, and makes the process exit with 1.
+    Files for a URL are sent when it is closed, with `storage_options`, and replace nothing.
     Threads may share a writer. Each process needs a path of its own: `"{rank}"` in the name
     stands for its rank, and `"{worker}"` for its number among a loader's workers.
     """
@@ -61,14 +69,20 @@ class TFRecordWriter:
         *,
         compression: str | None = None,
         features: Mapping[str, Declaration] | None = None,
+        storage_options: StorageOptions = None,
     ) -> None:
         peers_of()  # so that other ranks do not wait for this one, if it is refused and exits
-        name = _own_name(local_path(path))
+        name = text if is_remote(text := os.fsdecode(path)) else local_path(path)
+        name = _own_name(name, storage_options)
         compression = choose_compression(compression, name)
         self._features = _checked_features(features)
         self.files: tuple[str, ...] = shard_names(name)
         self._process = os.getpid()
-        self._output = _Output(name, self.files, compression)
+        self._output = (
+            _Upload(name, self.files, compression, storage_options)
+            if is_remote(name)
+            else _Output(name, self.files, compression)
+        )
         weakref.finalize(self, unclosed.dropped, self._output).atexit = False
 
     def write(
@@ -220,6 +234,39 @@ class _Output:
                     self._author.sign(staged, destination)
 
 
+class _Upload(_Output):
+    """Files for a store. They are written to a temporary folder, and sent when they are whole."""
+
+    def __init__(
+        self, name: str, urls: tuple[str, ...], compression: str | None, options: StorageOptions
+    ) -> None:
+        advice = _own_name_advice(redacted(name), _this_author()).removeprefix("wait for it, or ")
+        uploads.require_free(urls, options, advice)
+        self._folder = tempfile.mkdtemp(prefix="tfbridge-upload-")
+        paths = tuple(os.path.join(self._folder, os.path.basename(redacted(url))) for url in urls)
+        self._send: Callable[[], None] | None = partial(
+            uploads.upload, paths, urls, options, advice
+        )
+        super().__init__(redacted(name), paths, compression)
+
+    def close(self) -> None:
+        with self._lock:
+            super().close()
+            try:
+                if self._send:
+                    self._send()
+            except BaseException as error:
+                error.add_note(f"The records are safe in {self._folder!r}; copy them from there.")
+                raise
+            self._send = None
+            shutil.rmtree(self._folder, ignore_errors=True)
+
+    def discard(self) -> None:
+        super().discard()
+        with suppress(OSError):
+            os.rmdir(self._folder)  # unless records were published or set aside there
+
+
 def _this_author() -> Author | None:
     """None for a process that has no siblings."""
     (rank, world_size), worker = process_rank(), get_worker_info()
@@ -240,19 +287,20 @@ def _this_author() -> Author | None:
     )
 
 
-def _own_name(name: str) -> str:
+def _own_name(name: str, options: StorageOptions) -> str:
     """With this process's rank and worker. Files of more of those would pass for this job's."""
     (rank, ranks), info = process_rank(), get_worker_info()
     worker, workers = (info.id, info.num_workers) if info else (0, 1)
 
     def of(rank: int, worker: int) -> str:
-        return name.replace("{rank}", str(rank)).replace("{worker}", str(worker))
+        return _MARK.sub(lambda mark: mark[0].format(rank=rank, worker=worker), name)
 
-    for mark, beyond in (("{rank}", of(ranks, 0)), ("{worker}", of(0, workers))):
-        if mark in name and os.path.exists(stale := shard_names(beyond)[0]):
+    exists = partial(uploads.exists, options=options) if is_remote(name) else os.path.exists
+    for mark, beyond in (("rank", of(ranks, 0)), ("worker", of(0, workers))):
+        if beyond != of(0, 0) and exists(stale := shard_names(beyond)[0]):
             raise Error.at(
                 stale,
-                f"a job with more {mark[1:-1]}s left this, and its records would be read beside "
+                f"a job with more {mark}s left this, and its records would be read beside "
                 "the new ones; remove that job's files, or choose another name",
             )
     return of(rank, worker)

@@ -14,7 +14,7 @@ import numpy as np
 import psutil
 import pytest
 import torch
-from helpers import flat, numbered
+from helpers import Tagging, flat, numbered
 from torch.utils.data import get_worker_info
 
 import tfbridge as tb
@@ -257,7 +257,7 @@ def test_a_forked_worker_leaves_the_trainers_garbage_alone(tmp_path):
             if os.getpid() != trainer:
                 witness.touch()
 
-    class Collecting(multiprocessing.Process):
+    class Collecting(multiprocessing.get_context("fork").Process):
         def start(self):
             cycle = [Garbage()]
             cycle.append(cycle)
@@ -271,13 +271,34 @@ def test_a_forked_worker_leaves_the_trainers_garbage_alone(tmp_path):
     data = numbered(tmp_path, [2]).map(lambda example: gc.isenabled())
     gc.collect()
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(multiprocessing, "Process", Collecting)
+        patch.setattr(multiprocessing.get_context("fork"), "Process", Collecting)
         assert list(tb.Loader(data, num_workers=1)) == [True, True]
     assert gc.isenabled()
     assert not witness.exists()
 
 
-def test_a_function_that_cannot_reach_a_spawned_worker_earns_advice(tmp_path, monkeypatch):
-    monkeypatch.setattr(multiprocessing, "Process", multiprocessing.get_context("spawn").Process)
+def test_a_function_that_cannot_reach_a_spawned_worker_earns_advice(tmp_path):
+    data = numbered(tmp_path, [2]).map(lambda example: example)
     with pytest.raises(Exception, match="define its functions at the top of a module"):
-        flat(tb.Loader(numbered(tmp_path, [2]).map(lambda example: example), num_workers=1))
+        flat(tb.Loader(data, num_workers=1, multiprocessing_context="spawn"))
+
+
+def test_workers_that_are_not_forked_serve_every_pass_with_the_dataset_as_it_is(tmp_path):
+    context = multiprocessing.get_context("forkserver")
+    function = Tagging(context.Value("i"))
+    rows = numbered(tmp_path, [20_000]).select(np.arange(20_000)).take(12)  # which are shared
+    loader = tb.Loader(rows.map(function).batch(3), num_workers=2, multiprocessing_context=context)
+    first = {*flat(iter(loader), "process")}
+    assert len(first) == 2
+    assert flat(islice(loader, 2)) == [*range(6)]
+    function.tag = function.shared.value = 7
+    batches = [*iter(loader)]
+    assert flat(batches) == [*range(12)]
+    assert ({*flat(batches, "tag")}, {*flat(batches, "process")}) == ({14}, first)
+    os.kill(dead := first.pop(), signal.SIGKILL)
+    while is_running(dead):
+        time.sleep(0.01)
+    later = {*flat(iter(loader), "process")}
+    assert len(later) == 2 and first < later
+    loader.close()
+    assert not any(map(is_running, later))

@@ -119,7 +119,7 @@ def test_datasets_of_two_rates_are_not_joined(tmp_path, join):
             for rate in (16000, 8000)
         ]
 
-    with pytest.raises(ValueError, match="give each rate=16000"):
+    with pytest.raises(ValueError, match=r"16000.*8000.*same declaration"):
         join(pair(tb.Audio()))
     assert sorted(len(one["audio"]) for one in join(pair(tb.Audio(rate=16000)))) == [80, 160]
 
@@ -175,11 +175,25 @@ def test_a_wav_that_was_never_finished_is_read(tmp_path):
     assert data.lengths("audio").tolist() == [99]
 
 
-@pytest.mark.parametrize("format", ["OGG", "MP3"])
+@pytest.mark.parametrize("format", ["OGG", "MP3", "FLAC"])
 def test_joined_files_are_refused_and_not_called_damaged(tmp_path, format):
-    file = b"".join(sound_file(tone(9000, seed=seed), format) for seed in (0, 1))
+    file = sound_file(tone(9000), format) * 2
     with pytest.raises(tb.UnsupportedError, match=r"several.*ffmpeg"):
         first(records(tmp_path, [file]))
+
+
+def test_intact_files_that_cannot_be_read_say_how_to_convert_them(tmp_path):
+    samples = tone(9000)
+    for file in (
+        sound_file(samples)[:20] + b"\x55" + sound_file(samples)[21:],  # the mark of MP3
+        piped("matroska", "pcm_s16le", samples),
+        b"RIFX" + sound_file(samples)[4:],
+        sound_file(samples, "AIFF"),
+    ):
+        with pytest.raises(tb.UnsupportedError, match="ffmpeg -i"):
+            first(records(tmp_path, [file]))
+    tagged = piped("flac", "flac", samples) + b"TAG" + bytes(125)
+    assert len(first(records(tmp_path, [tagged]))) == 9000
 
 
 def test_a_header_cannot_ask_for_unbounded_memory(tmp_path):

@@ -115,7 +115,7 @@ def test_a_function_or_a_word_does_not_pass_for_true(tmp_path):
     assert list(data.map(lambda example: len(example["record"]))) == [len(USUAL)]
     for call in (
         lambda: tb.TFRecordDataset(path, parse="False"),
-        lambda: tb.TFRecordDataset(path, with_key="name"),
+        lambda: tb.TFRecordDataset(path, with_key=len),
         lambda: data.batch(2, drop_last="no"),
         lambda: data.shard(even="false"),
         lambda: data.shuffle(shuffle_files=sorted),

@@ -11,6 +11,7 @@ import tfbridge as tb
 
 DRAW = random.Random(0)
 WORDS = [b"", *(DRAW.randbytes(n) for n in [*range(1, 300), 1023, 1024, 1025, 70_000])]
+WORDS += [word.hex().encode() for word in WORDS[:99]]
 
 
 def read(folder, rows, feature, **options):
@@ -25,9 +26,8 @@ def references(tf):
             lambda words, n=buckets: tf.strings.to_hash_bucket_fast(words, n),
         )
     for oov in (1, 7):
-        known = WORDS[::2]
-        layer = tf.keras.layers.StringLookup(num_oov_indices=oov, encoding="latin-1")
-        layer.set_vocabulary(tf.constant(known))
+        known = [word.hex().encode() for word in WORDS[:300:2]]  # Keras keeps only text
+        layer = tf.keras.layers.StringLookup(vocabulary=known, num_oov_indices=oov)
         yield (
             lambda shape, oov=oov, known=known: tb.Lookup(
                 known, oov=oov, shape=shape, default=["?"] if shape == () else None
@@ -68,13 +68,28 @@ def test_a_file_as_people_save_it(tmp_path):
         (b"a\n\nb", "line 2 is empty"),
         (b"a\nb\na", "lines 1 and 3 are both 'a'"),
         (b"word,count\na,5\nb,3", "second column"),
-        (b"a\t5\nb\t3\nc\t1", "second column"),
+        (b"a\t5\nb\t3", "second column"),
+        (b"     50 a\n      3 b", "second column"),
+        (b",word\n0,a\n1,b", "second column"),
+        (b"a,0.5\nb,0.25", "second column"),
+        (b'["a", "b"]', "JSON"),
+        (b'{\n "a": 1,\n "b": 2\n}', "JSON"),
         ("a\nb".encode("utf-16"), "not UTF-8"),
     ):
         file.write_bytes(content)
         with pytest.raises(tb.Error, match=f"words.txt: .*{problem}"):
             tb.Lookup(file)
-    for wrong in ([], ["a", "a"], [1], {"a", "b"}, {"a": 5, "b": 2}):
+    file.write_text("[UNK]\na")
+    for wrong in (
+        file,
+        ["", "[UNK]", "a"],
+        ["[UNK]", "[UNK]", "a"],
+        [],
+        ["a", "a"],
+        [1],
+        {"a", "b"},
+        {"a": 5, "b": 2},
+    ):
         with pytest.raises((TypeError, ValueError)):
             tb.Lookup(wrong)
 
@@ -117,6 +132,17 @@ def test_feature_lists_windows_and_facts(tmp_path):
         assert items(pickle.loads(pickle.dumps(pairs)), "flat") == ids
 
 
+def test_bytes_that_are_not_text_are_words_too(tmp_path):
+    data = read(tmp_path, [WORDS[:300]], tb.Lookup(WORDS[:300], oov=0, shape=(None,)))
+    assert items(data, "x") == [[*range(300)]]
+
+
+def test_datasets_with_other_ids_are_not_joined(tmp_path):
+    one, other = (read(tmp_path, [[b"a"]], tb.Lookup(words)) for words in (["a", "b"], ["b", "a"]))
+    with pytest.raises(ValueError, match="same declaration"):
+        tb.mix([one, other])
+
+
 def test_a_variable_field_feeds_an_embedding_bag(tmp_path):
     data = read(tmp_path, [[b"a", b"b"], [], [b"b"]], tb.Lookup(["a", "b"], shape=(None,)))
     ids, weights = next(iter(data.batch(3)))["x"], torch.tensor([[0.0], [1], [10]])
@@ -126,7 +152,7 @@ def test_a_variable_field_feeds_an_embedding_bag(tmp_path):
 
 @pytest.mark.parametrize("start", ["fork", "spawn"])
 def test_workers_share_one_table(tmp_path, start):
-    word = "a word that is long enough to make a large table, number {}."
+    word = "a word that is long enough to make a large table, number {}!"
     (tmp_path / "words").write_text("\n".join(map(word.format, range(500_000))))
     feature = tb.Lookup(tmp_path / "words")
     data = read(tmp_path, [[word.format(n).encode()] for n in range(0, 500_000, 1000)], feature)

@@ -73,9 +73,16 @@ def test_spectrograms_keep_their_axis_where_a_batch_does_not_show_it(threads):
     check_padded(made(shapes).batch(2, pad=-1).options(threads), shapes, 1)
 
 
+def test_a_reader_that_starts_at_a_lone_row_finds_the_same_axis():
+    shapes = [(8, frames) for frames in (3, 5, 4, 6, 9)]
+    check_padded(made(shapes).batch(2, pad=-1).skip(2), shapes[4:], 1)
+    check_padded(iter(tb.Loader(made(shapes).batch(4, pad=-1), num_workers=2)), shapes, 1)
+    check_padded(made(shapes).batch(1, pad=-1), shapes, 1)
+
+
 def test_a_first_batch_that_hides_the_axis_is_found_out():
-    shapes = [(8, frames) for frames in (4, 4, 5, 5)]
-    with pytest.raises(tb.SchemaError, match=r"record 2.*axis=\{'x': 1\}"):
+    shapes = [(8, frames) for frames in [4] * 40 + [5, 5]]
+    with pytest.raises(tb.SchemaError, match=r"record 40.*axis=\{'x': 1\}"):
         drain(made(shapes).batch(2, pad=-1))
     check_padded(made(shapes).batch(2, pad=-1, axis={"x": 1}), shapes, 1)
     check_padded(made(shapes).batch(1, pad=-1, axis={"x": -1}), shapes, 1)
@@ -89,6 +96,8 @@ def test_what_cannot_be_done_is_refused():
         drain(spectrograms.batch(2))
     with pytest.raises(tb.SchemaError, match="bucket measures the first axis"):
         drain(spectrograms.bucket("x", batch_size=2, pad=0))
+    with pytest.raises(ValueError, match="bucket measures the first axis"):
+        spectrograms.bucket("x", batch_size=2, pad=0, axis={"x": 1})
     with pytest.raises(ValueError, match="has 2 axes"):
         drain(spectrograms.batch(2, pad=0, axis={"x": 2}))
     with pytest.raises(ValueError, match="needs pad="):

@@ -21,7 +21,7 @@ from helpers import (
     write_ids,
     write_video,
 )
-from servers import S3, SECRET, Web
+from servers import GCS, S3, SECRET, Hub, Web
 
 import tfbridge as tb
 from tfbridge.errors import FileChangedError
@@ -30,19 +30,22 @@ from tfbridge.storage import record_index, remote
 from tfbridge.storage.files import DataFile
 from tfbridge.storage.patterns import resolve
 
+EVERY_STORE = pytest.mark.parametrize("server", ["web", "s3", "gcs", "hub"], indirect=True)
 SOURCES = ("TFRecordDataset", "FixedLengthDataset", "HDF5Dataset", "ImageDataset", "VideoDataset")
+SOURCES += ("AudioDataset",)
 
 
 @pytest.fixture(scope="module")
 def running():
-    with Web() as web, S3() as s3:
-        yield {"web": web, "s3": s3}
+    with Web() as web, S3() as s3, GCS() as gcs, Hub() as hub:
+        yield {"web": web, "s3": s3, "gcs": gcs, "hub": hub}
 
 
 @pytest.fixture(autouse=True)
 def fresh(running, monkeypatch):
     monkeypatch.setattr(remote, "FIRST_PAUSE_SECONDS", 0)
-    monkeypatch.setattr(remote, "_whole_files", {})
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)  # its endpoint is ours
+    monkeypatch.setattr(remote, "whole_files", {})
     for server in running.values():
         server.reset()
 
@@ -144,6 +147,7 @@ def large(name, folder, server, **options):
 
 
 @pytest.mark.parametrize("name", FORMATS)
+@EVERY_STORE
 def test_every_format_equals_its_local_read(name, server, tmp_path, monkeypatch):
     expected = values(FORMATS[name](tmp_path))
     url = server.publish(tmp_path)
@@ -159,6 +163,7 @@ def test_every_format_equals_its_local_read(name, server, tmp_path, monkeypatch)
     assert sorted(flat(data.shuffle().batch(5))) == [item["id"] for item in expected]
 
 
+@EVERY_STORE
 def test_patterns_match_what_they_match_locally(server, tmp_path):
     names = ["a.rec", "a.rec.idx", "README", ".x.rec", "d/b.rec", "d/e/c.rec", "d/_temporary/f.rec"]
     for name in [*names, ".h/g.rec", "icon@2.png", "s-00000-of-00002.gz", "s-00001-of-00002.gz"]:
@@ -200,13 +205,14 @@ def test_only_an_index_makes_records_countable(web, tmp_path):
 
 
 @pytest.mark.parametrize("start", ["fork", "spawn"])
-def test_workers_read_after_the_parent_has(start, running, tmp_path):
+def test_workers_read_after_the_parent_has(start, running, tmp_path, monkeypatch):
     write_ids(tmp_path, [3, 4])
+    monkeypatch.setenv("HF_HUB_OFFLINE", "0")  # for a spawned worker
     parts = [
         tb.TFRecordDataset(server.publish(tmp_path), ID, storage_options=server.options)
         for server in running.values()
     ]
-    data, expected = tb.mix(parts), sorted([*range(7)] * 2)
+    data, expected = tb.mix(parts), sorted([*range(7)] * len(parts))
     assert sorted(flat(data)) == expected
     workers = loader(data, 2 if start == "fork" else 1, multiprocessing_context=start, timeout=100)
     assert sorted(flat(drain(workers))) == expected

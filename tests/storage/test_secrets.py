@@ -22,6 +22,7 @@ from tfbridge.storage.files import DataFile
 from tfbridge.storage.patterns import resolve
 
 SOURCES = ("TFRecordDataset", "FixedLengthDataset", "HDF5Dataset", "ImageDataset", "VideoDataset")
+SOURCES += ("AudioDataset",)
 
 
 @pytest.fixture(scope="module")

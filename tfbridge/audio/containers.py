@@ -14,8 +14,8 @@ RESTORE = 'fetch it again, or pass on_error="skip"'
 
 # What writers that cannot seek put in place of a size.
 _STREAMED_SIZES = (0xFFFFFFFF, 0x7FFFFFFF, 0x7FFFF000, 0x7FFF0000, 0x80000000)
-_OGG_HEADER = struct.Struct("<4sxB8xI8xB")  # mark, flags, stream, segments
-_OGG_LAST_PAGE = 4
+_OGG_HEADER = struct.Struct("<4sxB20xB")  # mark, flags, segments
+_OGG_FIRST_PAGE, _OGG_LAST_PAGE = 2, 4
 # kbit/s of layer III, for MPEG 1 and for the later versions.
 _BIT_RATES = (
     (0, 32, 40, 48, 56, 64, 80, 96, 112, 128, 160, 192, 224, 256, 320, 0),
@@ -43,6 +43,10 @@ def cut_short() -> BadSound:
     return BadSound(CorruptDataError, f"the sound is cut short or damaged; {RESTORE}")
 
 
+def _joined() -> BadSound:
+    return BadSound(UnsupportedError, f"this is several files or streams in one; {CONVERT}")
+
+
 def format_of(head: bytes) -> str | None:
     """A tag may hide the rest of the head, and then it is taken for MP3."""
     start = _after_tags(head, 0)
@@ -61,8 +65,9 @@ def checked(data: bytes) -> Whole:
     format, start = format_of(data), _after_tags(data, 0)
     if format is None:
         seems = seems_to_be(data[:HEAD_BYTES])
-        advice = f"it seems to be {seems}" if seems else f"if it is sound, {CONVERT}"
-        raise BadSound(UnsupportedError, f"this is not WAV, FLAC, MP3 or Ogg; {advice}")
+        may_be_sound = not seems or seems.endswith(("sound", "video"))
+        advice = f"if it holds sound, {CONVERT}" if may_be_sound else f"it seems to be {seems}"
+        raise BadSound(UnsupportedError, f"this is no plain WAV, FLAC, MP3 or Ogg; {advice}")
     if format == "MP3":
         return _checked_mp3(data[_after_zeros(data, start) :])
     data = data[start:]
@@ -72,7 +77,10 @@ def checked(data: bytes) -> Whole:
         return Whole(data[: _end_of_ogg(data)])
     if format == "SPHERE" and (count := re.search(rb"sample_count -i (\d{1,15})", data[:1024])):
         return Whole(data, int(count[1]))
-    return Whole(data)  # FLAC's header has its length
+    if data.find(b"fLaC\0\0\0\x22", 4) > 0:
+        raise _joined()
+    has_tag = data[-128:].startswith(b"TAG") and not any(data[22:26])
+    return Whole(data[:-128] if has_tag else data)  # FLAC's header has its length, or zeros
 
 
 def _after_tags(data: bytes, at: int) -> int:
@@ -90,12 +98,16 @@ def _checked_wav(data: bytes) -> bytes:
     at = 12
     while not data.startswith(b"data", at):
         size = int.from_bytes(data[at + 4 : at + 8], "little")
+        if data.startswith(b"fmt ", at) and data.startswith((b"\x50\0", b"\x55\0"), at + 8):
+            raise BadSound(UnsupportedError, f"this is MPEG sound inside WAV; {CONVERT}")
         at += 8 + size + size % 2
         if at >= len(data) or not data[at]:
             raise cut_short()
     size, left = int.from_bytes(data[at + 4 : at + 8], "little"), len(data) - at - 8
     if data.startswith(b"ds64", 12):
         size = int.from_bytes(data[28:36], "little")
+        if not size and any(data[at + 8 :]):  # it was written to a pipe
+            return data[:28] + left.to_bytes(8, "little") + data[36:]
     elif size in _STREAMED_SIZES and left >= 0:
         return data
     if size > left:
@@ -105,16 +117,16 @@ def _checked_wav(data: bytes) -> bytes:
 
 
 def _end_of_ogg(data: bytes) -> int:
-    at, flags, streams = 0, 0, set()
+    at = flags = streams = 0
     while data.startswith(b"OggS", at) and at + _OGG_HEADER.size <= len(data):
-        _, flags, stream, segments = _OGG_HEADER.unpack_from(data, at)
-        streams.add(stream)
+        _, flags, segments = _OGG_HEADER.unpack_from(data, at)
+        streams += bool(flags & _OGG_FIRST_PAGE)
         at += _OGG_HEADER.size
         at += segments + sum(data[at : at + segments])
     if at > len(data) or (not flags & _OGG_LAST_PAGE and _after_zeros(data, at) < len(data)):
         raise cut_short()
-    if len(streams) > 1:
-        raise BadSound(UnsupportedError, f"this Ogg file holds several streams; {CONVERT}")
+    if streams > 1:
+        raise _joined()
     if not flags & _OGG_LAST_PAGE:
         problem = f"this Ogg file has no end mark, so it may be cut short; if it is not, {CONVERT}"
         raise BadSound(UnsupportedError, problem)
@@ -143,8 +155,7 @@ def _checked_mp3(data: bytes) -> Whole:
         if (size := int.from_bytes(xing[2])) > len(data) + 128:  # some count the closing tag
             raise cut_short()
         if size and _mp3_frame(data, _after_tags(data, size + 128 * data.startswith(b"TAG", size))):
-            problem = f"this is several MP3 files joined, and its header counts one; {CONVERT}"
-            raise BadSound(UnsupportedError, problem)
+            raise _joined()
     if xing and xing[1][3] & 1:
         return Whole(data)
     at = count = 0

@@ -56,11 +56,17 @@ def verify(
 
 
 @app.command()
-def index(files: Files, json: Json = False) -> None:
+def index(
+    files: Files,
+    to: Annotated[
+        str | None, typer.Option(help="Also store the counts in this .json, for index=.")
+    ] = None,
+    json: Json = False,
+) -> None:
     """Fill the index cache now, so that training starts sooner."""
     from tfbridge.cli import indexing
 
-    output.report(indexing.index(files), json)
+    output.report(indexing.index(files, to), json)
 
 
 @app.command()

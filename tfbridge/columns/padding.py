@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -29,16 +29,17 @@ def checked_axes(axis: Any) -> dict[str, Axes]:
 class VaryingAxes:
     """Which axes of a field its lengths describe. It must be the same in every batch.
 
-    They are those that are stated, or declared, or else those that vary in the first batch.
+    They are those that are stated, or declared, or else those that vary in the first batch and in
+    any shapes that `others` gives.
     """
 
     def __init__(self, stated: Mapping[str, Axes], features: Mapping[str, Any]) -> None:
         self.stated, self._features = stated, features
         self._known: dict[str, tuple[Axes, Integers]] = {}  # with the first shape
 
-    def of(self, field: str, shapes: Integers) -> Axes:
+    def of(self, field: str, shapes: Integers, others: Callable[[], list[Axes]]) -> Axes:
         if field not in self._known:
-            self._known.setdefault(field, (self._first(field, shapes), shapes[0]))
+            self._known.setdefault(field, (self._first(field, shapes, others), shapes[0]))
         axes, first = self._known[field]
         if len(first) != shapes.shape[1] or field in self.stated:
             first = shapes[0]
@@ -54,7 +55,7 @@ class VaryingAxes:
             raise RowError(ArgumentError, row, problem, field)
         return axes
 
-    def _first(self, field: str, shapes: Integers) -> Axes:
+    def _first(self, field: str, shapes: Integers, others: Callable[[], list[Axes]]) -> Axes:
         count = shapes.shape[1]
         if stated := self.stated.get(field):
             if not all(-count <= axis < count for axis in stated):
@@ -66,7 +67,8 @@ class VaryingAxes:
             sizes = np.array([size or 0 for size in declared])
             if ((shapes == sizes) | (sizes == 0)).all():
                 return free
-        return _varying(shapes) or (0,)
+        more = [] if _varying(shapes) else [shape for shape in others() if len(shape) == count]
+        return _varying(np.vstack([shapes, *more])) or (0,)
 
 
 def _varying(shapes: Integers) -> Axes:

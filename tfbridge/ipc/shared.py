@@ -6,8 +6,10 @@ import hashlib
 import os
 import tempfile
 import weakref
-from multiprocessing.context import get_spawning_popen
-from multiprocessing.reduction import DupFd
+from multiprocessing import resource_sharer
+from multiprocessing.context import get_spawning_popen, set_spawning_popen
+from multiprocessing.reduction import DupFd, ForkingPickler
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -19,6 +21,16 @@ from tfbridge.columns.memory import LARGE_BYTES, Array
 def is_spawning() -> bool:
     """Whether the pickling in progress is for a child process that is being started."""
     return get_spawning_popen() is not None
+
+
+def as_if_spawning(value: Any) -> bytes:
+    """Pickled for a child that is running already, with what only a new one may inherit."""
+    running = SimpleNamespace(duplicate_for_child=int, DupFd=resource_sharer.DupFd)
+    set_spawning_popen(running)  # type: ignore[arg-type]
+    try:
+        return bytes(ForkingPickler.dumps(value))
+    finally:
+        set_spawning_popen(None)
 
 
 def anonymous_file(name: str) -> int:

@@ -9,6 +9,7 @@ from collections.abc import Generator, Iterator, Mapping
 from contextlib import closing
 from copy import copy
 from functools import partial
+from multiprocessing.context import BaseContext
 from types import SimpleNamespace
 from typing import Any, NoReturn, Self
 
@@ -24,14 +25,15 @@ from tfbridge.loader.closable import Closable
 from tfbridge.loader.passes import OpenPass, Settings
 from tfbridge.loader.progress import Positions, Progress
 from tfbridge.loader.stats import Stats
+from tfbridge.loader.workers import Workers
 from tfbridge.order.shares import Reader
 from tfbridge.runtime.cursor import Position
 from tfbridge.runtime.lineage import Start
 from tfbridge.runtime.passes import Item
-from tfbridge.runtime.peers import peers_for
+from tfbridge.runtime.peers import peers_for, peers_of
 from tfbridge.runtime.placement import MAX_THREADS, Rank, plan_rank
 from tfbridge.runtime.queries import Length, length
-from tfbridge.runtime.state import States
+from tfbridge.runtime.state import States, gathered, of_rank
 
 
 class Loader:
@@ -45,6 +47,8 @@ class Loader:
             unless `map` functions spend long in Python.
         prefetch: batches kept ready on the device, and in each worker's queue (32 at most).
         group: the process group whose ranks share the data, if not the default one.
+        multiprocessing_context: how workers start, such as `"spawn"`. Unless they are forked, they
+            are kept between passes.
     """
 
     def __init__(
@@ -55,6 +59,7 @@ class Loader:
         num_workers: int = 0,
         prefetch: int = 2,
         group: dist.ProcessGroup | None = None,
+        multiprocessing_context: BaseContext | str | None = None,
     ) -> None:
         if not isinstance(dataset, Dataset):
             raise TypeError(
@@ -65,7 +70,9 @@ class Loader:
         self._plan = plan_of(dataset)
         self._settings = Settings(
             None if device is None else devices.resolve_device(device),
-            whole_number("num_workers", num_workers, 0, MAX_THREADS),
+            Workers(
+                whole_number("num_workers", num_workers, 0, MAX_THREADS), multiprocessing_context
+            ),
             whole_number("prefetch", prefetch, 1, MAX_READ_AHEAD),
             group,
         )
@@ -136,8 +143,12 @@ class Loader:
             self._choices_seen = epochs_of(self.dataset).times_chosen
             self._positions.choose(epoch, afresh=True)
 
-    def state_dict(self) -> dict[str, Any]:
-        """The position after the last batch that you received, or after a pass the next's start."""
+    def state_dict(self, *, gather: bool = False) -> dict[str, Any]:
+        """The position after the last batch that you received, or after a pass the next's start.
+
+        With `gather`, all ranks must call this together. Each then gets one state that holds every
+        rank's place, which matters where counts are unknown.
+        """
         self._follow_dataset()
         if self._positions.latest and self._positions.latest.is_read_ahead:
             raise Error(
@@ -147,6 +158,10 @@ class Loader:
         one_behind = self._trainer is not None and self._trainer.is_read_ahead
         position = self._positions.position(one_behind=one_behind)
         state = self._states.save(position, self._reader())
+        if gather and peers_of(group := self._settings.group):
+            states: list[Any] = [None] * dist.get_world_size(group)
+            dist.all_gather_object(states, state, group)
+            state = gathered(states)
         return state | {"trainer": self._trainer.saved()} if self._trainer else state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -156,7 +171,8 @@ class Loader:
         files or another chain raises `tb.Error`.
         """
         self._states = States(self._plan)
-        position = self._states.load(state)
+        self._states.load(state)
+        position = Position.of(state := of_rank(state, self._reader()))
         self._states.check_sharing(state, self._reader(), elastic=True)
         for batches in self._started():  # the others will start from the new position
             batches.close()
@@ -180,6 +196,7 @@ class Loader:
             self._confirm(progress)
         for batches in list(self._open):
             batches.close()
+        self._settings.workers.end_idle()
 
     def __enter__(self) -> Self:
         return self
@@ -216,7 +233,7 @@ class Loader:
         return Rank(dist.get_rank(group), dist.get_world_size(group))
 
     def _reader(self) -> Reader:
-        return Reader(*self._rank(), 0, self._settings.workers or 1)
+        return Reader(*self._rank(), 0, self._settings.workers.count or 1)
 
     def _follow_dataset(self) -> None:
         if self._choices_seen != epochs_of(self.dataset).times_chosen:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing
 from typing import Any, NamedTuple
 
@@ -10,8 +10,9 @@ import torch
 
 from tfbridge.device.pinned import PinnedMemory
 from tfbridge.device.transfer import DeviceIterator
+from tfbridge.errors import Error
 from tfbridge.loader.vote import Vote
-from tfbridge.loader.workers import from_workers
+from tfbridge.loader.workers import Workers
 from tfbridge.order.shares import Reader
 from tfbridge.runtime.cursor import Position
 from tfbridge.runtime.handshake import Handshake
@@ -26,7 +27,7 @@ from tfbridge.runtime.takes import Outcome
 
 class Settings(NamedTuple):
     device: torch.device | None
-    workers: int
+    workers: Workers
     prefetch: int
     group: Any
     loads_pinned: bool = True
@@ -73,9 +74,9 @@ def _own_items(
 ) -> Generator[Item, None, None]:
     """The first `next` starts any workers. A failure to is raised by the second, to be voted on."""
     device, failure = settings.device, None
-    if settings.workers:
+    if settings.workers.count:
         rank = Rank(reader.rank, reader.world_size)
-        own = from_workers(plan, rank, start, settings.workers, settings.prefetch)
+        own = settings.workers.items(plan, rank, start, settings.prefetch)
         try:
             next(own)
         except Exception as error:
@@ -87,7 +88,24 @@ def _own_items(
         yield None  # type: ignore[misc]
         if failure:
             raise failure
+        yield from _after(own, start.replay)
         yield from own
+
+
+def _after(items: Iterator[Item], batches: int) -> Iterable[Item]:
+    """Passes over batches, and gives the last note of each worker among them."""
+    notes: dict[int, Item] = {}
+    while batches:
+        if (item := next(items, None)) is None:
+            raise Error(
+                "this rank has fewer batches than when the state was saved; its functions must "
+                "choose the same rows each time, or save the state with state_dict(gather=True)"
+            )
+        batches -= item.value is not None
+        if item.cursor:
+            notes.pop(item.worker, None)
+            notes[item.worker] = item.without_value()
+    return notes.values()
 
 
 def _checked_takes(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from operator import add
 
 from tfbridge.runtime.cursor import Position
 from tfbridge.runtime.passes import Item
@@ -48,7 +49,14 @@ class Progress:
                 cursors[note.worker * self.independent] = note.cursor
                 # Steps of a shared order go round the workers, however many there are on resuming.
                 next_worker = note.worker + 1 if self.independent else note.cursor.step
-        return Position(before.epoch, cursors, next_worker, before.steps + 1, notes[-1].in_tail)
+        last = notes[-1]
+        earlier = before.given_out or [0] * len(last.given_out) * (
+            not before.steps and not any(before.cursors)
+        )
+        given_out = [*map(add, earlier, last.given_out)]
+        replay = 0 if any(note.cursor for note in notes) else before.replay
+        steps = before.steps + 1
+        return Position(before.epoch, cursors, next_worker, steps, last.in_tail, given_out, replay)
 
 
 class Positions:

@@ -96,7 +96,7 @@ class Rounds:
     def steps(self) -> list[Step]:
         """The next step, or the last two, or none at the end."""
         ranks, batch = self._reader.world_size, self._plan.traits.batch
-        counts = self._counts()
+        counts = self._at_hand = self._counts()
         total = sum(counts)
         if total >= 2 * ranks or total == ranks:
             return self._carried_out([dealing.whole_step(counts)], last=False)
@@ -191,25 +191,28 @@ class Rounds:
     ) -> list[Step]:
         own, batches = self._reader.rank, self._hand.batches
         outgoing: defaultdict[int, dict[Piece, Any]] = defaultdict(dict)
-        used, any_moves = 0, False
+        given_out, any_moves = [0] * len(self._team), False
         for step in steps:
             for rank, pieces in enumerate(step):
                 for piece in pieces:
                     any_moves |= piece.rank != rank
+                    given_out[piece.rank] = max(given_out[piece.rank], piece.place + 1)
                     if piece.rank == own:
                         outgoing[rank][piece] = _content(batches[piece.place], piece.rows)
-                        used = max(used, piece.place + 1)
         contents = outgoing.pop(own, {})
         if any_moves:
             for arrived in self._swapped(outgoing).values():
                 contents |= arrived
         items = [self._assembled([contents[one] for one in step[own]]) for step in steps]
         if last:
-            self.leaves_out = used < len(batches) and is_partial
-            used = len(batches)
+            self.leaves_out = given_out[own] < len(batches) and is_partial
+            given_out = self._at_hand
         *earlier, final = items
-        in_tail = [one._replace(in_tail=True) for one in earlier]
-        return [*(Step(one, 0) for one in in_tail), Step(final, used)]
+        in_tail = [one._replace(in_tail=True, given_out=[0] * len(given_out)) for one in earlier]
+        return [
+            *(Step(one, 0) for one in in_tail),
+            Step(final._replace(given_out=given_out), given_out[own]),
+        ]
 
     def _assembled(self, contents: Sequence[Item | _Rows]) -> Item:
         if isinstance(contents[0], Item):

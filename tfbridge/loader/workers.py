@@ -16,10 +16,12 @@ import signal
 import socket
 import threading
 import time
+import weakref
 from collections import deque
 from collections.abc import Generator, Iterator
 from contextlib import closing, contextmanager, suppress
 from multiprocessing.connection import Connection
+from multiprocessing.context import BaseContext
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -29,6 +31,7 @@ from tfbridge.compat.tensors import announce_worker
 from tfbridge.ipc.segments import SharedMemory
 from tfbridge.ipc.sending import SHARED_MEMORY_ADVICE, dumps
 from tfbridge.ipc.sent_errors import sendable
+from tfbridge.ipc.shared import as_if_spawning
 from tfbridge.order.shares import Reader
 from tfbridge.runtime.cursor import Position, stored
 from tfbridge.runtime.passes import Item, reported
@@ -55,11 +58,29 @@ class _Job(NamedTuple):
     position: Position
     prefetch: int
     seed: int
+    is_kept: bool
+
+
+def _main(first: list[Any], control: Connection) -> None:
+    """Serves one pass after another, each over a socket of its own."""
+    gc.freeze()  # or each full collection would visit, and so copy, all that it inherited
+    gc.enable()
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    signal.signal(signal.SIGINT, lambda *_: None)  # Ctrl-C is the training process's to handle
+    threading.Thread(target=_end_with, args=(os.getppid(),), daemon=True).start()
+    job, link = first.pop()
+    with suppress(EOFError, ConnectionError):
+        while True:
+            with link:
+                _serve(job, link)
+            if not job.is_kept:
+                return
+            del job
+            control.send_bytes(b"")
+            job, link = control.recv()
 
 
 def _serve(job: _Job, parent: Connection) -> None:
-    gc.freeze()  # or each full collection would visit, and so copy, all that it inherited
-    gc.enable()
     _become_worker(job)
     # The training process may open what was sent until it hangs up, so only that ends this.
     with suppress(EOFError, ConnectionError), closing(_messages(job)) as messages:
@@ -73,9 +94,6 @@ def _serve(job: _Job, parent: Connection) -> None:
 
 def _become_worker(job: _Job) -> None:
     """What a user's functions expect of a DataLoader's worker."""
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    signal.signal(signal.SIGINT, lambda *_: None)  # Ctrl-C is the training process's to handle
-    threading.Thread(target=_end_with, args=(os.getppid(),), daemon=True).start()
     torch.set_num_threads(1)
     random.seed(job.seed)
     torch.manual_seed(job.seed)
@@ -123,17 +141,39 @@ def _collector_off() -> Iterator[None]:
             gc.enable()
 
 
+@contextmanager
+def _pickling() -> Iterator[None]:
+    try:
+        yield
+    except (pickle.PicklingError, AttributeError, TypeError) as error:
+        error.add_note(_STARTING_ADVICE)
+        raise
+
+
 class _Worker:
-    def __init__(self, job: _Job) -> None:
+    def __init__(self, job: _Job, context: Any) -> None:
         self._number = job.reader.worker
-        self._link, theirs = multiprocessing.Pipe()
-        self._process = multiprocessing.Process(target=_serve, args=(job, theirs), daemon=True)
-        with theirs, _collector_off():
-            try:
-                self._process.start()
-            except (pickle.PicklingError, AttributeError, TypeError) as error:
-                error.add_note(_STARTING_ADVICE)
-                raise
+        (self._link, link), (self._control, control) = context.Pipe(), context.Pipe()
+        self._process = context.Process(target=_main, args=([(job, link)], control), daemon=True)
+        with link, control, _collector_off(), _pickling():
+            self._process.start()
+
+    def begin(self, job: _Job) -> bool:
+        """Start another pass, with the dataset as it is now. False if the worker has died."""
+        if not self._process.is_alive():
+            return False
+        self._number = job.reader.worker
+        self._link, link = multiprocessing.Pipe()
+        with link, _pickling():
+            self._control.send_bytes(as_if_spawning((job, link)))
+        return True
+
+    def is_idle(self, deadline: float) -> bool:
+        """Waits for it to have closed its pass."""
+        with suppress(EOFError, ConnectionError):
+            if self._control.poll(max(deadline - time.monotonic(), 0)):
+                return not self._control.recv_bytes()
+        return False
 
     def receive(self) -> Item:
         try:
@@ -162,6 +202,7 @@ class _Worker:
         self._link.close()
 
     def end(self, deadline: float) -> None:
+        self._control.close()
         self._process.join(max(deadline - time.monotonic(), 0))
         self._process.kill()
         self._process.join()
@@ -176,38 +217,81 @@ class _Worker:
         return f"worker {self._number} (pid {self._process.pid}) {cause}; {advice}"
 
 
-def from_workers(
-    plan: Plan, rank: Rank, position: Position, count: int, prefetch: int
-) -> Generator[Item, None, None]:
-    """Each worker's items in turn. The first `next` starts them, and gives an empty item."""
-    # With the cursors, a resumed pass does not draw the numbers that its first steps had.
-    place = stored(position.cursors) if any(position.cursors) else ""
-    named = f"{torch.initial_seed()} {position.epoch} {rank.rank}{place}"
-    seed = random.Random(named).getrandbits(62)
-    workers: list[_Worker] = []
-    parent = os.getpid()
-    try:
-        for turn in range(count):
-            number = (position.next_worker + turn) % count
-            reader = Reader(*rank, number, count)
-            workers.append(_Worker(_Job(plan, reader, position, prefetch, seed + number)))
-        yield Item(None)
-        waiting = deque(workers)
-        while waiting:
-            worker = waiting.popleft()
-            item = worker.receive()
-            if item.error is not None:
-                raise item.error
-            if item.cursor is None:
-                worker.hang_up()
-            else:
-                waiting.append(worker)
-            yield item
-            del item
-    finally:
-        if os.getpid() == parent:  # a forked child has these objects, but they are not its own
-            for worker in workers:
-                worker.hang_up()
-            deadline = time.monotonic() + _CLOSE_SECONDS
-            for worker in workers:
-                worker.end(deadline)
+class Workers:
+    """Starting one takes seconds unless it is forked, so those others wait for the next pass."""
+
+    def __init__(self, count: int, context: Any) -> None:
+        if not isinstance(context, BaseContext | str | None):
+            raise TypeError(f'multiprocessing_context is one such as "spawn", not {context!r}')
+        if context is not None and not count:
+            raise ValueError("multiprocessing_context says how workers start; give num_workers too")
+        self.count, self._idle = count, list[_Worker]()
+        self._context = (
+            multiprocessing.get_context(context) if isinstance(context, str) else context
+        )
+        self._owner = os.getpid()
+        weakref.finalize(self, _end, self._idle, self._owner)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Workers, (self.count, self._context and self._context.get_start_method())
+
+    def end_idle(self) -> None:
+        _end(self._idle, self._owner)
+
+    def items(
+        self, plan: Plan, rank: Rank, position: Position, prefetch: int
+    ) -> Generator[Item, None, None]:
+        """Each worker's items in turn. The first `next` starts them, and gives an empty item."""
+        # With the cursors, a resumed pass does not draw the numbers that its first steps had.
+        place = stored(position.cursors) if any(position.cursors) else ""
+        named = f"{torch.initial_seed()} {position.epoch} {rank.rank}{place}"
+        seed = random.Random(named).getrandbits(62)
+        workers: list[_Worker] = []
+        parent, context = os.getpid(), self._context or multiprocessing.get_context()
+        are_kept = context.get_start_method() != "fork" and parent == self._owner
+        try:
+            for turn in range(self.count):
+                number = (position.next_worker + turn) % self.count
+                reader = Reader(*rank, number, self.count)
+                job = _Job(plan, reader, position, prefetch, seed + number, are_kept)
+                workers.append(self._given(job) or _Worker(job, context))
+            yield Item(None)
+            yield from _in_turn(workers)
+        finally:
+            if os.getpid() == parent:  # a forked child has these objects, but they are not its own
+                for worker in workers:
+                    worker.hang_up()
+                deadline = time.monotonic() + _CLOSE_SECONDS
+                for worker in workers:
+                    if are_kept and worker.is_idle(deadline):
+                        self._idle.append(worker)
+                    else:
+                        worker.end(deadline)
+
+    def _given(self, job: _Job) -> _Worker | None:
+        """An idle worker, which has begun the job."""
+        while job.is_kept and self._idle:
+            if self._idle[-1].begin(job):
+                return self._idle.pop()
+            self._idle.pop().end(0)
+        return None
+
+
+def _end(workers: list[_Worker], owner: int) -> None:
+    while workers and os.getpid() == owner:
+        workers.pop().end(0)
+
+
+def _in_turn(workers: list[_Worker]) -> Iterator[Item]:
+    waiting = deque(workers)
+    while waiting:
+        worker = waiting.popleft()
+        item = worker.receive()
+        if item.error is not None:
+            raise item.error
+        if item.cursor is None:
+            worker.hang_up()
+        else:
+            waiting.append(worker)
+        yield item
+        del item

@@ -24,7 +24,7 @@ _BLOCK = 16384
 _ONES = np.ones(_BLOCK, np.int64)
 # A block keeps what its records carry until the last of them is read.
 _HELD_BLOCK, _DRAINED_BYTES = 64, 4 << 20
-_BOOKKEEPING_BYTES = 128  # what a buffered record costs beyond its own bytes
+BOOKKEEPING_BYTES = 128  # what a buffered record costs beyond its own bytes
 
 
 class _Slots:
@@ -75,7 +75,7 @@ def buffered(
     reader = BlockReader(blocks)
     while count := min(reader.at_hand(), _BLOCK):
         refs = concatenate(reader.read(count))
-        slots = buffer.push(refs.size + _BOOKKEEPING_BYTES if in_bytes else _ONES[:count])
+        slots = buffer.push(refs.size + BOOKKEEPING_BYTES if in_bytes else _ONES[:count])
         kept.put(slots, refs, buffer.slots)
         # One large record can push out many small ones.
         drawn = buffer.draw(buffer.slots if in_bytes else count, False)

@@ -6,6 +6,7 @@ import copy
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import numpy as np
 
@@ -24,6 +25,7 @@ from tfbridge.storage.remote import is_remote
 
 _UNCOUNTED = -1
 _SCANNED_BYTES = 4 << 20
+_RECORDS_WEIGHED = 256
 _TINY_FILE_BYTES = 1 << 13
 
 
@@ -40,7 +42,10 @@ class OpenCatalog:
         self._reader, self._monitor, equipment = context.reader, context.monitor, context.equipment
         remote = is_remote(source.files[0])
         self.threads = equipment.remote_pool.size if remote else equipment.threads
-        self._scans = Scans(equipment.remote_pool if remote else equipment.pool, self.threads)
+        own_lanes = context.lanes // context.reader.world_size
+        pool = equipment.remote_pool if remote else equipment.pool
+        self._scans = Scans(pool, 1 if own_lanes > 1 else self.threads, own_lanes or 1)
+        self._record_bytes: int | None = 0 if source.seekable else None
         known = self.source.known_counts()
         self.free_to_list = known is not None and source.seekable
         # Noted now, or ranks that reach a file at different times could count different versions.
@@ -111,6 +116,19 @@ class OpenCatalog:
         self.source.scan_bytes = _SCANNED_BYTES
         return self._scan(file, 0, TO_END, 0)
 
+    def record_bytes(self) -> int:
+        """The mean size of the first records."""
+        if self._record_bytes is None:
+            file = next(filter(self.count, range(self.file_count)), 0)
+            sizes = [0]
+            with closing(self._scan(file, 0, min(self.count(file), _RECORDS_WEIGHED), 0)) as scan:
+                for size in (size for refs in scan for size in refs.size.tolist()):
+                    sizes.append(sizes[-1] + size)
+                    if sizes[-1] > _SCANNED_BYTES:
+                        break
+            self._record_bytes = sizes[-1] // max(len(sizes) - 1, 1)
+        return self._record_bytes
+
     def dry_run(self, skipped: Callable[[], Blocks]) -> None:
         """Run the part of an order that will be skipped on numbers alone, to learn which runs it
         uses up. Those are then not read."""
@@ -132,7 +150,7 @@ class OpenCatalog:
                     )
         for run, size in self._dry_runs.items():
             left[run[:2]] += size
-        self._finished = {run for run in self._dry_runs if not left[run[:2]]}
+        self._finished |= {run for run in self._dry_runs if not left[run[:2]]}
         self._dry_runs = None
 
     def recall(self, learnt: Iterable[Sequence[int]]) -> None:

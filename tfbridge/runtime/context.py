@@ -21,7 +21,7 @@ class Equipment:
 
     def __init__(self, plan: Plan, reader: Reader, monitor: Monitor) -> None:
         self.monitor, self.scratch = monitor, Memory()
-        self.threads = thread_count(plan, reader)
+        self.threads, self.lanes = thread_count(plan, reader), plan.lanes
         nodes = [*plan.root.walk()]
         # A function that may run concurrently often waits, so it can use more threads than cores.
         busy = plan.threads or max(self.threads, *(node.calls_at_once for node in nodes))
@@ -56,6 +56,10 @@ class Context:
     @property
     def monitor(self) -> Monitor:
         return self.equipment.monitor
+
+    @property
+    def lanes(self) -> int:
+        return self.equipment.lanes if self.sharing is Sharing.RUNS else 0
 
     @property
     def is_independent(self) -> bool:

@@ -43,11 +43,14 @@ class Position:
     steps: int = 0  # that this rank has taken in the epoch; 0 if that is not known
     # Whether the first of the two last steps, into which ranks have regrouped their rows, is past.
     in_tail: bool = False
+    # Where ranks vote: how many of each one's own batches are past, if that is known.
+    given_out: list[int] = field(default_factory=list)
+    replay: int = 0  # this rank's batches after the cursors that are past already
 
     @staticmethod
     def of(fields: Any) -> Position:
         cursors = [*map(Cursor.of, fields["cursors"])]
-        rest = (fields[name] for name in ("next_worker", "steps", "in_tail"))
+        rest = (fields[name] for name in ("next_worker", "steps", "in_tail", "given_out", "replay"))
         return Position(fields["epoch"], cursors, *rest)
 
     def stored(self) -> dict[str, Any]:

@@ -31,7 +31,7 @@ def _stages(node: Node, indent: str) -> Iterator[tuple[str, str]]:
 
 def _promises(plan: Plan) -> Iterator[tuple[str, str]]:
     traits = plan.traits
-    uncounted, by_files = _cause(plan.root, "counted", False), _cause(plan.root, "by_files", True)
+    uncounted, by_files = plan.root.cause_of("counted", False), plan.root.cause_of("by_files", True)
     if traits.endless:
         yield "len()", "no, as it repeats for ever. End it with take(n)"
     else:
@@ -43,11 +43,7 @@ def _promises(plan: Plan) -> Iterator[tuple[str, str]]:
     else:
         yield "Equal steps on all ranks", "yes"
     elastic = "Same steps, and resuming, at any world size"
-    yield elastic, f"no, as {by_files.why_by_files()}" if by_files else "yes"
-
-
-def _cause(node: Node, trait: str, value: bool) -> Node | None:
-    """The first stage from which a trait has this value to the end, if it ends so."""
-    if getattr(node.traits, trait) != value:
-        return None
-    return next(filter(None, (_cause(one, trait, value) for one in node.inputs)), node)
+    if plan.lanes:
+        yield elastic, f"yes, if it divides {plan.lanes}"
+    else:
+        yield elastic, f"no, as {by_files.why_by_files()}" if by_files else "yes"

@@ -170,6 +170,12 @@ class Node:
             yield from one.walk()
         yield self
 
+    def cause_of(self, trait: str, value: bool) -> Node | None:
+        """The first stage from which a trait has this value up to here, if it has it here."""
+        if getattr(self.traits, trait) != value:
+            return None
+        return next(filter(None, (one.cause_of(trait, value) for one in self.inputs)), self)
+
     def over(self, *inputs: Node) -> Self:
         """The same stage on other inputs."""
         node = copy.copy(self)
@@ -307,6 +313,10 @@ class Node:
     def with_files_shuffled(self, shuffle: FileShuffle) -> Node | None:
         """An input that shuffles its files for a later `shuffle`."""
         return None
+
+    def record_bytes(self) -> int:
+        """About how many bytes a reference carries. Every reader finds the same number."""
+        return max(one.record_bytes() for one in self.inputs)
 
     def dry_run(self, skipped: Callable[[], Blocks]) -> None:
         """Shown what a resumed pass is about to skip, so that finished files need not be read."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections import deque
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing, suppress
 from functools import partial
 from itertools import count, pairwise
@@ -52,6 +52,7 @@ class Item(NamedTuple):
     size: int = 0
     in_tail: bool = False  # see `Position`
     error: BaseException | None = None
+    given_out: Sequence[int] = ()  # in this step, of each rank's own batches
 
     def without_value(self) -> Item:
         return self._replace(value=None, unfinished=None)

@@ -36,6 +36,16 @@ class Plan:
     even: bool = True
     threads: int | None = None
     read_ahead: int | None = None
+    given_lanes: int = 0
+
+    @property
+    def lanes(self) -> int:
+        """0 for a global order, which is the same at any world size already."""
+        return self.given_lanes * self.traits.by_files
+
+    def check_lanes(self) -> None:
+        if self.lanes and (cause := self.root.cause_of("counted", False)):
+            raise ValueError(f"shard(lanes=) needs known counts, but {cause.why_uncounted()}")
 
     @property
     def traits(self) -> Traits:

@@ -95,6 +95,8 @@ class Stream(Generic[Value]):
     ) -> None:
         self._counts, origin = cursor or Cursor(())
         sharing, resources = Sharing.of(root.traits, reader), ExitStack()
+        if isinstance(outer, Equipment) and outer.lanes:
+            sharing = Sharing.RUNS
         context = Context(
             outer if isinstance(outer, Equipment) else outer.equipment, reader, sharing, resources
         )

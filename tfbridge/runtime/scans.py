@@ -13,6 +13,7 @@ from tfbridge.order.refs import Refs
 from tfbridge.runtime.pool import Jobs, Pool
 
 READ_AHEAD_BYTES = 64 << 20
+_LEAST_LANE_BYTES = 4 << 20
 _MOST_FILES_AHEAD = 8
 _REFERENCE_BYTES = 160  # what a waiting record costs beyond its own bytes
 
@@ -22,14 +23,15 @@ Scan = Generator[Refs, None, None]
 class Scans:
     """One source's scans, which run on a pool."""
 
-    def __init__(self, pool: Pool, threads: int) -> None:
+    def __init__(self, pool: Pool, threads: int, lanes: int) -> None:
+        self._bytes = max(READ_AHEAD_BYTES // lanes, _LEAST_LANE_BYTES)
         # One file inflates on one thread, so only starting the next ones early can use more.
         self._files_ahead = min(threads - 1, _MOST_FILES_AHEAD) or 1
         self._jobs = Jobs(pool)
 
     def budget(self, at_a_time: int) -> int:
         """The bytes that each scan may read ahead."""
-        return READ_AHEAD_BYTES // (at_a_time + self._files_ahead)
+        return self._bytes // (at_a_time + self._files_ahead)
 
     def start(self, scans: Iterable[Scan], at_a_time: int) -> Iterator[Iterator[Refs]]:
         """Each scan's blocks, for a caller that reads `at_a_time` of them side by side."""

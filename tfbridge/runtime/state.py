@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Iterable, Mapping
+import logging
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import zip_longest
 from typing import Any
 
@@ -16,9 +17,15 @@ from tfbridge.runtime.plan import Plan
 from tfbridge.storage.remote import is_remote
 
 # Stored states must keep opening. Changing a cursor, a description or an order needs a migration.
-VERSION = 3
+VERSION = 4
+_OWN_STATE = "each rank must load its own, or the one that state_dict(gather=True) gives"
+_REPLAYING = (
+    "this state is rank %s's, so rank %s loads its first %s batches of the epoch again to find its "
+    "place. state_dict(gather=True) spares that"
+)
 _FILES_SAMPLED = 32
 _FILES_COMPARED = 1024
+_QUICKLY_REPLAYED = 100
 
 
 def digest(parts: Iterable[object]) -> str:
@@ -44,11 +51,11 @@ def terms_of(plan: Plan) -> dict[str, str]:
         part for one in plan.root.walk() if not isinstance(one, Change) for part in one.describe()
     ]
     batch = plan.traits.batch
-    names = _names(plan)
+    names, shard = _names(plan), f"by={plan.by}, even={plan.even}, lanes={plan.lanes}"
     return {
         "files": f"{len(names)} files, whose names and sizes give {digest([names, sizes])}",
         "order": ", ".join(stages),
-        "sharing": f"by={plan.by}, even={plan.even}, batch size {batch and batch.size}",
+        "sharing": f"{shard}, batch size {batch and batch.size}",
     }
 
 
@@ -58,9 +65,39 @@ def _upgraded(state: Mapping[str, Any]) -> Mapping[str, Any]:
         state = {**state, "version": 2, "files": files, "steps": 0, "in_tail": False}
     if state["version"] == 2:
         state = {**state, "version": 3, "cursors": state["marks"]}
+    if state["version"] == 3:
+        sharing = {**state["sharing"], "lanes": 0}
+        state = {**state, "version": 4, "sharing": sharing, "given_out": [], "replay": 0}
     if state["version"] != VERSION:
         raise Error(f"this state has version {state['version']!r}; upgrade tfbridge to load it")
     return state
+
+
+def gathered(states: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    """One state for all ranks: the first, with what the others' differ in."""
+    first, by_rank = states[0], {state["sharing"]["rank"]: state for state in states}
+    if None in by_rank:
+        return dict(first)
+    own = ("epoch", "cursors", "next_worker", "steps", "in_tail", "replay")
+    return {**first, "ranks": [[rank, {n: one[n] for n in own}] for rank, one in by_rank.items()]}
+
+
+def of_rank(state: Mapping[str, Any], reader: Reader) -> Mapping[str, Any]:
+    """A rank's own state, if it can be had from another's."""
+    state = _upgraded(state)
+    sharing, rank = state["sharing"], reader.rank
+    if sharing["rank"] in (None, rank) or sharing["world_size"] != reader.world_size:
+        return state
+    as_own = {**state, "sharing": {**sharing, "rank": rank}}
+    if own := dict(state.get("ranks", ())).get(rank):
+        return {**as_own, **own}
+    if not state["given_out"]:
+        return state
+    batches = state["given_out"][rank]
+    if batches > _QUICKLY_REPLAYED:
+        logging.getLogger("tfbridge").warning(_REPLAYING, sharing["rank"], rank, batches)
+    cursors = [None] * len(state["cursors"])
+    return as_own | {"cursors": cursors, "next_worker": 0, "replay": batches}
 
 
 class States:
@@ -88,6 +125,7 @@ class States:
         plan = self._plan
         return {
             "by": "files" if plan.traits.by_files and plan.by != "records" else "records",
+            "lanes": plan.lanes,
             "world_size": reader.world_size,
             "workers": reader.workers,
             "batch_size": plan.traits.batch.size if plan.traits.batch else 1,
@@ -123,10 +161,10 @@ class States:
 
     def check_sharing(self, state: Mapping[str, Any], reader: Reader, *, elastic: bool) -> None:
         """Only a global order, saved for all of a rank's workers at once, can be shared anew."""
-        saved, now = state["sharing"], self._sharing(reader)
+        saved, now = _upgraded(state)["sharing"], self._sharing(reader)
         begun = any(_upgraded(state)["cursors"]) or state.get("steps")
         is_global = saved["by"] == now["by"] == "records" and not self._plan.traits.held
-        if not begun:
+        if not begun or (elastic and saved["lanes"] == now["lanes"] > 0):
             return
         if elastic and is_global:
             cursor = Position.of(_upgraded(state)).cursors[0]
@@ -139,9 +177,7 @@ class States:
             return
         for name, value in now.items():
             if saved[name] != value:
-                hint = (
-                    "each rank must load its own" if name == "rank" else "this order depends on it"
-                )
+                hint = _OWN_STATE if name == "rank" else "this order depends on it"
                 _refuse(f"it was saved with {name}={saved[name]!r}, not {value!r}, and {hint}")
 
 

@@ -8,13 +8,15 @@ from itertools import count
 
 import numpy as np
 
-from tfbridge.order.refs import BlockReader, Refs, concatenate, joined
-from tfbridge.order.shares import ENDLESS, Reader, Schedule
+from tfbridge.order import lanes
+from tfbridge.order.refs import BlockReader, Blocks, Refs, concatenate, joined
+from tfbridge.order.shares import ENDLESS, Reader, Schedule, Share
 from tfbridge.runtime.context import Context
 from tfbridge.runtime.node import Batching, Counts, Node, Step
 from tfbridge.runtime.plan import Sharing
 
 _SINGLE = Batching(1, drop_last=False)
+_FEWEST_MERGED = 128  # rows that are taken from a rank's lanes at a time
 _MOST_LOOKED_AT = 1 << 20  # rows over all readers, to find one reader's
 
 
@@ -24,7 +26,11 @@ class Steps:
     def __init__(self, records: Node, context: Context, batch: Batching = _SINGLE) -> None:
         self._records, self._in_runs = records, context.sharing is Sharing.RUNS
         self._reader = reader = Reader() if context.is_independent else context.reader
-        self._schedule = Schedule(reader, batch.size, batch.drop_last, context.even)
+        self._lanes = context.lanes
+        if self._lanes:
+            lanes.check(self._lanes, reader, None if batch is _SINGLE else batch.size)
+        even = context.even or bool(self._lanes and batch.drop_last)
+        self._schedule = Schedule(reader, batch.size, batch.drop_last, even)
         ends_alike = not (records.traits.shuffled or records.traits.endless)
         self._may_lose_tail = ends_alike and context.even and reader.world_size > 1
         self._may_lose_tail &= batch == _SINGLE
@@ -50,6 +56,8 @@ class Steps:
             left = order.available(lookahead) if total is None else total - used
             step_size = full_step if left >= lookahead else schedule.step_size(max(left, 0))
             start, size = full if step_size == full_step else schedule.own_batch(step_size)
+            if self._lanes:
+                size = self._own_before(used + step_size) - self._own_before(used)
             if not size:
                 return
             if total is None and size < step_size:
@@ -101,6 +109,9 @@ class Steps:
                 return
             yield joined(order.read(size)).gather(np.arange(place, size, reader.count))
 
+    def _own_before(self, position: int) -> int:
+        return lanes.owned_before(position, self._reader.world_size, self._reader.rank)
+
     def _open(
         self, epoch: int, first_worker: int, used: int, needed: int
     ) -> tuple[BlockReader, int | None]:
@@ -108,17 +119,29 @@ class Steps:
         schedule, records = self._schedule, self._records
         if self._may_lose_tail:
             schedule.check_tail(records.count(epoch), used, needed)
-        share, total, skipped = None, None, used
-        if self._in_runs:
-            total = records.count(epoch)
-            share = schedule.share(total, first_worker)
-            skipped = share.among(min(used, total))[1]
-        if skipped:
-            records.dry_run(
-                lambda: BlockReader(records.order(epoch, share, skipped)).stream(skipped)
-            )
-        order = BlockReader(records.order(epoch, share, skipped))
-        order.skip(skipped)
+        total = records.count(epoch) if self._in_runs else None
+        shares: list[Share | None] = [None]
+        if self._lanes:
+            own = lanes.own_lanes(self._lanes, self._reader, used)
+            shares = [Share.even(Reader(lane, self._lanes)) for lane in own]
+        elif total is not None:
+            shares = [schedule.share(total, first_worker)]
+        skips = [share.among(min(used, total or 0))[1] if share else used for share in shares]
+        for share, skipped in zip(shares, skips, strict=True):
+            if skipped:
+                records.dry_run(partial(_first_rows, records, epoch, share, skipped))
+        orders = [
+            BlockReader(records.order(epoch, *own)) for own in zip(shares, skips, strict=True)
+        ]
+        for order, skipped in zip(orders, skips, strict=True):
+            order.skip(skipped)
+        if len(orders) > 1:
+            rounds = max(2 * schedule.batch_size, _FEWEST_MERGED) // len(orders) + 1
+            order = BlockReader(lanes.in_turn(orders, rounds))
         if not used and (ranks := self._reader.world_size) > 1:
             schedule.check_enough(order.available(ranks) if total is None else total)
         return order, total
+
+
+def _first_rows(records: Node, epoch: int, share: Share | None, count: int) -> Blocks:
+    return BlockReader(records.order(epoch, share, count)).stream(count)

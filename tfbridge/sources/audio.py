@@ -57,10 +57,7 @@ class AudioSource(WholeFiles):
         stamps = [self.stamp(file) for file in files]
         names = [stamp and stamp[0] for stamp in stamps]
         entry = Entry("sound headers 1", repr(names), stamps)
-        if (headers := entry.load()) is None:
-            with entry.claimed(waits=True):
-                if (headers := entry.load()) is None:
-                    headers = entry.save(np.array([*map(self._header, files)], np.int64).ravel())
+        headers = entry.built(lambda: np.array([*map(self._header, files)], np.int64).ravel())
         return headers.reshape(-1, 3)
 
     def _header(self, file: int) -> Header:

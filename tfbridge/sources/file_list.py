@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
-from tfbridge.errors import Error, UnsupportedError
+from tfbridge.errors import Error, UnsupportedError, redacted
 from tfbridge.sources.list_labels import OWN_LABELS, checked_kinds, kind_of
 from tfbridge.sources.list_lines import (
     GAP,
@@ -23,7 +23,9 @@ from tfbridge.sources.list_lines import (
 from tfbridge.sources.list_paths import Folder
 from tfbridge.sources.splits import other_splits, require_same_numbers
 from tfbridge.storage import media
+from tfbridge.storage.files import StorageOptions
 from tfbridge.storage.patterns import local_path
+from tfbridge.storage.remote import is_remote, is_web
 
 _MOST_TITLE_LINES = 10
 
@@ -34,9 +36,19 @@ _PATH_HEADING = re.compile(r"\b(file|path|image|img|video|name|id)_?(name|path|i
 class FileList:
     """The files that a list names, under `root` or else beside it."""
 
-    def __init__(self, path: str | os.PathLike[str], root: str | os.PathLike[str] | None) -> None:
-        self._name, self._has_root = local_path(path), root is not None
-        self._folder = Folder(os.path.dirname(self._name) if root is None else local_path(root))
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        root: str | os.PathLike[str] | None,
+        options: StorageOptions = None,
+    ) -> None:
+        self._place, self._options, self._has_root = _place(path), options, root is not None
+        self._name = redacted(self._place)
+        name, mark, query = (
+            self._place.partition("?") if is_web(self._place) else (self._place, "", "")
+        )
+        beside = os.path.dirname(name) + mark + query  # a signature may cover the whole folder
+        self._folder = Folder(beside if root is None else _place(root), options)
         self._rows, self._header = self._read()
         self.files = [row.file for row in self._rows.values()]
 
@@ -64,8 +76,8 @@ class FileList:
 
     def _require_same_numbers(self, classes: Sequence[str], name_of: Callable[[Row], str]) -> None:
         others = {
-            other: set(map(name_of, _rows_of_other(other.path))) - {""}
-            for other in other_splits(self._name)
+            other: set(map(name_of, _rows_of_other(other.path, self._options))) - {""}
+            for other in other_splits(self._name, self._options)
         }
         require_same_numbers(self._name, classes, others)
 
@@ -73,7 +85,7 @@ class FileList:
         rows: dict[Line, Row] = {}
         titles: dict[str, int] = {}
         folder, delimiter = self._folder, ""
-        for line in lines_of(self._name):
+        for line in lines_of(self._place, self._options):
             number, text, _ = line
             row = split(text, folder.exact, delimiter) or split(text, folder.in_any_case, delimiter)
             if row and text.count('"') % 2 and '"' not in row.file:
@@ -97,9 +109,11 @@ class FileList:
             problem = f"line {number}, {line[:200]!r}, has something before its path"
             return Error.at(self._name, f"{problem}; lines are `path` or `path label`")
         advice = "correct the line or root=" if self._has_root else "give root="
+        folder = self._folder.path
+        where = redacted(folder) if is_remote(folder) else os.path.abspath(folder)
         return FileNotFoundError(
-            f"{self._name!r}, line {number}: {line[:200]!r} names no file under "
-            f"{os.path.abspath(self._folder.path)!r}. Lines are `path` or `path label`; "
+            f"{self._name!r}, line {number}: {redacted(line)[:200]!r} names no file under "
+            f"{where!r}. Lines are `path` or `path label`; "
             f"{advice} if the files are elsewhere"
         )
 
@@ -133,6 +147,10 @@ class FileList:
             )
 
 
+def _place(path: str | os.PathLike[str]) -> str:
+    return text if is_remote(text := os.fsdecode(path)) else local_path(path)
+
+
 def _words(line: str) -> list[str]:
     return [word.strip("\"'") for word in GAP.split(line)]
 
@@ -157,15 +175,15 @@ def _could_be_entry(line: str, rows: list[Row]) -> bool:
     return not has_suffix and not _PATH_HEADING.search(line)
 
 
-def _rows_of_other(other: str) -> Iterator[Row]:
+def _rows_of_other(other: str, options: StorageOptions) -> Iterator[Row]:
     """Those of another split's list, whose files may be under another root."""
 
     def by_suffix(path: str) -> str | None:
         return path if media.suffix_of(path) in media.ALL else None
 
     with suppress(OSError, UnsupportedError):
-        if os.path.isfile(other):
-            texts = (line.text for line in lines_of(other) if line.text[0] != "#")
+        if is_remote(other) or os.path.isfile(other):
+            texts = (line.text for line in lines_of(other, options) if line.text[0] != "#")
             yield from filter(None, (split(text, by_suffix) for text in texts))
 
 

@@ -61,9 +61,7 @@ class FixedLengthSource(StoredSource):
         if not self._compression[file]:
             return self._records_in(file, stamp.size)
         cached = _cached_size(data, stamp)
-        size = cached.load()
-        if size is None:
-            size = cached.save(np.array([sum(map(len, self._blocks(file, data)))]))
+        size = cached.built(lambda: np.array([sum(map(len, self._blocks(file, data)))]))
         return self._records_in(file, int(size[0]))
 
     def scan(self, file: int, start: int, stop: int | None) -> Iterator[Refs]:
@@ -143,7 +141,7 @@ class FixedLengthSource(StoredSource):
         self, file: int, data: DataFile, total: int = 0, stop: int | None = None
     ) -> Iterator[bytes]:
         stamp = self._versions.held(data, data.stamp())
-        with data.unchanged(stamp), data.open(stop) as stream:
+        with data.unchanged(stamp), data.open_run(stop) if stop else data.open() as stream:
             stream.seek(total)
             try:
                 for block in read_blocks(stream, self._compression[file]):

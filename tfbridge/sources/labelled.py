@@ -142,7 +142,7 @@ class LabelledDataset(Dataset):
         **options: Any,
     ) -> Self:
         """Read the files that `path [label]` lines name, under `root` or else beside the list."""
-        listed = FileList(path, root)
+        listed = FileList(path, root, options.get("storage_options"))
         if "labels" not in options:
             classes = options.get("classes")
             options["labels"] = listed.labels(

@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from tfbridge.storage.files import DataFile
+from tfbridge.storage.files import DataFile, StorageOptions
 from tfbridge.storage.text import numbered_lines
 
 GAP = re.compile(r"[\s,;|]+")
@@ -32,8 +32,8 @@ class Row(NamedTuple):
     delimiter: str = ""
 
 
-def lines_of(name: str) -> Iterator[Line]:
-    for number, line in numbered_lines(DataFile.named(name)):
+def lines_of(name: str, options: StorageOptions) -> Iterator[Line]:
+    for number, line in numbered_lines(DataFile.named(name, options)):
         if line.replace('""', "").strip().strip(_PADDING):
             yield Line(number, line.strip().strip(_PADDING), line.count("\t"))
 

@@ -8,6 +8,7 @@ from functools import cache
 
 from tfbridge.errors import FileChangedError
 from tfbridge.source import Source
+from tfbridge.storage.disk_cache import DiskCache
 from tfbridge.storage.files import DataFile, StorageOptions
 from tfbridge.storage.remote import is_remote
 from tfbridge.storage.sizes import sizes_of
@@ -19,12 +20,20 @@ def recompressed(file: DataFile) -> FileChangedError:
 
 
 class StoredSource(Source):
+    _disk: DiskCache | None = None
+    _data: tuple[DataFile, ...] = ()  # `all_files`, if a subclass keeps them
+
     def __init__(self, files: tuple[str, ...], options: StorageOptions) -> None:
         self.files, self._options, self._directory = files, options, os.getcwd()
         self.remote = any(map(is_remote, files))
 
     def file(self, index: int) -> DataFile:
-        return DataFile.named(self.files[index], self._options, self._directory)
+        return DataFile.named(self.files[index], self._options, self._directory).through(self._disk)
+
+    def through(self, disk: DiskCache) -> Source:
+        own = self.changed(_disk=disk)
+        own._data = tuple(file.through(disk) for file in self._data)
+        return own
 
     def all_files(self) -> tuple[DataFile, ...]:
         real_folder = cache(os.path.realpath)  # resolving every path in full is slow for many

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -11,7 +11,16 @@ from tfbridge import native
 from tfbridge.columns.kinds import Columns
 from tfbridge.columns.memory import Memory
 from tfbridge.dataset import Dataset
-from tfbridge.errors import CorruptDataError, Error, RowError, UnsupportedError, flag, whole_number
+from tfbridge.errors import (
+    CorruptDataError,
+    Error,
+    RowError,
+    UnsupportedError,
+    flag,
+    printable,
+    redacted,
+    whole_number,
+)
 from tfbridge.features import Bytes, Feature, FeatureList
 from tfbridge.order.refs import Integers, Refs
 from tfbridge.source import Source
@@ -21,7 +30,7 @@ from tfbridge.sources.example.parser import ExampleParser
 from tfbridge.sources.example.sampling import Sample
 from tfbridge.sources.example.steps import Cut, Reading, StepReader, of_any_length
 from tfbridge.sources.stored import StoredSource, recompressed
-from tfbridge.storage import framing, record_index
+from tfbridge.storage import counts, framing, record_index
 from tfbridge.storage.files import DataFile, RangeReader, Stamp, StorageOptions, Versions
 from tfbridge.storage.patterns import Files, is_index_file, resolve
 from tfbridge.storage.signatures import HEAD_BYTES
@@ -41,6 +50,7 @@ class TFRecordSource(StoredSource):
     """Gives payloads as they are, until `declare` is called."""
 
     rowwise = True
+    _stated: Sequence[counts.Stated] = ()
     _stepwise: tuple[Collection[str], Collection[str]] = (), ()  # named and repeated fields
 
     def __init__(
@@ -66,7 +76,14 @@ class TFRecordSource(StoredSource):
         self.seekable = not self.remote and not any(self._compression.values())
         self.countable = not self.remote or index is not None
         self._listed: tuple[DataFile, ...] = ()
-        if index is not None:
+        if isinstance(index, str | os.PathLike) and redacted(os.fspath(index)).endswith(".json"):
+            (name,) = resolve(index, options)
+            self._counts_file = DataFile.named(name, options)
+            stated = counts.of_files(
+                self._data, _stated_in(self._counts_file, options), self._counts_file
+            )
+            self._stated = [] if self.seekable else stated  # whose offsets are needed anyway
+        elif index is not None:
             self._listed = tuple(
                 DataFile.named(name, options)
                 for name in resolve(index, options, wanted=is_index_file)
@@ -105,7 +122,12 @@ class TFRecordSource(StoredSource):
     def close(self) -> None:
         self._ranges.close()
 
+    def known_counts(self) -> Integers | None:
+        return np.array([one.records for one in self._stated]) if self._stated else None
+
     def count(self, file: int) -> int:
+        if self._stated:
+            return self._stated[file].records
         index = self._index(file)
         if self.seekable:
             self._offsets.set(file, index.offsets)
@@ -118,8 +140,35 @@ class TFRecordSource(StoredSource):
         return len(index.offsets) - 1
 
     def scan(self, file: int, start: int, stop: int | None) -> Iterator[Refs]:
-        data, _ = self._opened(file)
+        if not self._stated:
+            yield from self._unchanged_scan(file, start, stop)
+            return
+        length = self._stated[file].records
+        reached, end = start, length if stop is None else stop
+        # At a file's end, read on, to see that the count left nothing out.
+        for refs in self._unchanged_scan(file, start, None if end == length else end):
+            reached += len(refs)
+            if reached > end:
+                raise self._wrong_count(file, "more")
+            yield refs
+            del refs
+        if reached < end:
+            raise self._wrong_count(file, "fewer")
+
+    def _wrong_count(self, file: int, found: str) -> Error:
+        problem = (
+            f"it gives {printable(self._data[file].name)} {self._stated[file].records:,} records, "
+            f"but that has {found}. {counts.AGAIN}"
+        )
+        return record_index.WrongIndexError.at(self._counts_file.name, problem)
+
+    def _unchanged_scan(self, file: int, start: int, stop: int | None) -> Iterator[Refs]:
+        data = self._versions.pinned(self._data[file]).pinned()
+        if file not in self._compression:
+            self._compression[file] = self._detect(data)
         stamp = self._versions.held(data, data.stamp())
+        if self._stated and self._stated[file].size not in (None, stamp.size):
+            raise self._wrong_count(file, "changed since")
         try:
             with data.unchanged(stamp):
                 yield from self._scan(file, data, stamp, start, stop)
@@ -142,7 +191,7 @@ class TFRecordSource(StoredSource):
                 int(listed[-1 if stop is None else stop]),
             )
         ends = [np.zeros(1, np.int64)]
-        with data.open(end) as stream:
+        with data.open_run(end) if stop is None or end else data.open() as stream:
             stream.seek(offset)
             place = reached, offset, self.scan_bytes
             for frames in framing.walk(data.name, stream, stamp.size, compression, *place):
@@ -322,6 +371,20 @@ class TFRecordSource(StoredSource):
         return record_index.wrong_index(self._listed[file], self._data[file], reason)
 
 
+def _stated_in(file: DataFile, options: StorageOptions) -> dict[str, counts.Stated]:
+    from tfbridge.sources.tfds.folder import INFO, Folder  # which imports this module
+
+    folder, _, name = file.location.rpartition(f"/{INFO}")
+    if not folder:
+        return counts.stored_in(file)
+    tfds = Folder(folder + name, options)
+    return {
+        os.path.basename(redacted(tfds.place_of(split, shard))): counts.Stated(length)
+        for split, known in tfds.splits.items()
+        for shard, length in enumerate(known.lengths or ())
+    }
+
+
 def _is_small(file: DataFile, stamp: Stamp) -> bool:
     return stamp.size <= _SMALL_FILE_BYTES and not file.remote
 
@@ -388,7 +451,8 @@ class TFRecordDataset(Dataset):
         absent: declared features that this data may lack altogether. Any other that no record has
             is an error, even with a default.
         parse: False gives `{"record": bytes}`, for any payload.
-        index: index files of the `tfrecord` package or DALI, one for each file. Never needed.
+        index: the counts that `tfbridge index --to` stored, or TFDS's dataset_info.json, or index
+            files of the `tfrecord` package or DALI. With it, remote files have a length.
         cycle_length: how many files to interleave, as in tf.data.
         block_length: how many records to take from each in turn.
         on_error: `"skip"` logs a damaged or mismatched record and reads on.

@@ -22,8 +22,7 @@ from tfbridge.runtime.node import IDENTITY, CursorAfter, Fact, Node, Traits
 from tfbridge.runtime.queries import count_of
 from tfbridge.runtime.task import Loaded, Task
 from tfbridge.stages.holding import Holding, Lot, as_loaded, restart_at_parent
-from tfbridge.stages.joining import Joining, check_classes
-from tfbridge.stages.rates import check_rates
+from tfbridge.stages.joining import Joining, check_agreement
 
 
 class Concatenate(Joining):
@@ -91,9 +90,9 @@ class Concatenate(Joining):
         sizes = [own.among(one.count(epoch))[1] if own else one.count(epoch) for one, own in pairs]
         inputs = [BlockReader(one.order(epoch, own, 0)) for one, own in pairs]
         empty = [place for place, size in enumerate(sizes) if not size]
-        stream = epoch * self.context.reader.count + (self.context.reader.index if share else 0)
+        stream = epoch * share.reader.count + share.reader.index if share else epoch
         sampler = Sampler(tuple(map(float, sizes)), self._mixing_seed, False)
-        for run in sampler.runs(inputs, stream if share else epoch, 0, empty):
+        for run in sampler.runs(inputs, stream, 0, empty):
             block = run.block(self.first_files)
             yield block if self.traits.seeks else block.resolve()
             del run, block
@@ -136,8 +135,7 @@ class Concatenate(Joining):
 
 def _check_alike(inputs: Sequence[Node]) -> None:
     """As far as can be known without reading."""
-    check_classes(inputs)
-    check_rates(inputs)
+    check_agreement(inputs)
     known = [(one, names) for one in inputs if (names := one.field_names()) is not None]
     for other, names in known[1:]:
         first, wanted = known[0]

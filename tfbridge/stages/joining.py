@@ -8,6 +8,7 @@ from itertools import accumulate
 
 import numpy as np
 
+from tfbridge.features import Audio, StringIds
 from tfbridge.forks import cached_property
 from tfbridge.order.refs import Integers, Refs, grouped_rows
 from tfbridge.runtime.context import Context
@@ -109,8 +110,25 @@ def _moved(traits: Traits, move: int) -> set[tuple[int, int]]:
     return {(seed, stream + move) for seed, stream in traits.draws}
 
 
-def check_classes(inputs: Sequence[Node]) -> None:
-    """One number must not stand for two classes."""
+def _meaning(feature: object) -> dict[str, object]:
+    """The arguments of a declaration that decide what its numbers stand for."""
+    names = "rate", "channels", "buckets", "vocabulary", "oov"
+    cell = getattr(feature, "step", feature)
+    own = vars(cell) if isinstance(cell, Audio | StringIds) else {}
+    return {name: own[name] for name in names if name in own}
+
+
+def check_agreement(inputs: Sequence[Node]) -> None:
+    """One number must not stand for two classes or words, nor one field have two rates."""
+    meanings: dict[str, dict[str, object]] = {}
+    for input in inputs:
+        for name, feature in input.features().items():
+            own = {} if input.changer(name) else _meaning(feature)
+            if own and meanings.setdefault(name, own) != own:
+                raise ValueError(
+                    f"{name!r} has {meanings[name]} in one dataset and {own} in another; give each "
+                    "the same declaration"
+                )
     first: dict[str, list[str]] = {}
     for input in inputs:
         for name, classes in input.class_names().items():

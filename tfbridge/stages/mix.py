@@ -33,8 +33,7 @@ from tfbridge.runtime.node import CursorAfter, Node, Traits
 from tfbridge.runtime.plan import Sharing
 from tfbridge.runtime.task import Loaded, Task
 from tfbridge.stages.holding import Group, Holding, Lot, as_loaded
-from tfbridge.stages.joining import Joining, check_classes
-from tfbridge.stages.rates import check_rates
+from tfbridge.stages.joining import Joining, check_agreement
 
 MAX_PERMUTED = 100_000_000
 _FEW_INPUTS = 4
@@ -73,8 +72,7 @@ class Mix(Joining):
             raise ValueError("mix takes unbatched datasets; call batch on the mix")
         seed = whole_number("seed", seed, None)
         self.sampler = Sampler(tuple(filter(None, shares)), seed, stop == "first")
-        check_classes([inputs[place] for place in self.used])
-        check_rates([inputs[place] for place in self.used])
+        check_agreement([inputs[place] for place in self.used])
         super().__init__(*(inputs[place] for place in self.used))
 
     def own_traits(self) -> Traits:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping
+from contextlib import closing
 from dataclasses import replace
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -13,7 +15,7 @@ import torch
 from tfbridge.columns.copying import copied
 from tfbridge.columns.kinds import Columns, Objects, Unequal, as_batch, as_examples, sliced
 from tfbridge.columns.memory import Array, Memory
-from tfbridge.columns.names import ROOT, no_such_field
+from tfbridge.columns.names import ROOT, field_of, no_such_field
 from tfbridge.columns.padding import Axes, VaryingAxes, checked_axes, padded_along
 from tfbridge.columns.sequences import (
     as_array,
@@ -26,10 +28,20 @@ from tfbridge.columns.sequences import (
 )
 from tfbridge.errors import ArgumentError, RowError
 from tfbridge.order.refs import Refs
+from tfbridge.order.shares import Reader
 from tfbridge.ragged import Ragged
 from tfbridge.runtime.node import Change, Node, Traits
+from tfbridge.runtime.passes import ReaderPass
+from tfbridge.runtime.plan import Plan
 from tfbridge.runtime.task import Loaded, Task, Unfinished
 from tfbridge.stages.map import Map
+from tfbridge.stages.slice import Slice
+
+_TELLING_ROWS, _EXAMPLES_LOOKED_AT = 8, 32
+_FIRST_AXIS_ONLY = (
+    "bucket measures the first axis, and another one varies; move that to the front in a map, or "
+    "bucket by another field"
+)
 
 
 def checked_pad(pad: Any, names: Collection[str] | None) -> Any:
@@ -73,6 +85,12 @@ class Pad(Change):
         self._axes = VaryingAxes(checked_axes(axis), input.features())
         if self._axes.stated and pad is None:
             raise ValueError("axis says what to pad, so it needs pad= too")
+        if lead:
+            declared = None if input.changer(lead) else input.features().get(lead)
+            shape = [*getattr(declared, "shape", ())]
+            if self._axes.stated.get(lead, (0,)) != (0,) or (None in shape and shape[0]):
+                raise ValueError(f"{lead!r}: {_FIRST_AXIS_ONLY}")
+        self._records = input.input
         self._has_begun = [False]  # shared by its copies
         self._pad: Any = {} if pad is None else checked_pad(pad, input.field_names())
         self._lead, self._multiple = lead, multiple
@@ -161,14 +179,23 @@ class Pad(Change):
         shapes = [array.shape for array in column]
         if len({*map(len, shapes)}) > 1 or len(shapes[0]) == 1:  # as an empty list has one axis
             return column, (0,)
-        axes = self._axes.of(name, np.array(shapes))
+        axes = self._axes.of(name, np.array(shapes), partial(self._first_shapes, name, len(shapes)))
         if name == self._lead and axes != (0,):
-            problem = (
-                "bucket measures the first axis, and another one varies; move that to the front in "
-                "a map, or bucket by another field"
-            )
-            raise RowError(ArgumentError, 0, problem, name)
+            raise RowError(ArgumentError, 0, _FIRST_AXIS_ONLY, name)
         return column, axes
+
+    def _first_shapes(self, name: str, rows: int) -> list[Axes]:
+        """In the first stored examples, where a batch's may agree by chance or by sorting.
+
+        Every reader sees the same ones, wherever it starts. A generator cannot be read twice.
+        """
+        is_generated = any(not (node.inputs or node.source) for node in self.walk())
+        if is_generated or (rows >= _TELLING_ROWS and not self._lead):
+            return []
+        plan = Plan(Slice(self._records.as_stored(), "take", _EXAMPLES_LOOKED_AT), threads=1)
+        with closing(ReaderPass(plan, Reader(), 0, report_to=lambda _: None)) as items:
+            examples = [one.value for one in items if one.value]
+        return [tuple(np.shape(field_of(one, name, self.name))) for one in examples]
 
     def _varies(self, name: str, column: Any) -> bool:
         """The same for every batch, whatever lengths happen to meet in this one."""

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from contextlib import suppress
 from itertools import islice
 
 from tfbridge.columns.sounds import sounds_in
 from tfbridge.errors import Error, RowError
-from tfbridge.features import Audio, cell_of
 from tfbridge.order.refs import BlockReader, concatenate
 from tfbridge.order.shares import Reader
 from tfbridge.runtime import queries
@@ -35,16 +33,3 @@ def first_rate(node: Node, field: str) -> int:
                 "which to learn the rate; give rate="
             )
     return 0
-
-
-def check_rates(inputs: Sequence[Node]) -> None:
-    """One field must not hold sounds of two rates."""
-    first: dict[str, int] = {}
-    for input in inputs:
-        for name, feature in input.features().items():
-            rate = cell.rate if isinstance(cell := cell_of(feature), Audio) else None
-            if rate and not input.changer(name) and first.setdefault(name, rate) != rate:
-                raise ValueError(
-                    f"{name!r} is at {first[name]:,} Hz in one dataset and {rate:,} in another; "
-                    f"give each rate={first[name]}"
-                )

@@ -68,7 +68,7 @@ class Added(NamedTuple):
         if names[1] and not source.countable:
             raise ValueError(
                 "with_index needs each file's count, and counting these would fetch them all. "
-                "Run `tfbridge index` on them once, or use with_key"
+                "Store them with `tfbridge index --to` and give that as index=, or use with_key"
             )
         return Added(*names)
 
@@ -126,7 +126,7 @@ class Read(Node):
     def why_by_files(self) -> str:
         if self.source.seekable:
             return 'each reader takes its own files. Use shard(by="records")'
-        return "these files cannot seek, so each reader takes its own. Use cache()"
+        return "these files cannot seek, so each reader takes its own. Use cache() or lanes="
 
     def with_sources(self, change: Callable[[Source], Source]) -> Node:
         node = copy.copy(self)
@@ -298,6 +298,10 @@ class Read(Node):
     def with_files_shuffled(self, shuffle: FileShuffle) -> Node | None:
         is_taken = self._files.shuffle is not None
         return None if is_taken else self._over_files(replace(self._files, shuffle=shuffle))
+
+    def record_bytes(self) -> int:
+        assert self._catalog
+        return self._catalog.record_bytes()
 
     def dry_run(self, skipped: Callable[[], Blocks]) -> None:
         assert self._catalog

@@ -12,6 +12,7 @@ from tfbridge.columns.memory import Array
 from tfbridge.errors import Error, FileChangedError
 from tfbridge.ipc.shared import SharedArray
 from tfbridge.source import Columns, Integers, Memory, Refs, Source
+from tfbridge.storage.disk_cache import DiskCache
 from tfbridge.storage.remote import is_remote
 
 
@@ -122,6 +123,9 @@ class Selection(Source):
 
     def may_vary(self, field: str) -> bool:
         return self.source.may_vary(field)
+
+    def through(self, disk: DiskCache) -> Source:
+        return self.changed(source=self.source.through(disk))
 
     def sounds(self) -> dict[str, Any]:
         return self.source.sounds()

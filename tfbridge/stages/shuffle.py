@@ -18,6 +18,7 @@ MAX_ENDLESS_BUFFER = 250_000_000  # a finite dataset never fills a larger one
 # How `shuffle()` mixes data that cannot seek.
 SHUFFLE_BYTES = 256 << 20
 MIXED_FILES = 16
+LANE_BYTES, LANE_FILES = 32 << 20, 2
 
 
 class Shuffle(Node):
@@ -49,13 +50,16 @@ class Shuffle(Node):
         return self.input.as_stored()
 
     def opened(self, context: Context) -> Node:
-        node = super().opened(replace(context, is_weighed=context.is_weighed or not self._size))
+        is_weighed = context.is_weighed or not (self._size or context.lanes)
+        node = super().opened(replace(context, is_weighed=is_weighed))
         if self._is_uniform:
             # File order still decides which records a reader's own run holds.
             in_runs = context.sharing is Sharing.RUNS and self._shuffles_files
             files = FileShuffle(self._seed if in_runs else None, at_once=True)
         elif self._shuffles_files:
-            files = FileShuffle(self._seed, 1 if self._size else MIXED_FILES)
+            files = FileShuffle(
+                self._seed, 1 if self._size else LANE_FILES if context.lanes else MIXED_FILES
+            )
         else:
             return node
         return node.with_files_shuffled(files) or node
@@ -69,13 +73,17 @@ class Shuffle(Node):
             self._check_size(epoch)
             yield shuffle.permuted(self.input.block(epoch, share), self._seed, epoch)
             return
+        size = self._size
+        if self.context.lanes and not size:
+            # In records, so that a machine that resumes need not learn the sizes of finished files.
+            size = LANE_BYTES // (self.input.record_bytes() + shuffle.BOOKKEEPING_BYTES) + 1
         yield from shuffle.buffered(
             self.input.order(epoch, share, 0),
-            self._size or SHUFFLE_BYTES,
+            size or SHUFFLE_BYTES,
             self._seed,
             epoch,
             self.context.monitor.watch_shuffle,
-            in_bytes=not self._size,
+            in_bytes=not size,
         )
 
     @property

@@ -5,9 +5,10 @@ from __future__ import annotations
 import io
 import os
 import resource
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, BinaryIO, ClassVar, NamedTuple, TypeAlias, cast
 
 import numpy as np
@@ -16,8 +17,11 @@ from numpy.typing import NDArray
 from tfbridge import native
 from tfbridge.errors import FileChangedError
 from tfbridge.storage import remote
+from tfbridge.storage.cache import UNVERSIONED
+from tfbridge.storage.disk_cache import CachedStream, DiskCache
+from tfbridge.storage.streams import Reading, RemoteStream
 
-StorageOptions: TypeAlias = Mapping[str, Any] | None
+StorageOptions: TypeAlias = remote.StorageOptions
 
 _MOST_KEPT_OPEN = 4096
 _kept_open: set[int] = set()  # over all datasets of this process
@@ -58,6 +62,10 @@ class DataFile:
         may leave off anywhere, turns off `read_ahead`."""
         return open(self.location, "rb", buffering=0)
 
+    def open_run(self, stop: int | None) -> BinaryIO:
+        """As `open`, for a reader that is sure to go on up to `stop`, or to the end."""
+        return self.open(stop)
+
     def stamp(self) -> Stamp:
         return Stamp.of(os.stat(self.location))
 
@@ -93,6 +101,10 @@ class DataFile:
         """This file, whose remote bytes must be of the version that `stamp()` once gave."""
         return self
 
+    def through(self, disk: DiskCache | None) -> DataFile:
+        """This file, whose remote bytes are kept in that cache."""
+        return self
+
 
 class _RemoteStamp(Stamp):
     """Keeps the store's own word for the version, which each request is held to."""
@@ -105,23 +117,35 @@ class RemoteFile(DataFile):
     options: StorageOptions = field(default=None, compare=False, repr=False)  # may hold secrets
     known: Stamp | None = field(default=None, compare=False)
     content: bytes | None = field(default=None, compare=False, repr=False)
+    disk: DiskCache | None = field(default=None, compare=False)
 
     remote: ClassVar[bool] = True
 
     def open(self, stop: int | None = None, *, read_ahead: bool = True) -> BinaryIO:
+        return self._stream(stop, Reading.ONWARDS if read_ahead else Reading.ANYWHERE)
+
+    def open_run(self, stop: int | None) -> BinaryIO:
+        return self._stream(stop, Reading.TO_THE_END)
+
+    def _stream(self, stop: int | None, reading: Reading) -> BinaryIO:
         if self.content is not None:
             return io.BytesIO(self.content)
         version = cast(_RemoteStamp, self.stamp()).version
-        stream = remote.RemoteStream(
-            self.location, self.options, version, stop and min(stop, version.size), read_ahead
-        )
-        return cast(BinaryIO, stream)
+        fetching = partial(RemoteStream, self.location, self.options, version, reading=reading)
+        if self.disk and version.mark:
+            return cast(BinaryIO, CachedStream(self.disk, self.location, version, stop, fetching))
+        return cast(BinaryIO, fetching(stop))
+
+    def through(self, disk: DiskCache | None) -> DataFile:
+        return replace(self, disk=disk)
 
     def stamp(self) -> Stamp:
         if self.known:
             return self.known
         version = remote.describe(self.location, self.options)
-        stamp = _RemoteStamp(version.size, native.crc32c(version.mark.encode()), 0)
+        stamp = _RemoteStamp(
+            version.size, native.crc32c(version.mark.encode()), 0 if version.mark else UNVERSIONED
+        )
         stamp.version = version
         return stamp
 
@@ -146,6 +170,10 @@ class Versions:
 
     def __init__(self) -> None:
         self._first: dict[str, Stamp] = {}
+
+    def pinned(self, file: DataFile) -> DataFile:
+        """A remote file is not asked about again: each request for its bytes checks them."""
+        return file.held_to(first) if (first := self._first.get(file.location)) else file
 
     def held(self, file: DataFile, stamp: Stamp) -> Stamp:
         file.check_unchanged(self._first.setdefault(file.location, stamp), stamp)

@@ -74,6 +74,7 @@ def listings(files: Files, options: StorageOptions, choice: Choice) -> list[List
     if not patterns:
         raise FileNotFoundError("no files were given: the list of files is empty")
     urls = list(dict.fromkeys(filter(remote.is_remote, patterns)))
+    remote.forget_listings()
     with ThreadPoolExecutor(_URLS_AT_A_TIME) as pool:
         listed = dict(
             zip(urls, pool.map(lambda url: _expand_url(url, options, choice), urls), strict=True)
@@ -109,6 +110,13 @@ def require_outside(patterns: Iterable[str], outputs: Iterable[str]) -> None:
                 if globs.fits(list(real.relative_to(parent).parts), rest):
                     problem = f"it would become part of the input, {pattern!r}; write it elsewhere"
                     raise Error.at(output, problem)
+
+
+def base_name(path: str) -> str:
+    """Of a file in an archive, its own and not the archive's."""
+    return os.path.basename(
+        remote.links_of(path)[1] if "::" in path and remote.is_remote(path) else path
+    )
 
 
 def is_index_file(name: str) -> bool:
@@ -221,7 +229,10 @@ def _matches(pattern: str, path: str, choice: Choice) -> Listing:
 
 
 def _expand_url(url: str, options: StorageOptions, choice: Choice) -> Listing:
-    found = url_listing.listing(url, shard_names(url), options)
+    caches, own, outer = remote.links_of(url)
+    found = url_listing.listing(
+        url, tuple(caches + one + outer for one in shard_names(own)), options
+    )
     if found.names is None:
         return found
     choice = _EVERYTHING if _names_its_kind(found.names) else choice
@@ -254,7 +265,7 @@ def _choose(pattern: str, found: Iterable[str], choice: Choice) -> list[str]:
     chosen: list[str] = []
     left_out: list[str] = []
     for path in paths:
-        (chosen if choice.wanted(os.path.basename(path)) else left_out).append(path)
+        (chosen if choice.wanted(base_name(path)) else left_out).append(path)
     choice.review(pattern, chosen, left_out)
     if chosen:
         return chosen

@@ -13,6 +13,7 @@ from tfbridge.storage.files import DataFile, Stamp
 from tfbridge.storage.text import read_lines
 
 _HEADERS_PROBED = 16
+_CLAIMED_FROM_BYTES = 1 << 17  # a smaller file is scanned as fast as it is locked
 
 
 class Index(NamedTuple):
@@ -47,6 +48,14 @@ def scanned(file: DataFile, compression: str | None) -> Index:
     cached = entry(file, stamp)
     if (offsets := cached.load()) is not None:
         return Index(offsets, stamp)
+    if stamp.size < _CLAIMED_FROM_BYTES:
+        return _scan(file, compression, stamp, cached)
+    with cached.claimed(waits=True):  # readers start at different files, and so share the work
+        offsets = cached.load()
+        return _scan(file, compression, stamp, cached) if offsets is None else Index(offsets, stamp)
+
+
+def _scan(file: DataFile, compression: str | None, stamp: Stamp, cached: cache.Entry) -> Index:
     ends, damage = [np.zeros(1, np.int64)], None
     with file.open() as stream:
         try:

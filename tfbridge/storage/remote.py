@@ -1,37 +1,47 @@
-"""Files behind fsspec URLs, read in large ranges that survive dropped connections."""
+"""What is behind an fsspec URL: its file system, its size and its version."""
 
 from __future__ import annotations
 
-import copy
 import errno
-import io
+import gzip
 import logging
 import os
 import re
+import threading
 import time
+import zlib
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, TypeVar
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
-from tfbridge.errors import FileChangedError
+from tfbridge.errors import Error, UnsupportedError
 from tfbridge.errors import redacted as redacted
+from tfbridge.storage import web
+from tfbridge.storage.failures import translated
 from tfbridge.storage.scrubbing import scrub_client_logs, scrubbed
 
 Result = TypeVar("Result")
+StorageOptions: TypeAlias = Mapping[str, Any] | None
 
 RETRIES = 6
 FIRST_PAUSE_SECONDS = 0.1
-_FIRST_REQUEST_BYTES = 1 << 16
-_LARGEST_REQUEST_BYTES = 8 << 20
-_SMALLEST_REQUEST_BYTES = 1 << 10
 _WHOLE_FILES_BYTES = 256 << 20
-_CHANGED_STATUSES = (412, 416)  # If-Match failed, or the range is now past the end
+_GCS_REQUEST_SECONDS = 120
 
 _URL = re.compile(r"(?!file://)([a-z0-9]+::)*[a-z][a-z0-9+.-]+://", re.IGNORECASE)
-_CHAINED = re.compile(r"::[a-z][a-z0-9+.-]+://", re.IGNORECASE)
+_LINK = re.compile(r"::(?=(?:[a-z0-9]+::)*[a-z][a-z0-9+.-]+://)", re.IGNORECASE)
+_NAMES_A_VERSION = re.compile(r"[?&](versionId|generation)=|#[0-9]+$")
+# What stores call the thing that changes with a file's content, the surest first.
+_MARKS = (
+    *("ETag", "generation", "blob_id", "xet_hash", "etag", "CRC", "md5", "sha"),
+    *("LastModified", "Last-Modified", "last_modified", "mtime", "created"),
+)
+
 # By process, because a forked child cannot use its parent's connections.
-_systems: dict[tuple[int, str, str], Any] = {}
-# The latest files from servers that ignore ranges, by URL and version.
-_whole_files: dict[tuple[str, object], bytes] = {}
+_systems: dict[tuple[Any, ...], Any] = {}
+_locks: dict[int, threading.RLock] = {}
+# The latest files that could not be read in ranges, by URL and version.
+whole_files: dict[tuple[str, object], bytes] = {}
 
 _log = logging.getLogger("tfbridge")
 
@@ -42,6 +52,7 @@ class Version(NamedTuple):
     size: int
     field: str = ""  # the store's name for `mark`
     mark: str = ""
+    is_encoded: bool = False  # it is sent compressed, so it is fetched whole
 
     @property
     def tag(self) -> str | None:
@@ -57,50 +68,89 @@ def is_web(name: str) -> bool:
     return name.lower().startswith(("http://", "https://"))
 
 
-def locate(url: str, options: Mapping[str, Any] | None) -> tuple[Any, str]:
+def is_hub(name: str) -> bool:
+    return name.startswith("hf://")
+
+
+def is_chained(url: str) -> bool:
+    return _LINK.search(url) is not None
+
+
+def links_of(url: str) -> tuple[str, str, str]:
+    """The caches before a URL, the link that names its file, and the archives that hold that."""
+    start = _URL.match(url)
+    assert start
+    first = start[0].rfind("::") + 2 if "::" in start[0] else 0
+    end = later.start() if (later := _LINK.search(url, start.end())) else len(url)
+    return url[:first], url[first:end], url[end:]
+
+
+def locate(url: str, options: StorageOptions) -> tuple[Any, str]:
     """The file system for a URL, and the path within it."""
-    if redacted(url) == url:
-        return _locate(url, options)
-    scrub_client_logs()
+    has_secrets = redacted(url) != url
+    if has_secrets:
+        scrub_client_logs()
     try:
         return _locate(url, options)
-    except ImportError:
+    except (ImportError, Error):
         raise
     except ValueError as error:
         failure: Exception = ValueError(f"{redacted(url)}: {scrubbed(str(error), url)}")
     except Exception as error:  # archives and some stores connect at once
-        failure = _translated(url, error)
+        failure = translated(url, error)
     raise failure
 
 
-def _locate(url: str, options: Mapping[str, Any] | None) -> tuple[Any, str]:
+def _locate(url: str, options: StorageOptions) -> tuple[Any, str]:
+    caches, own, outer = links_of(url)
+    # A file system is made for the kind of URL that it is first given.
+    place = own.partition("://")[0] if outer else "/".join(own.split("/")[:3])
+    key = os.getpid(), caches, place, outer, bool(_NAMES_A_VERSION.search(own)), repr(options)
+    if key not in _systems:
+        _systems.setdefault(key, _new_system(url, dict(options or {})))
+    return _systems[key], _systems[key]._strip_protocol(own)
+
+
+def _new_system(url: str, options: dict[str, Any]) -> Any:
     import fsspec
 
-    if _CHAINED.search(url):
-        return fsspec.core.url_to_fs(url, **(options or {}))  # type: ignore[no-any-return]
-    key = os.getpid(), "/".join(url.split("/")[:3]), repr(options)
-    if key not in _systems:
-        own = {**(options or {}), "skip_instance_cache": True}
-        if is_web(url):  # ranges must count stored bytes
-            own["headers"] = {"Accept-Encoding": "identity", **own.get("headers", {})}
-        system = fsspec.core.url_to_fs(url, **own)[0]
-        if "s3" in system.protocol:
-            system.retries = 1  # its own would multiply ours, and never ask for less
-        _systems.setdefault(key, system)
-    return _systems[key], _systems[key]._strip_protocol(url)
+    if is_web(url):
+        return web.file_system(options)
+    system = fsspec.core.url_to_fs(url, **options, skip_instance_cache=True)[0]
+    if "s3" in system.protocol and not is_chained(url):
+        system.retries = 1  # its own would multiply ours, and never ask for less
+    if "gcs" in system.protocol and not is_chained(url):
+        system.requests_timeout = system.requests_timeout or _GCS_REQUEST_SECONDS
+    return system
+
+
+def one_at_a_time(url: str) -> AbstractContextManager[Any]:
+    """Archives and caches are not made for threads, and the Hub would list a folder on each."""
+    if not (is_chained(url) or is_hub(url)):
+        return nullcontext()
+    return _locks.setdefault(os.getpid(), threading.RLock())
+
+
+def forget_listings() -> None:
+    """The Hub tells a file's version only in its folder's listing, and an archive is opened once.
+    Both are kept until a dataset is made, or a file is found to have changed."""
+    for key, system in _systems.copy().items():
+        if key[0] == os.getpid() and key[3]:
+            _systems.pop(key, None)
+        elif key[0] == os.getpid():
+            system.invalidate_cache()
 
 
 def with_retries(
     url: str, action: Callable[[], Result], failed: Callable[[], None] = lambda: None
 ) -> Result:
-    """Each store's client raises its own classes, so all but the plainly final are tried again."""
     for attempt in range(RETRIES + 1):
         try:
             return action()
-        except (ImportError, FileChangedError):
+        except (ImportError, Error):
             raise
         except Exception as error:
-            failure = _translated(url, error)
+            failure = translated(url, error)
         # Raised out here, so that the client's error, which holds the request, is not attached.
         if not isinstance(failure, ConnectionError):
             raise failure
@@ -111,197 +161,76 @@ def with_retries(
     raise ConnectionError(f"{failure}; gave up after {RETRIES} retries")
 
 
-def _translated(url: str, error: BaseException) -> OSError:
-    """A ConnectionError if trying again may help."""
-    if isinstance(error, FileNotFoundError) and is_web(url):
-        error = error.__cause__ or error  # fsspec reports any failure as a missing file
-    status = getattr(error, "status", None)
-    if isinstance(error, FileNotFoundError) or status in (404, 410):
-        return FileNotFoundError(f"no such file or directory: {redacted(url)!r}")
-    message = f"{redacted(url)}: {type(error).__name__}: {scrubbed(str(error), url)}"
-    if isinstance(error, PermissionError) or status in (401, 403):
-        return PermissionError(f"{message}; check the credentials in storage_options")
-    if isinstance(status, int) and 400 <= status < 500 and status not in (408, 429):
-        return OSError(errno.EIO, message)  # without a number, it would pass for damage in h5py
-    return ConnectionError(message)
-
-
-def info(url: str, options: Mapping[str, Any] | None) -> dict[str, Any]:
+def info(url: str, options: StorageOptions) -> dict[str, Any]:
+    caches, own, outer = links_of(url)
+    if caches and not outer:  # which would answer in their own ways, or from an old copy
+        return info(own, (options or {}).get(own.partition(":")[0]))
     system, path = locate(url, options)
-    system.invalidate_cache()
-    return with_retries(url, lambda: dict(system.info(path)))
+    if is_web(url):
+        return with_retries(url, lambda: web.info(system, path))
+    if not is_hub(url):
+        system.invalidate_cache()
+    with one_at_a_time(url):
+        return with_retries(url, lambda: dict(system.info(path)))
 
 
-def describe(url: str, options: Mapping[str, Any] | None) -> Version:
-    return _version_of(url, info(url, options))
+def entries(folder: str, options: StorageOptions) -> list[dict[str, Any]]:
+    """fsspec's own `glob` and `find` leave out a folder whose listing fails."""
+    system, path = locate(folder, options)
+    with one_at_a_time(folder):
+        listed: list[dict[str, Any]] = with_retries(folder, lambda: system.ls(path, detail=True))
+    return [entry for entry in listed if entry["name"].strip("/") != path.strip("/")]
 
 
-def _version_of(url: str, found: Mapping[str, Any]) -> Version:
-    if found.get("size") is None:
+def describe(url: str, options: StorageOptions) -> Version:
+    found = info(url, options)
+    version = version_in(found)
+    encoding = str(found.get("Content-Encoding") or found.get("contentEncoding") or "identity")
+    if encoding.lower() not in ("identity", "gzip"):
+        problem = f"the server sends it with Content-Encoding {encoding}; store it plain or as gzip"
+        raise UnsupportedError.at(url, problem)
+    # Records are read from gzip as a stream, so those need not be held.
+    name = redacted(url).rpartition("/")[2].lower()
+    is_stream = is_web(url) and version.size >= 0 and ("tfr" in name or name.endswith(".gz"))
+    if encoding.lower() == "gzip" and not is_stream:
+        version = version._replace(is_encoded=True)
+        content = whole_files.get((url, version._replace(size=0)))
+        return version._replace(size=len(content or fetch_encoded(url, options, version)))
+    if version.size < 0:
         problem = "the server does not give the file's size, so it cannot be read in ranges"
         raise OSError(errno.EIO, f"{redacted(url)}: {problem}")
-    names = ("ETag", "etag", "generation", "LastModified", "Last-Modified", "mtime", "created")
-    field = next((name for name in names if name in found), "")
-    return Version(int(found["size"]), field, str(found.get(field, "")))
+    return version
 
 
-def _read_range(
-    url: str, options: Mapping[str, Any] | None, version: Version, start: int, stop: int
-) -> bytes | None:
-    """None if the file is no longer that version. Only S3 and the web say so in their reply."""
-    from fsspec.asyn import sync
-
-    system, path = _locate(url, options)
-    span = f"bytes={start}-{stop - 1}"
-    block: bytes | None
-    if is_web(url) and not _CHAINED.search(url):
-        block = sync(system.loop, _web_range, system, path, version, span)
-    elif "s3" in system.protocol and version.tag and not _CHAINED.search(url):
-        block = _s3_range(system, path, version, span)
-    else:
-        block = system.cat_file(path, start=start, end=stop)
-        system.invalidate_cache()
-        block = block if _version_of(url, system.info(path)) == version else None
-    return block
+def version_in(found: Mapping[str, Any]) -> Version:
+    field = next((name for name in _MARKS if found.get(name)), "")
+    size = -1 if found.get("size") is None else int(found["size"])
+    return Version(size, field, str(found.get(field, "")))
 
 
-async def _web_range(system: Any, url: str, version: Version, span: str) -> bytes | None:
-    headers = {**system.kwargs.get("headers", {}), "Range": span}
-    headers |= {"If-Match": version.tag} if version.tag else {}
-    session = await system.set_session()
-    request = {**system.kwargs, "headers": headers}
-    async with session.get(system.encode_url(url), **request) as reply:
-        if reply.status in _CHANGED_STATUSES:
-            return None
-        reply.raise_for_status()
-        return await reply.read() if _is_of(version, reply.headers) else None
+def fetch_encoded(url: str, options: StorageOptions, version: Version) -> bytes:
+    system, path = locate(url, options)
 
-
-def _s3_range(system: Any, path: str, version: Version, span: str) -> bytes | None:
-    from fsspec.asyn import sync
-
-    bucket, key, version_id = system.split_path(path)
-    request = {"Bucket": bucket, "Key": key, "Range": span, "IfMatch": version.tag}
-    request |= {"VersionId": version_id} if version_id else {}
-    try:
-        reply = system.call_s3("get_object", **request, **system.req_kw)
-    except OSError as error:
-        details = getattr(error.__cause__, "response", None) or {}
-        if details.get("ResponseMetadata", {}).get("HTTPStatusCode") in _CHANGED_STATUSES:
-            return None
-        raise
-
-    async def content() -> bytes | None:
+    def fetch() -> bytes:
+        if not is_web(url):
+            return bytes(system.cat_file(path))  # whose client inflates it
         try:
-            return await reply["Body"].read() if _is_of(version, reply) else None
-        finally:
-            reply["Body"].close()
+            return gzip.decompress(web.request(system, "GET", path, {}).body)
+        except (EOFError, zlib.error) as error:
+            raise OSError(str(error)) from None
 
-    block: bytes | None = sync(system.loop, content)
-    return block
-
-
-def _is_of(version: Version, headers: Mapping[str, str]) -> bool:
-    """For servers that ignore If-Match, or give no ETag that it could carry."""
-    size = headers.get("Content-Range", "").rpartition("/")[2]
-    marks = {mark.removeprefix("W/") for mark in (headers.get(version.field), version.mark) if mark}
-    return len(marks) < 2 and (not size.isdecimal() or int(size) == version.size)
+    content = with_retries(url, fetch)
+    if version.mark:
+        keep_whole(url, version._replace(size=0), content, "sends it compressed")
+    return content
 
 
-def _keep_whole(url: str, version: object, content: bytes) -> None:
-    if not _whole_files:
-        _log.warning("%s: the server ignores ranges, so whole files are held", redacted(url))
+def keep_whole(url: str, version: object, content: bytes, reason: str) -> None:
+    if not whole_files:
+        _log.warning("%s: the server %s, so whole files are held", redacted(url), reason)
     room = _WHOLE_FILES_BYTES - len(content)
-    for key, kept in reversed(_whole_files.copy().items()):
+    for key, kept in reversed(whole_files.copy().items()):
         room -= len(kept)
         if room < 0:
-            _whole_files.pop(key, None)
-    _whole_files[url, version] = content
-
-
-class RemoteStream(io.RawIOBase):
-    """Requests grow while reading is sequential, and shrink while connections drop.
-
-    Every byte is of one version of the file.
-    """
-
-    def __init__(
-        self,
-        url: str,
-        options: Mapping[str, Any] | None,
-        version: Version,
-        stop: int | None,
-        read_ahead: bool,
-    ) -> None:
-        self._url, self._options, self._size = url, options, version.size
-        self._version, self._read_ahead = version, read_ahead
-        self._stop = version.size if stop is None else stop  # nothing after this is fetched ahead
-        self._position = self._start = 0
-        self._block = b""
-        self._failure: OSError | FileChangedError | None = None
-        self._ahead, self._most = _FIRST_REQUEST_BYTES, _LARGEST_REQUEST_BYTES
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self._position = int(offset) + (0, self._position, self._size)[whence]
-        return self._position
-
-    def readall(self) -> bytes:
-        return self.read(max(self._size - self._position, 0)) or b""
-
-    def readinto(self, buffer: Any) -> int:
-        out = memoryview(buffer).cast("B")
-        count = max(min(len(out), self._stop - self._position), 0)
-        done = 0
-        while done < count:
-            if not 0 <= self._position - self._start < len(self._block):
-                self._fetch(count - done)
-            part = memoryview(self._block)[self._position - self._start :][: count - done]
-            out[done : done + len(part)] = part
-            done, self._position = done + len(part), self._position + len(part)
-        return count
-
-    def _fetch(self, wanted: int) -> None:
-        if self._failure:  # FFmpeg reads on after an error, and would wait out the retries anew
-            raise copy.copy(self._failure)
-        if whole := _whole_files.get((self._url, self._version)):
-            self._block, self._start = whole, 0
-            return
-        sequential = self._block and self._position == self._start + len(self._block)
-        self._ahead = (
-            min(2 * max(self._ahead, wanted), _LARGEST_REQUEST_BYTES)
-            if sequential and self._read_ahead
-            else _FIRST_REQUEST_BYTES
-        )
-        self._block, self._start = b"", self._position
-        size = min(max(wanted, self._ahead), self._most, self._stop - self._position)
-
-        def request() -> bytes:
-            start = self._start
-            block = _read_range(self._url, self._options, self._version, start, start + size)
-            if block is None:
-                raise FileChangedError.at(self._url, FileChangedError.PROBLEM)
-            if size < len(block) == self._size:  # a server that ignores ranges
-                _keep_whole(self._url, self._version, block)
-                self._start = 0
-            elif len(block) != size:
-                raise OSError(f"asked for {size} bytes and got {len(block)}")
-            return block
-
-        def shrink() -> None:
-            nonlocal size
-            self._most = max(size // 8, _SMALLEST_REQUEST_BYTES)
-            size = min(size, self._most)
-
-        try:
-            self._block = with_retries(self._url, request, shrink)
-        except (OSError, FileChangedError) as error:
-            # A traceback would tie this stream to h5py in a cycle, which crashes at exit.
-            self._failure = copy.copy(error)
-            raise
-        self._most = min(self._most + self._most // 4, _LARGEST_REQUEST_BYTES)
+            whole_files.pop(key, None)
+    whole_files[url, version] = content

@@ -37,7 +37,7 @@ def _local_size(path: str) -> int | None:
 def _remote_sizes(urls: list[str], options: StorageOptions) -> dict[str, int]:
     if not urls:
         return {}
-    folders = Counter(url.rpartition("/")[0] for url in urls if not remote.is_web(url))
+    folders = Counter(url.rpartition("/")[0] for url in urls if _can_be_listed(url))
     crowded = [folder for folder, count in folders.items() if count >= _LISTED_FROM]
     sizes: dict[str, int] = {}
     with ThreadPoolExecutor(_REQUESTS_AT_A_TIME) as pool:
@@ -49,11 +49,14 @@ def _remote_sizes(urls: list[str], options: StorageOptions) -> dict[str, int]:
     return sizes
 
 
+def _can_be_listed(url: str) -> bool:
+    return not (remote.is_web(url) or remote.is_chained(url))
+
+
 def _listed_sizes(folder: str, options: StorageOptions) -> dict[str, int]:
-    system, path = remote.locate(folder, options)
-    system.invalidate_cache()
+    remote.locate(folder, options)[0].invalidate_cache()
     try:
-        entries = remote.with_retries(folder, lambda: system.ls(path, detail=True))
+        entries = remote.entries(folder, options)
     except PermissionError:  # reading may be allowed where listing is not
         return {}
     files = (entry for entry in entries if entry["type"] == "file")

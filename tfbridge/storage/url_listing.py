@@ -5,23 +5,27 @@ from __future__ import annotations
 import fnmatch
 import re
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from urllib.parse import unquote
 
 from tfbridge.storage import remote
-from tfbridge.storage.files import StorageOptions
 from tfbridge.storage.globs import UNFINISHED_FOLDERS, WILDCARD
+from tfbridge.storage.remote import StorageOptions
 from tfbridge.storage.shard_sets import Listing
 
 _HIDDEN = (".", *UNFINISHED_FOLDERS)
+_FOLDERS_AT_A_TIME = 16
 
 
 def listing(url: str, shards: tuple[str, ...], options: StorageOptions) -> Listing:
     """Every file that a URL names. `shards` is what it stands for if nothing has its name."""
-    system, path = remote.locate(url, options)
-    web = remote.is_web(url)
+    caches, own, outer = remote.links_of(url)
+    web = remote.is_web(own)
     # On the web, ? starts a query, and only a slash tells a folder from a file.
-    is_glob = "*" in url.partition("?")[0] if web else bool(WILDCARD.search(path))
-    if not (web and (is_glob or url.endswith("/"))):
+    is_glob = "*" in own.partition("?")[0] if web else bool(WILDCARD.search(own))
+    # Asking the Hub about a glob as a name would list its folder once more.
+    if not ((web and (is_glob or own.endswith("/"))) or (remote.is_hub(own) and "*" in own)):
         try:
             if remote.info(url, options)["type"] != "directory":
                 return Listing(url, (url,))
@@ -33,23 +37,14 @@ def listing(url: str, shards: tuple[str, ...], options: StorageOptions) -> Listi
                 for shard in (shards[0], shards[-1]):  # any other is missed when it is read
                     remote.info(shard, options)
                 return Listing(url, shards)
-    folder = WILDCARD.split(path)[0].rpartition("/")[0] if is_glob else path.rstrip("/")
-    names = path.rpartition("/")[2] if is_glob else "*"
-    if web:
-        parts = path[len(folder) + 1 :].split("/") if is_glob else ["**"]
-        found = {*_linked(folder + "/", parts, options)}
+    folder = WILDCARD.split(own)[0].rpartition("/")[0] if is_glob else own.removesuffix("/")
+    parts = own[len(folder) + 1 :].split("/") if is_glob else ["**"]
+    if web and caches:  # fsspec's caches would list it in their own way
+        found = _matches(folder, "", parts, (options or {}).get(own.partition(":")[0]))
+        paths = [caches + name for name in found]
     else:
-        method = system.glob if is_glob else system.find
-        entries = remote.with_retries(url, lambda: method(path, detail=True))
-        # Consoles mark a folder with an empty object whose name ends in a slash.
-        found = {n for n, info in entries.items() if info["type"] != "directory" and n[-1] != "/"}
-    listed = [
-        n for n in found if not any(p.startswith(_HIDDEN) for p in n[len(folder) :].split("/"))
-    ]
-    # Listings drop the scheme, and for some stores the host.
-    prefix = url.rstrip("/").removesuffix(path.strip("/"))
-    paths = [prefix + name.lstrip("/") for name in listed]
-    return Listing(url, paths, names or "*", directory=not is_glob)
+        paths = [name + outer for name in _matches(caches + folder, outer, parts, options)]
+    return Listing(url, paths, (parts[-1] if is_glob else "") or "*", directory=not is_glob)
 
 
 def children(folder: str, options: StorageOptions) -> dict[str, bool]:
@@ -57,27 +52,61 @@ def children(folder: str, options: StorageOptions) -> dict[str, bool]:
     if remote.is_web(folder):
         found = dict(_links(folder.rstrip("/") + "/", options))
     else:
-        system, path = remote.locate(folder, options)
+        # Consoles mark a folder with an empty object whose name ends in a slash.
         found = {
-            name.rpartition("/")[2]: entry["type"] == "directory"
-            for entry in remote.with_retries(folder, lambda: system.ls(path, detail=True))
-            if (name := entry["name"].strip("/")) != path.strip("/")
+            entry["name"].strip("/").rpartition("/")[2]: (
+                entry["type"] == "directory" or entry["name"].endswith("/")
+            )
+            for entry in remote.entries(folder, options)
         }
     return {name: found[name] for name in found if not name.startswith(_HIDDEN)}
 
 
-def _linked(folder: str, parts: list[str], options: StorageOptions) -> Iterator[str]:
-    """A glob over index pages. fsspec's own silently leaves out a page that fails to load."""
-    deep = parts[0] == "**"
-    rest = parts[1:] or ["*"] if deep else parts
-    for name, is_folder in _links(folder, options):
-        if is_folder and deep:
-            yield from _linked(f"{folder}{name}/", parts, options)
-        if fnmatch.fnmatchcase(unquote(name), unquote(rest[0] or "*")):
-            if not is_folder and len(rest) == 1:
-                yield folder + name
-            elif is_folder and len(rest) > 1:
-                yield from _linked(f"{folder}{name}/", rest[1:], options)
+def _matches(top: str, outer: str, parts: list[str], options: StorageOptions) -> set[str]:
+    """A glob, a level at a time. A listing that fails is an error."""
+    web = remote.is_web(top)
+    spelt = unquote if web else str
+
+    def step(
+        place: tuple[str, tuple[str, ...]],
+    ) -> tuple[list[str], list[tuple[str, tuple[str, ...]]]]:
+        folder, parts = place
+        deep = parts[0] == "**"
+        pattern, *rest = parts[1:] or ["*"] if deep else parts
+        if not (web or deep or WILDCARD.search(pattern)) and rest:
+            return [], [(f"{folder}/{pattern}", (*rest,))]
+        if deep and not rest and (flat := _all_keys(folder + outer, options)) is not None:
+            names = (
+                key for key in flat if fnmatch.fnmatchcase(key.rpartition("/")[2], pattern or "*")
+            )
+            return [f"{folder}/{name}" for name in names], []
+        listed: dict[str, bool] = {}
+        with suppress(*() if web else (FileNotFoundError, NotADirectoryError)):
+            listed = children(f"{folder}/{outer}", options)
+        fitting = [n for n in listed if fnmatch.fnmatchcase(spelt(n), spelt(pattern or "*"))]
+        below = [(f"{folder}/{name}", parts) for name in listed if deep and listed[name]]
+        below += [(f"{folder}/{name}", (*rest,)) for name in fitting if rest and listed[name]]
+        return [f"{folder}/{name}" for name in fitting if not (rest or listed[name])], below
+
+    found, level = set[str](), [(top, (*parts,))]
+    with ThreadPoolExecutor(_FOLDERS_AT_A_TIME) as pool:
+        while level:
+            results = [*pool.map(step, level)]
+            found.update(name for names, _ in results for name in names)
+            level = [*dict.fromkeys(place for _, below in results for place in below)]
+    return found
+
+
+def _all_keys(folder: str, options: StorageOptions) -> list[str] | None:
+    """Below a folder, in a store that lists them all at once."""
+    if not folder.startswith(("s3://", "s3a://", "gs://", "gcs://")):
+        return None
+    system, path = remote.locate(folder, options)
+    prefix = path.rstrip("/") + "/"
+    entries = remote.with_retries(folder, lambda: system.find(path, detail=True)).items()
+    files = (n for n, info in entries if info["type"] != "directory" and n.startswith(prefix))
+    keys = (name.removeprefix(prefix) for name in files if not name.endswith("/"))
+    return [key for key in keys if not any(part.startswith(_HIDDEN) for part in key.split("/"))]
 
 
 def _links(folder: str, options: StorageOptions) -> Iterator[tuple[str, bool]]:

@@ -1,5 +1,6 @@
 """Unknown counts and failures, on three ranks."""
 
+import json
 import os
 import random
 import signal
@@ -53,6 +54,15 @@ def negated(batch):
     return {"id": batch["id"].neg_()[None], "size": len(batch["id"])}
 
 
+def as_saved(loader, draw):
+    """Each rank's own state, or one rank's, or all of them gathered."""
+    way = draw.choice(["own", "one", "one", "gathered"])
+    states = [json.loads(json.dumps(loader.state_dict(gather=way == "gathered")))]
+    if way != "own":
+        dist.broadcast_object_list(states, draw.randrange(3))
+    return states[0]
+
+
 def random_case(seed):
     """A pass, and what resuming gives after each of its steps."""
     draw = random.Random(seed)
@@ -64,10 +74,15 @@ def random_case(seed):
     for batch in loader:
         assert batch["size"] == batch["id"].numel()
         steps.append(batch["id"][0].neg().tolist())
-        states.append(loader.state_dict())
+        states.append(as_saved(loader, draw))
     rests = []
-    for state in states:
+    for done, state in enumerate(states):
         loader.load_state_dict(state)
+        if done + 3 < len(states) and draw.random() < 0.3:  # and is stopped again
+            early = [batch["id"][0].neg().tolist() for batch in islice(loader, 2)]
+            loader.load_state_dict(as_saved(loader, draw))
+            rests.append(early + [batch["id"][0].neg().tolist() for batch in loader])
+            continue
         peekers = draw.choice([[], [0], [1, 2], [0, 1, 2]])
         if dist.get_rank() in peekers and state is not states[-1]:
             next(iter(loader))

@@ -21,7 +21,7 @@ from tfbridge.storage.text import read_text
 
 MAX_WORDS = 1 << 30
 _UNKNOWN = "[UNK]"
-_SECOND_COLUMN = re.compile(r".*\t.*|.+[,; ] ?[0-9]+")
+_SECOND_COLUMN = re.compile(r'.*\t.*|.+[,; ] ?[0-9.]+| *[0-9]+[,; ].+| *".*,')
 _LINES_LOOKED_AT = 1000
 
 
@@ -105,10 +105,16 @@ class Lookup(StringIds):
         if isinstance(vocabulary, str | os.PathLike):
             name = os.fspath(vocabulary)
             name = name if is_remote(name) else local_path(name)
-            own = _Vocabulary(_lines(DataFile.named(name)), redacted(name))
+            words, file = _lines(DataFile.named(name)), redacted(name)
         else:
-            own = _Vocabulary(_listed(vocabulary, oov), None)
-        self._set(vocabulary=own, oov=oov)
+            words, file = _listed(vocabulary, oov), None
+        if oov and _UNKNOWN.encode() in words.take(np.arange(min(len(words), 2))).copies():
+            raise ValueError(
+                f"{file or 'the vocabulary'} starts with the entries that Keras adds, which would "
+                f"move every id. Give a list in which {_UNKNOWN!r} stands first, oov={oov} times, "
+                "or leave those entries out; a mask token is not supported"
+            )
+        self._set(vocabulary=_Vocabulary(words, file), oov=oov)
         super().__init__(shape, default=default)
         if self.default and self.converter().of(native.Spans.of([*self.default])).min() < 0:
             raise ValueError("with oov=0, the default must be in the vocabulary")
@@ -147,7 +153,10 @@ def _lines(file: DataFile) -> native.Spans:
         raise SchemaError.at(file.name, problem)
     lines = native.Spans.cut(text, bounds).trimmed(0, 1)
     spread = lines.take(np.arange(1, len(lines), len(lines) // _LINES_LOOKED_AT + 1)).texts()
-    if len(spread) > 1 and all(map(_SECOND_COLUMN.fullmatch, spread)):
+    if re.fullmatch(rb'[\[{]\s*(["\'].*)?', lines[0]) and text[-2] in b"]}":
+        problem = "this seems to be JSON; load it, and give its words as a list"
+        raise SchemaError.at(file.name, problem)
+    if spread and all(map(_SECOND_COLUMN.fullmatch, spread)):
         problem = (
             f"its lines seem to have a second column, as in {spread[0]!r}; keep only the words, "
             "or if those are whole words, give them as a list"

@@ -107,7 +107,7 @@ def _ids_mismatch(problem: str, name: str, found: int, step: int, survey: Survey
     if problem == "kind":
         return (
             f"the record holds {KIND_NAMES[found]} values, and ids are made of strings; declare it "
-            f"as {DECLARATIONS[found](())!r}"
+            f"as {DECLARATIONS[found](())!r}, and make any ids in a map"
         )
     if problem == "count":
         return f"the record holds {found} strings, which is not its shape; give shape=(None,)"

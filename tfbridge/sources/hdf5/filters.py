@@ -15,7 +15,7 @@ import numpy as np
 
 from tfbridge.columns.memory import Array
 from tfbridge.errors import UnsupportedError, extra
-from tfbridge.sources.hdf5.values import EscapedTable, relabel, swapped_lists
+from tfbridge.sources.hdf5.values import EscapedTable, relabel, swapped_lists, visit_chunks
 
 with extra("deflate", "hdf5"):
     import deflate
@@ -58,7 +58,7 @@ def require_filters(name: str, path: str, dataset: h5py.Dataset) -> None:
 
 def _was_applied(dataset: h5py.Dataset, place: int) -> bool:
     # The walk ends at the first answer that is not None.
-    return bool(dataset.id.chunk_iter(lambda chunk: not chunk.filter_mask >> place & 1 or None))
+    return bool(visit_chunks(dataset, lambda chunk: not chunk.filter_mask >> place & 1 or None))
 
 
 def inflated_to(size: int, stored: memoryview) -> bytearray:

@@ -21,7 +21,7 @@ from tfbridge.sources.hdf5.handles import inspecting
 from tfbridge.sources.hdf5.limits import MAX_CHUNK_BYTES, require_sane_size
 from tfbridge.sources.hdf5.netcdf import require_not_packed
 from tfbridge.sources.hdf5.schema import Table, contents, dataset_at, other_rows
-from tfbridge.sources.hdf5.values import EscapedTable
+from tfbridge.sources.hdf5.values import EscapedTable, visit_chunks
 from tfbridge.storage import cache
 from tfbridge.storage.files import DataFile, Stamp
 
@@ -105,7 +105,7 @@ def _end_of(dataset: h5py.Dataset) -> int:
         start = dataset.id.get_offset()
         return 0 if start is None else int(start + dataset.id.get_storage_size())
     ends = [0]
-    dataset.id.chunk_iter(lambda chunk: ends.append(chunk.byte_offset + chunk.size))
+    visit_chunks(dataset, lambda chunk: ends.append(chunk.byte_offset + chunk.size))
     return max(ends)
 
 
@@ -221,10 +221,11 @@ def _chunks(dataset: h5py.Dataset) -> Integers | None:
     if not dataset.size or dataset.id.get_num_chunks() != math.prod(grid.tolist()):
         return None
     found: list[tuple[int, ...]] = []
-    dataset.id.chunk_iter(
+    visit_chunks(
+        dataset,
         lambda chunk: found.append(
             (chunk.byte_offset, chunk.size, chunk.filter_mask, *chunk.chunk_offset)
-        )
+        ),
     )
     listed = np.array(found)
     places = np.ravel_multi_index(tuple((listed[:, 3:] // dataset.chunks).T), grid)

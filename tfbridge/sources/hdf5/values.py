@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -52,6 +53,14 @@ def _type_in_memory(dtype: np.dtype[Any]) -> Any:
     for name, (member, offset, *_) in dtype.fields.items():
         compound.insert(name.encode(errors="surrogateescape"), offset, _type_in_memory(member))
     return compound
+
+
+def visit_chunks(dataset: h5py.Dataset, visit: Callable[[Any], Any]) -> Any:
+    """Until `visit` gives something other than None. Before HDF5 1.12.3 that is much slower."""
+    if hasattr(dataset.id, "chunk_iter"):
+        return dataset.id.chunk_iter(visit)
+    chunks = map(dataset.id.get_chunk_info, range(dataset.id.get_num_chunks()))
+    return next((answer for answer in map(visit, chunks) if answer is not None), None)
 
 
 def opened(dataset: h5py.Dataset) -> h5py.Dataset:

@@ -15,10 +15,11 @@ from tfbridge.errors import CorruptDataError, UnsupportedError
 from tfbridge.storage import record_index
 from tfbridge.storage.files import DataFile, StorageOptions
 from tfbridge.storage.patterns import local_path
-from tfbridge.storage.remote import is_remote, is_web, redacted
+from tfbridge.storage.remote import forget_listings, is_remote, is_web, redacted
 from tfbridge.storage.text import read_text
 
 INFO = "dataset_info.json"
+_NO_SUCH_FILE = "tfbridge-asks-for-no-file"
 _TEMPLATE = "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_X_OF_Y}"
 _MOST_SHARDS = 1_000_000
 _MOST_RECORDS_IN_A_SHARD = 10**10
@@ -47,11 +48,15 @@ class Folder:
         root, mark, query = root.partition("?") if is_web(root) else (root, "", "")
         self._root, self._query = root.removesuffix("/"), mark + query
         self.options = options
+        self._may_hide = False  # a store that allows no listing gives 403 for what is not there
+        forget_listings()
         self.info = self.json(INFO)
+        self._may_hide = is_remote(root)
         if self.info is None:
             raise FileNotFoundError(self._not_prepared())
         with self.reading(INFO):
             stored = self.info.get("fileFormat", "tfrecord")
+            formats = [stored, *self.info.get("alternativeFileFormats", ())]
             self._name = str(self.info["name"])
             self.splits = {str(one["name"]): _split(one) for one in self.info.get("splits", ())}
         for name, split in self.splits.items():
@@ -61,7 +66,7 @@ class Folder:
                     f"split {name!r} is above the limit of {_MOST_SHARDS:,} shards of "
                     f"{_MOST_RECORDS_IN_A_SHARD:,} records; correct its counts",
                 )
-        if stored != "tfrecord":
+        if "tfrecord" not in formats:
             problem = f"the shards are {stored!r} files; prepare them with file_format='tfrecord'"
             raise UnsupportedError.at(self.shown(INFO), problem)
 
@@ -77,6 +82,17 @@ class Folder:
             return read_text(DataFile.named(self.path(name), self.options))
         except (FileNotFoundError, NotADirectoryError):
             return None
+        except PermissionError:
+            if self._may_hide and self._hides_what_is_missing():
+                return None
+            raise
+
+    def _hides_what_is_missing(self) -> bool:
+        try:
+            DataFile.named(self.path(_NO_SUCH_FILE), self.options).stamp()
+        except OSError as error:
+            return isinstance(error, PermissionError)
+        return False
 
     def json(self, name: str) -> Any:
         text = self.text(name)

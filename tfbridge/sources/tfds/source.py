@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import threading
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -22,6 +22,7 @@ from tfbridge.sources.tfds.folder import INFO
 from tfbridge.sources.tfds.layout import Layout
 from tfbridge.sources.tfds.splits import Piece
 from tfbridge.sources.tfrecord import TFRecordSource
+from tfbridge.storage.counts import Stated
 from tfbridge.storage.files import DataFile, StorageOptions
 from tfbridge.storage.record_index import Index
 
@@ -42,6 +43,7 @@ class TFDSSource(TFRecordSource):
     def __init__(self, pieces: list[Piece], options: StorageOptions, skip_errors: bool) -> None:
         super().__init__(tuple(piece.path for piece in pieces), options, None, skip_errors)
         self._pieces, self.countable = pieces, True
+        self._stated = [Stated(piece.length) for piece in pieces]
         self._layouts: list[Layout] = []
 
     def lay_out(
@@ -57,20 +59,8 @@ class TFDSSource(TFRecordSource):
         self._indexes: dict[int, Index] = {}
         self._locks = [threading.Lock() for _ in self.files]
 
-    def count(self, file: int) -> int:
-        return self._pieces[file].length
-
-    def scan(self, file: int, start: int, stop: int | None) -> Iterator[Refs]:
-        length = self.count(file)
-        reached, end = start, length if stop is None else stop
-        # At a shard's end, read on, to see that the count left nothing out.
-        for refs in super().scan(file, start, None if end == length else end):
-            reached += len(refs)
-            if reached > end:
-                raise self._wrong_count(file, "more")
-            yield refs
-        if reached < end:
-            raise self._wrong_count(file, "fewer")
+    def known_counts(self) -> None:
+        """A shard is indexed when it is reached, so its order is listed a shard at a time."""
 
     def load(self, refs: Refs, memory: Memory) -> Columns:
         return self.load_fields(refs, self.features, memory)

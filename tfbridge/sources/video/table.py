@@ -75,9 +75,7 @@ class FrameTable:
 def frame_table(file: DataFile) -> FrameTable:
     version = tuple(file.stamp()), av.__version__, _RULES
     cached = cache.Entry("video table", file.location, version)
-    numbers = cached.load()
-    if numbers is None:
-        numbers = cached.save(_built_despite_false_alarms(file))
+    numbers = cached.built(lambda: _built_despite_false_alarms(file))
     numerator, denominator, height, width, needs_probe, count, decoded = numbers[:7].tolist()
     frames, seen, keys = np.split(numbers[7:], [2 * count, 2 * (count + decoded)])
     return FrameTable(

@@ -1,0 +1,67 @@
+"""Puts finished files into a store. Nothing there is ever replaced.
+
+A store cannot rename a set of files at once. So the first shard arrives last, and readers refuse
+the set until it has. Each upload is conditional, so a second writer fails at its first file.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+from tfbridge.errors import Error, redacted
+from tfbridge.storage import remote
+from tfbridge.storage.files import DataFile, StorageOptions
+
+_AT_A_TIME = 8
+
+
+def exists(url: str, options: StorageOptions) -> bool:
+    try:
+        remote.info(url, options)
+    except (FileNotFoundError, PermissionError):  # writing may be all that is allowed
+        return False
+    return True
+
+
+def require_free(urls: Sequence[str], options: StorageOptions, advice: str) -> None:
+    if remote.is_web(urls[0]) or remote.is_chained(urls[0]):
+        raise ValueError(f"{redacted(urls[0])!r} cannot be written; give a path, or a store's URL")
+    with ThreadPoolExecutor(_AT_A_TIME) as pool:
+        for url, is_taken in zip(
+            urls, pool.map(partial(exists, options=options), urls), strict=True
+        ):
+            if is_taken:
+                raise _taken(url, advice)
+
+
+def upload(paths: Sequence[str], urls: Sequence[str], options: StorageOptions, advice: str) -> None:
+    put = partial(_put, options=options, advice=advice)
+    with ThreadPoolExecutor(_AT_A_TIME) as pool:
+        for part in (slice(-1, None), slice(1, -1), slice(len(urls) > 1)):
+            [*pool.map(put, paths[part], urls[part])]
+
+
+def _put(path: str, url: str, options: StorageOptions, advice: str) -> None:
+    system, place = remote.locate(url, options)
+    failures: list[None] = []
+    try:
+        send = partial(system.put_file, path, place, mode="create")
+        remote.with_retries(url, send, lambda: failures.append(None))
+    except FileExistsError:
+        # Only the reply to an earlier try may have been lost.
+        if not failures or DataFile.named(url, options).fingerprint() != _fingerprint(path):
+            raise _taken(url, advice) from None
+    system.invalidate_cache()
+
+
+def _fingerprint(path: str) -> object:
+    return DataFile.named(os.path.abspath(path)).fingerprint()
+
+
+def _taken(url: str, advice: str) -> Error:
+    return Error.at(
+        url, f"this exists, and a store's files are never replaced; remove it, or {advice}"
+    )
