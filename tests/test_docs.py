@@ -6,6 +6,7 @@ import shlex
 import sys
 from pathlib import Path
 
+import fsspec
 import h5py
 import numpy as np
 import pytest
@@ -53,11 +54,16 @@ def folder(tmp_path, monkeypatch):
     return tmp_path
 
 
-def on_loopback(code, folder, request):
+@pytest.fixture
+def s3(folder, monkeypatch):
+    with S3() as server:
+        monkeypatch.setitem(fsspec.config.conf, "s3", server.options)  # for the command
+        yield server, server.publish(folder)
+
+
+def on_loopback(code, folder, server, bucket):
     """Point the page's bucket at a server of our own."""
-    server = S3().__enter__()
-    request.addfinalizer(lambda: server.__exit__(None, None, None))
-    code = code.replace("s3://bucket/", server.publish(folder))
+    code = code.replace("s3://bucket/", bucket)
     code = code.replace("/scratch/", f"{folder}/")
     return code.replace('{"profile": "training"}', repr(server.options))
 
@@ -71,8 +77,9 @@ def test_a_page_runs_and_its_links_lead_somewhere(page, folder, monkeypatch, req
     names["dataset"] = torch.utils.data.TensorDataset(torch.ones(4, 2), torch.ones(4))
     names["model"] = lambda images: images.float().mean()
     for language, code in BLOCK.findall(text):
+        if "s3://" in code:
+            code = on_loopback(code, folder, *request.getfixturevalue("s3"))
         if language == "python":
-            code = on_loopback(code, folder, request) if "s3://" in code else code
             if not torch.cuda.is_available():
                 code = code.replace('"cuda"', '"cpu"')
             before = dict(names)

@@ -9,7 +9,7 @@ import shutil
 import tempfile
 import threading
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from functools import partial
 from itertools import pairwise
@@ -240,25 +240,24 @@ class _Upload(_Output):
     def __init__(
         self, name: str, urls: tuple[str, ...], compression: str | None, options: StorageOptions
     ) -> None:
-        advice = _own_name_advice(redacted(name), _this_author()).removeprefix("wait for it, or ")
+        author = _this_author()
+        advice = _own_name_advice(redacted(name), author) if author else "choose another name"
         uploads.require_free(urls, options, advice)
         self._folder = tempfile.mkdtemp(prefix="tfbridge-upload-")
         paths = tuple(os.path.join(self._folder, os.path.basename(redacted(url))) for url in urls)
-        self._send: Callable[[], None] | None = partial(
-            uploads.upload, paths, urls, options, advice
-        )
+        self._send = partial(uploads.upload, dict(zip(paths, urls, strict=True)), options, advice)
         super().__init__(redacted(name), paths, compression)
 
     def close(self) -> None:
         with self._lock:
             super().close()
             try:
-                if self._send:
-                    self._send()
+                self._send()
             except BaseException as error:
-                error.add_note(f"The records are safe in {self._folder!r}; copy them from there.")
+                error.add_note(
+                    f"The records are safe in {self._folder!r}. Close again to send the rest."
+                )
                 raise
-            self._send = None
             shutil.rmtree(self._folder, ignore_errors=True)
 
     def discard(self) -> None:

@@ -55,6 +55,9 @@ def test_steps_are_the_same_at_every_size_and_resume_at_any(tmp_path, seed, monk
         loader.load_state_dict(state)
     try:
         steps = begun + steps_of([items(iter(loader)) for loader in resumed])
+    except tb.Error as error:
+        assert "too few for" in str(error) and done > len(whole) // repeats - 2
+        return
     finally:
         for loader in stopped:
             loader.close()
@@ -73,6 +76,23 @@ def test_every_source_has_lanes(tmp_path, format):
     ]
     assert steps[0] == steps[1] == steps[2]
     assert sorted(chained(steps[0])) == IDS
+
+
+@pytest.mark.parametrize("compression", [None, "gzip"])
+def test_an_unshuffled_tail_is_not_lost_by_resuming_on_more_ranks(tmp_path, compression):
+    data = numbered(tmp_path, [50], compression).shard(lanes=4)
+    with tb.Loader(data.batch(8)) as loader:
+        assert len(flat(islice(loader, 6))) == 48
+        state = loader.state_dict()
+
+    def rest(rank, even):
+        loader = tb.Loader(data.batch(2).shard(rank=rank, world_size=4, even=even))
+        loader.load_state_dict(state)
+        return flat(iter(loader))
+
+    with pytest.raises(tb.Error, match="leaves 2 records"):
+        rest(0, True)
+    assert len(chained(rest(rank, False) for rank in range(4))) == 2
 
 
 def test_single_examples_have_lanes_too(tmp_path):

@@ -298,11 +298,14 @@ def test_stored_counts_give_a_length_and_equal_steps(server, compression, tmp_pa
     write_ids(tmp_path / "b", [6], compression)
     with pytest.raises(tb.CorruptDataError, match=r"counts.json: .*5 records.*tfbridge index"):
         drain(read(url, server, index=url + "counts.json", on_error="skip"))
+    write_ids(tmp_path / "a", [9, 1, 3], compression)
+    with pytest.raises(tb.CorruptDataError, match="0 records, but that has changed"):
+        read(url, server, index=url + "counts.json")
     write_ids(tmp_path / "c", [1])
     with pytest.raises(tb.CorruptDataError, match="no count for"):
         read(url, server, index=url + "counts.json")
     index([str(tmp_path)], str(tmp_path / "counts.json"))
-    assert len(flat(read(url, server, index=url + "counts.json"))) == 19
+    assert len(flat(read(url, server, index=url + "counts.json"))) == 20
     (tmp_path / "counts.json").write_text("[]")
     with pytest.raises(tb.CorruptDataError, match="not as `tfbridge index --to` writes"):
         read(url, server, index=url + "counts.json")
@@ -359,6 +362,20 @@ def test_a_troubled_disk_cache_costs_time_only(server, tmp_path, small_blocks):
     assert flat(cached) == [*range(1600)]
     server.replace(data.files[1], open(files[0], "rb").read())  # noqa: SIM115
     assert flat(cached) == [*range(900)] * 2
+
+
+@on("web")
+def test_a_url_that_is_signed_anew_finds_its_blocks(server, tmp_path):
+    write_ids(tmp_path, [3])
+    url = f"{server.publish(tmp_path)}part-000.tfrecord?token={SECRET}&"
+    for query, is_fetched in (
+        ("X-Amz-Signature=1", True),
+        ("X-Amz-Signature=2", False),
+        ("id=2", True),
+    ):
+        data = tb.TFRecordDataset(url + query, ID).options(disk_cache=tmp_path / "disk")
+        server.reset()
+        assert (flat(data), bool(server.fetched())) == ([0, 1, 2], is_fetched)
 
 
 def test_the_least_recently_used_block_goes_first(tmp_path):
@@ -434,6 +451,9 @@ def test_a_set_in_a_store_is_whole_or_refused_and_has_one_writer(server, tmp_pat
     for name in ("b@3", "b-*"):
         with pytest.raises((FileNotFoundError, tb.Error)):
             read(url + name, server)
+    server.reset()
+    writer.close()
+    assert flat(read(url + "b@3", server)) == [1]
 
 
 def test_local_data_ignores_a_disk_cache(tmp_path):

@@ -14,6 +14,7 @@ RESTORE = 'fetch it again, or pass on_error="skip"'
 
 # What writers that cannot seek put in place of a size.
 _STREAMED_SIZES = (0xFFFFFFFF, 0x7FFFFFFF, 0x7FFFF000, 0x7FFF0000, 0x80000000)
+_FLAC_HEADER_BYTES = 42
 _OGG_HEADER = struct.Struct("<4sxB20xB")  # mark, flags, segments
 _OGG_FIRST_PAGE, _OGG_LAST_PAGE = 2, 4
 # kbit/s of layer III, for MPEG 1 and for the later versions.
@@ -77,6 +78,8 @@ def checked(data: bytes) -> Whole:
         return Whole(data[: _end_of_ogg(data)])
     if format == "SPHERE" and (count := re.search(rb"sample_count -i (\d{1,15})", data[:1024])):
         return Whole(data, int(count[1]))
+    if len(data) < _FLAC_HEADER_BYTES:
+        raise cut_short()
     if data.find(b"fLaC\0\0\0\x22", 4) > 0:
         raise _joined()
     has_tag = data[-128:].startswith(b"TAG") and not any(data[22:26])

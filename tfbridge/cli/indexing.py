@@ -19,7 +19,7 @@ from tfbridge.storage.sizes import sizes_of
 
 def index(patterns: list[str], to: str | None = None) -> dict[str, Any]:
     found = formats.find(patterns)
-    if to and not (found.format == formats.TFRECORD and to.endswith(".json")):
+    if to and not (found.format == formats.TFRECORD and redacted(to).endswith(".json")):
         raise tb.Error("--to stores the counts of TFRecord files, in a name that ends in .json")
     data: tb.Dataset
     if found.format == formats.TFRECORD:

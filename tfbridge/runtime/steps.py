@@ -8,6 +8,7 @@ from itertools import count
 
 import numpy as np
 
+from tfbridge.errors import Error
 from tfbridge.order import lanes
 from tfbridge.order.refs import BlockReader, Blocks, Refs, concatenate, joined
 from tfbridge.order.shares import ENDLESS, Reader, Schedule, Share
@@ -33,6 +34,7 @@ class Steps:
         self._schedule = Schedule(reader, batch.size, batch.drop_last, even)
         ends_alike = not (records.traits.shuffled or records.traits.endless)
         self._may_lose_tail = ends_alike and context.even and reader.world_size > 1
+        self._keeps_tail = self._may_lose_tail and not batch.drop_last
         self._may_lose_tail &= batch == _SINGLE
 
     def count(self, epoch: int) -> int:
@@ -140,6 +142,14 @@ class Steps:
             order = BlockReader(lanes.in_turn(orders, rounds))
         if not used and (ranks := self._reader.world_size) > 1:
             schedule.check_enough(order.available(ranks) if total is None else total)
+        if used and self._keeps_tail and (ranks := self._reader.world_size) > 1:
+            left = order.available(ranks) if total is None else total - used
+            if 0 < left < ranks:
+                raise Error(
+                    f"this state leaves {left} records of the epoch, too few for {ranks} ranks. "
+                    "Finish it with fewer ranks or with .shard(even=False), or go on to the next "
+                    "with set_epoch"
+                )
         return order, total
 
 

@@ -76,13 +76,19 @@ class TFRecordSource(StoredSource):
         self.seekable = not self.remote and not any(self._compression.values())
         self.countable = not self.remote or index is not None
         self._listed: tuple[DataFile, ...] = ()
+        index = index[0] if isinstance(index, list | tuple) and len(index) == 1 else index
         if isinstance(index, str | os.PathLike) and redacted(os.fspath(index)).endswith(".json"):
+            is_beside = os.fspath(index).partition(":")[0] == files[0].partition(":")[0]
+            options = options if is_beside or not self.remote else None  # they are for one store
             (name,) = resolve(index, options)
             self._counts_file = DataFile.named(name, options)
             stated = counts.of_files(
                 self._data, _stated_in(self._counts_file, options), self._counts_file
             )
             self._stated = [] if self.seekable else stated  # whose offsets are needed anyway
+            for file, (records, size) in enumerate(self._stated):  # no reader would open these
+                if not records and size not in (None, self._data[file].stamp().size):
+                    raise self._wrong_count(file, "changed since")
         elif index is not None:
             self._listed = tuple(
                 DataFile.named(name, options)

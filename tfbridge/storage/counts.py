@@ -11,6 +11,7 @@ from typing import NamedTuple
 from tfbridge.errors import UnsupportedError, printable
 from tfbridge.storage.files import DataFile
 from tfbridge.storage.record_index import WrongIndexError
+from tfbridge.storage.remote import links_of
 from tfbridge.storage.text import read_text
 
 FORMAT, VERSION = "tfbridge counts", 1
@@ -22,9 +23,14 @@ class Stated(NamedTuple):
     size: int | None = None
 
 
+def _place(file: DataFile) -> str:
+    """Without the archive that may hold it."""
+    return links_of(file.name)[1] if file.remote else os.path.abspath(file.name)
+
+
 def encoded(files: Sequence[DataFile], counts: Sequence[int], sizes: Sequence[int | None]) -> bytes:
     """Files are named from the folder that they share, so the data may be moved or copied."""
-    names = [file.name if file.remote else os.path.abspath(file.name) for file in files]
+    names = [*map(_place, files)]
     levels = zip(*(name.split("/")[:-1] for name in names), strict=False)
     shared = len([*takewhile(lambda parts: len({*parts}) == 1, levels)])
     rows = {
@@ -53,7 +59,7 @@ def stored_in(index: DataFile) -> dict[str, Stated]:
 def of_files(files: Sequence[DataFile], rows: dict[str, Stated], index: DataFile) -> list[Stated]:
     found = []
     for file in files:
-        parts = (file.name if file.remote else os.path.abspath(file.name)).split("/")
+        parts = _place(file).split("/")
         endings = ("/".join(parts[start:]) for start in range(len(parts)))
         if (name := next(filter(rows.__contains__, endings), None)) is None:
             problem = f"it has no count for {printable(file.name)}. {AGAIN}, on all the files"

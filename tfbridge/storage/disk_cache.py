@@ -6,9 +6,11 @@ the version and the place, and its modification time when it was last used.
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import logging
 import os
+import re
 import shutil
 from collections.abc import Callable
 from contextlib import suppress
@@ -28,7 +30,17 @@ _PIECE_BYTES = 1 << 18
 _KEPT_FREE = 0.1  # of the disk, if no size is given
 _LEFT_AFTER_EVICTING = 0.9  # so that the folder is seldom listed
 
+# These change whenever a URL is signed. Any other part of a query may say which object it is.
+_SIGNING = re.compile(
+    r"(?<=[?&])(x-amz-[\w-]+|x-goog-[\w-]+|signature|expires|policy|sig|s[et]|sk[et])=[^&]*", re.I
+)
+
 _log = logging.getLogger("tfbridge")
+
+
+@functools.cache
+def _warn_once(directory: str, reason: str) -> None:
+    _log.warning("the disk cache in %r cannot take more: %s", directory, reason)
 
 
 def _checksums(content: bytes) -> bytes:
@@ -74,7 +86,7 @@ class DiskCache(NamedTuple):
             if has_room:
                 cache.write_whole(self.folder / name, sums, content)
         except (OSError, NotImplementedError) as error:
-            _log.info("could not keep a block in the disk cache: %s", error)
+            _warn_once(self.directory, getattr(error, "strerror", "it has no locks"))
 
     def _reserve(self, size: int) -> bool:
         """The tally may be too high, as after a kill. Evicting counts the files again."""
@@ -126,6 +138,7 @@ class CachedStream(BlockStream):
     ) -> None:
         super().__init__(version.size, stop)
         self._disk, self._remote = disk, fetching(self._stop + -self._stop % BLOCK_BYTES)
+        url = _SIGNING.sub("", url) if version.tag else url
         self._name = hashlib.sha256(ascii((url, *version)).encode()).hexdigest()[:32]
 
     def close(self) -> None:

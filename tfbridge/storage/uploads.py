@@ -27,8 +27,10 @@ def exists(url: str, options: StorageOptions) -> bool:
 
 
 def require_free(urls: Sequence[str], options: StorageOptions, advice: str) -> None:
-    if remote.is_web(urls[0]) or remote.is_chained(urls[0]):
-        raise ValueError(f"{redacted(urls[0])!r} cannot be written; give a path, or a store's URL")
+    if remote.is_web(urls[0]) or remote.is_chained(urls[0]) or urls[0].endswith("/"):
+        raise ValueError(
+            f"{redacted(urls[0])!r} cannot be written; name a file on a disk or in a store"
+        )
     with ThreadPoolExecutor(_AT_A_TIME) as pool:
         for url, is_taken in zip(
             urls, pool.map(partial(exists, options=options), urls), strict=True
@@ -37,11 +39,17 @@ def require_free(urls: Sequence[str], options: StorageOptions, advice: str) -> N
                 raise _taken(url, advice)
 
 
-def upload(paths: Sequence[str], urls: Sequence[str], options: StorageOptions, advice: str) -> None:
-    put = partial(_put, options=options, advice=advice)
+def upload(unsent: dict[str, str], options: StorageOptions, advice: str) -> None:
+    """Sends each path to its URL, and forgets it. So after a failure it may be called again."""
+
+    def send(path: str) -> None:
+        _put(path, unsent[path], options, advice)
+        del unsent[path]
+
+    paths = [*unsent]
     with ThreadPoolExecutor(_AT_A_TIME) as pool:
-        for part in (slice(-1, None), slice(1, -1), slice(len(urls) > 1)):
-            [*pool.map(put, paths[part], urls[part])]
+        for part in (paths[-1:], paths[1:-1], paths[: len(paths) > 1]):
+            [*pool.map(send, part)]
 
 
 def _put(path: str, url: str, options: StorageOptions, advice: str) -> None:
