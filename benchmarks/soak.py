@@ -1,4 +1,4 @@
-"""Reads every source for a long time, and fails unless memory, threads and descriptors stay flat.
+"""Reads every source and stage, and fails unless memory, threads and descriptors stay flat.
 
 python -m benchmarks.soak [--minutes 15]
 """
@@ -24,6 +24,7 @@ import h5py
 import numpy as np
 import PIL.Image
 import psutil
+import soundfile
 
 import tfbridge as tb
 
@@ -56,10 +57,18 @@ def picture(number: int) -> np.ndarray:
     return np.full((SIDE, SIDE, 3), 5 * number, np.uint8)
 
 
+def example(number: int) -> dict[str, Any]:
+    return {"id": number, "pixels": picture(number)}
+
+
+def own_fields(one: dict[str, Any]) -> dict[str, Any]:
+    return {name: one[name] for name in FEATURES}
+
+
 def write_records(path: Path, ids: Iterable[int], compression: str | None = None) -> None:
     with tb.TFRecordWriter(path, compression=compression, features=FEATURES) as writer:
         for number in ids:
-            writer.write({"id": number, "pixels": picture(number)})
+            writer.write(example(number))
 
 
 def tfrecord(folder: Path, compression: str | None = None) -> tb.Dataset:
@@ -123,7 +132,7 @@ def tfds(folder: Path) -> tb.Dataset:
 
 def generated(shard: Any) -> Iterator[dict[str, Any]]:
     for number in range(shard.index, RECORDS, shard.count):
-        yield {"id": number, "pixels": picture(number)}
+        yield example(number)
 
 
 def mixed(folder: Path) -> tb.Dataset:
@@ -149,6 +158,64 @@ SOURCES: dict[str, Callable[[Path], tb.Dataset]] = {
 }
 
 
+def rejoined(data: tb.Dataset) -> tb.Dataset:
+    first, second = data.split([0.5, 0.5])
+    return first + second.select(np.arange(second.count())[::-1])
+
+
+def zipped(folder: Path) -> tb.Dataset:
+    files = tfrecord(folder).files
+    return tb.zip([tb.TFRecordDataset(files, {name: FEATURES[name]}) for name in FEATURES])
+
+
+def windows(folder: Path) -> tb.Dataset:
+    episodes = tb.HDF5Dataset(hdf5(folder, "gzip").files, ["id", "pixels"], episodes="/")
+    return episodes.windows({"id": 0, "pixels": 0}).map(own_fields)
+
+
+def packed(folder: Path) -> tb.Dataset:
+    with tb.TFRecordWriter(folder / "documents") as writer:
+        for number in range(3 * RECORDS):
+            writer.write({"tokens": [number // 3] * (1 + number % 3)})
+    rows = tb.TFRecordDataset(folder, {"tokens": tb.Int((None,))}).cache().pack(6, "tokens")
+    return rows.map(lambda row: example(int(row["tokens"][5])))
+
+
+def sounds(folder: Path) -> tb.Dataset:
+    for number in range(RECORDS):
+        samples = np.full(2000 + 9 * number, number / 64)
+        soundfile.write(folder / f"{number:02}.{('wav', 'flac')[number % 2]}", samples, 8000)
+    data = tb.AudioDataset(folder, rate=16000)
+    return data.map(lambda one: example(round(64 * float(one["audio"].median()))))
+
+
+def words(folder: Path) -> tb.Dataset:
+    names = [f"word {number}" for number in range(RECORDS)]
+    with tb.TFRecordWriter(folder / "words", features={"pixels": PIXELS}) as writer:
+        writer.write_batch({"id": names, "pixels": np.stack([*map(picture, range(RECORDS))])})
+    return tb.TFRecordDataset(folder, {"id": tb.Lookup(names, oov=0), "pixels": PIXELS})
+
+
+def augmented(folder: Path) -> tb.Dataset:
+    ops = [tb.vision.RandomResizedCrop(SIDE, method="pillow_bicubic"), tb.vision.GaussianBlur(3)]
+    return tfrecord(folder).transform({"pixels": ops})
+
+
+# Each gives every record once, as a source does. Passes end in `batch` and `bucket` by turns.
+RECIPES: dict[str, Callable[[Path], tb.Dataset]] = {
+    "split, select and concatenate": lambda folder: rejoined(tfrecord(folder)),
+    "sample": lambda folder: tfrecord(folder).sample(np.ones(RECORDS), replacement=False),
+    "filter": lambda folder: tfrecord(folder).filter(lambda some: some["id"] >= 0, batched=True),
+    "lanes": lambda folder: tfrecord(folder, "gzip").shard(lanes=2),
+    "zip": zipped,
+    "windows": windows,
+    "pack and cache": packed,
+    "sounds": sounds,
+    "words": words,
+    "augmented": augmented,
+}
+
+
 def checked_ids(name: str, batches: Iterable[Any]) -> list[int]:
     ids = []
     for batch in batches:
@@ -162,7 +229,11 @@ def checked_ids(name: str, batches: Iterable[Any]) -> list[int]:
 
 def exercise(name: str, data: tb.Dataset, turn: int, workers: int) -> int:
     """Abandon a pass and resume it in a new loader. Returns the number of records read."""
-    chain = data.shuffle(2 * BATCH if turn % 2 else None, seed=turn).batch(BATCH)
+    chain = data.shuffle(2 * BATCH if turn % 2 else None, seed=turn)
+    if name == "lanes":
+        chain, workers = chain.batch(BATCH), min(workers, 1)
+    else:
+        chain = chain.batch(BATCH) if turn % 5 else chain.bucket("pixels", batch_size=BATCH, pad=0)
     chain = chain.options(threads=turn % 3 + 1)
     first, second = (tb.Loader(chain, num_workers=workers) for _ in range(2))
     batches = iter(first)
@@ -208,11 +279,13 @@ def sample() -> Sample:
 def soak(folder: Path, seconds: float, trim: bool = True) -> list[Sample]:
     """One sample for each round, in which every source is read."""
     datasets = {}
-    for name, make in SOURCES.items():
+    for name, make in (SOURCES | RECIPES).items():
         (folder / name).mkdir()
         datasets[name] = make(folder / name)
     # Some leaks end with their pass, so two passes over everything stay open throughout.
-    everything = tb.mix([data.shuffle(BATCH).repeat() for data in datasets.values()])
+    everything = tb.mix(
+        [data.shuffle(BATCH).repeat() for name, data in datasets.items() if name != "lanes"]
+    )
     everything = everything.batch(BATCH)
     if trim:
         everything = everything.map(trimmed)  # which reaches the worker too

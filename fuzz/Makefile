@@ -3,7 +3,7 @@ OUT := build/fuzz
 CLANG ?= clang++
 FUZZ_SECONDS ?= 600
 NATIVE := framing example sequence_example
-IN_PYTHON := tensor index
+IN_PYTHON := tensor index stream steps ids image sound
 FUZZ_TARGETS ?= $(NATIVE) $(IN_PYTHON)
 
 .PHONY: all $(NATIVE) $(IN_PYTHON)

@@ -5,6 +5,7 @@ from itertools import product
 from unittest import mock
 
 import numpy as np
+import torch
 
 import tfbridge as tb
 from tfbridge import native
@@ -16,7 +17,12 @@ from tfbridge.ragged import Ragged
 from tfbridge.sources.example import arrays
 
 DTYPES = list(TENSOR_CODES)
-SHAPES = [(), (1,), (12,), (2, 3), (None,), (None, 1), (None, 2, 2)]
+SHAPES = [(), (1,), (12,), (2, 3), (None,), (None, 1), (None, 2, 2), (2, None), (None, None)]
+DECLARATIONS = [
+    tb.SerializedTensor(dtype, shape)
+    for dtype, shape in product(DTYPES, SHAPES)
+    if dtype is not bytes or None not in shape[1:]
+]
 TRACED = [
     arrays.tensor_column,
     arrays.raw_column,
@@ -36,7 +42,7 @@ def run(data):
     """Returns whether the tensor was accepted."""
     if len(data) < 2:
         return False
-    feature = tb.SerializedTensor(DTYPES[data[0] % len(DTYPES)], SHAPES[data[1] % len(SHAPES)])
+    feature = DECLARATIONS[(data[0] + 256 * data[1]) % len(DECLARATIONS)]
     proto = data[2:]
     # Unlike bytes, a large enough array ends where its allocation does, so ASan sees an overrun.
     padded = np.frombuffer(bytes(1024) + proto, np.uint8).copy()
@@ -47,14 +53,19 @@ def run(data):
         return False
     code, shape, _ = native.tensor_header(proto)
     assert code == TENSOR_CODES[feature.dtype]
-    assert shape[feature.variable :] == list(feature.fixed_shape)
+    assert all(size in (None, own) for size, own in zip(feature.shape, shape, strict=True))
     if feature.dtype is bytes:
         _check_strings(column[0], shape)
         return True
-    values = column.values if isinstance(column, Ragged) else resolved(column, _MEMORY)[0, ...]
-    assert list(values.shape) == shape
+    if isinstance(column, list):
+        values = column[0].reshape(-1).view(torch.uint8).numpy()
+        values = values.view(bool) if feature.dtype == torch.bool else values
+        assert list(column[0].shape) == shape
+    else:
+        values = column.values if isinstance(column, Ragged) else resolved(column, _MEMORY)[0, ...]
+        assert list(values.shape) == shape
     # The batch may have taken the native path, which must agree with the general one.
-    general = arrays._read_tensor(feature, proto, 0)
+    general, _ = arrays._read_tensor(feature, proto, 0)
     assert values.tobytes() == (bytes(map(bool, general)) if values.dtype == bool else general)
     return True
 
@@ -75,10 +86,10 @@ def _field(number, body):
 
 def seeds():
     """Each declaration, with its values as plain bytes and in a typed field."""
-    for (d, dtype), (s, declared) in product(enumerate(DTYPES), enumerate(SHAPES)):
-        shape = [size or 3 for size in declared]
+    for number, feature in enumerate(DECLARATIONS):
+        dtype, shape = feature.dtype, [size or 3 for size in feature.shape]
         axes = b"".join(_field(2, _varints(8, size)) for size in shape)
-        head = bytes([d, s]) + _varints(8, TENSOR_CODES[dtype]) + _field(2, axes)
+        head = number.to_bytes(2, "little") + _varints(8, TENSOR_CODES[dtype]) + _field(2, axes)
         count = math.prod(shape)
         if dtype is bytes:
             yield head + _field(4, b"\2" * count + b"ab" * count)

@@ -12,7 +12,7 @@ from benchmarks import soak
 
 
 def test_every_source_is_abandoned_and_resumed(tmp_path):
-    for turn, (name, make) in enumerate(soak.SOURCES.items()):
+    for turn, (name, make) in enumerate((soak.SOURCES | soak.RECIPES).items()):
         (tmp_path / name).mkdir()
         assert soak.exercise(name, make(tmp_path / name), turn, workers=0) == soak.RECORDS
 
@@ -36,6 +36,7 @@ def test_leaks_are_caught(tmp_path):
 
     def work():
         soak.SOURCES = {"leaking": lambda folder: tb.from_generator(leaking)}
+        soak.RECIPES = {}
         with pytest.raises(SystemExit, match="not flat: megabytes, threads, descriptors"):
             soak.judge(soak.soak(tmp_path, seconds=0))
 

@@ -7,7 +7,7 @@ import pytest
 from helpers import field, varint
 
 import tfbridge as tb
-from fuzz import index, tensor
+from fuzz import ids, image, index, sound, steps, stream, tensor
 from tfbridge import native
 from tfbridge.columns.memory import Memory
 from tfbridge.errors import RowError
@@ -15,7 +15,9 @@ from tfbridge.features import TENSOR_CODES
 from tfbridge.sources.example import arrays
 
 
-@pytest.mark.parametrize("target", [tensor, index], ids=["tensor", "index"])
+@pytest.mark.parametrize(
+    "target", [tensor, index, stream, steps, ids, image, sound], ids=lambda one: one.__name__
+)
 def test_every_seed_is_accepted_and_few_are_when_cut_short(target):
     seeds = list(target.seeds())
     assert all(map(target.run, seeds))
