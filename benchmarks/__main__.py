@@ -42,7 +42,7 @@ def _measure(workload: Workload, arguments: argparse.Namespace) -> Iterator[Comp
         for each in _everyone(workload)
         if not arguments.contenders or _key(each.name) in arguments.contenders
     ]
-    if not contenders or (arguments.extras and workload.is_recipe):
+    if not contenders:
         return
     files = data.prepare(workload, arguments.data)
     if arguments.extras:

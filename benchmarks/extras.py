@@ -1,6 +1,7 @@
 """Measurements beyond the headline ratio: other settings, a cold disk and more data."""
 
 from collections.abc import Iterator
+from functools import partial
 
 from benchmarks import runner
 from benchmarks.contenders import bridge
@@ -16,11 +17,13 @@ BYTES_PER_RECORD = 16
 
 def settings(data: Data, rounds: int, seconds: float) -> Comparison:
     workload = data.workload
+    ours = partial(bridge.contender, workload, touched=True)
     contenders = [
-        bridge.contender(workload, "2 threads", threads=2),
-        bridge.contender(workload, "1 thread", threads=1),
-        bridge.contender(workload, "num_workers=2", workers=2),
-        bridge.contender(workload, "uniform shuffle", uniform=True),
+        ours("2 threads", threads=2),
+        ours("1 thread", threads=1),
+        ours("DataLoader, 2 workers", workers=2),
+        ours("tb.Loader, 2 workers", workers=2, loader=True),
+        *([] if workload.is_recipe else [ours("uniform shuffle", uniform=True)]),
     ]
     results = runner.steady_state(data, contenders, rounds, seconds)
     return Comparison(f"{workload.name}: settings", results, against=contenders[0].label)
@@ -95,6 +98,8 @@ def measure(
 ) -> Iterator[Comparison]:
     if "settings" in names:
         yield settings(data, rounds, seconds)
+    if data.workload.is_recipe:
+        return
     if "unbatched" in names:
         yield unbatched(data, peers, rounds, seconds)
     if "cold" in names:

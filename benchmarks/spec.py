@@ -101,7 +101,7 @@ class Workload:
     # Raise this when `write` changes, so that data on disk is generated again.
     revision: int = 1
 
-    # A recipe's `dataset` is shuffled, endless and batched already. It has no --extras.
+    # A recipe's `dataset` is shuffled, endless and batched already. Its only extra is `settings`.
     is_recipe: bool = False
     # What rates count, and how many of those a batch has.
     unit: str = "Examples"

@@ -100,6 +100,9 @@ class FakeCuda:
     def select_device(self):
         self._log("select_device")
 
+    def ignore_other_captures(self):
+        self._log("ignore_other_captures")
+
     @contextmanager
     def on(self, stream):
         previous, self._thread_state.stream = self.current_stream(), stream

@@ -8,6 +8,7 @@ from benchmarks.records import Records
 from benchmarks.results import OURS
 from benchmarks.spec import Batch, Contender, Job, Workload
 
+_PAGE_BYTES = 4096
 PACKAGES = ("torch", "tfbridge")
 # tfbridge loads its modules on first use, and imports are not timed.
 IMPORTS = (
@@ -26,8 +27,13 @@ def contender(
     threads: int | None = None,
     workers: int = 0,
     uniform: bool = False,
+    loader: bool = False,
+    touched: bool = False,
 ) -> Contender:
-    batches = partial(_batches, workload.dataset, workload.is_recipe, threads, workers, uniform)
+    """With `loader` it is under `tb.Loader`. With `touched`, every page of each batch is read."""
+    settings = threads, workers, uniform, loader
+    batches = partial(_batches, workload.dataset, workload.is_recipe, *settings)
+    batches = partial(_touched, batches) if touched else batches
     return Contender(OURS, batches, IMPORTS, PACKAGES, variant)
 
 
@@ -50,9 +56,12 @@ def _batches(
     threads: int | None,
     workers: int,
     uniform: bool,
+    loader: bool,
     job: Job,
 ) -> Iterable[Batch]:
     from torch.utils.data import DataLoader
+
+    import tfbridge as tb
 
     data = dataset(job)
     if not is_recipe:
@@ -61,7 +70,20 @@ def _batches(
         )
     if threads:
         data = data.options(threads=threads)
+    if loader:
+        return tb.Loader(data, num_workers=workers)
     return DataLoader(data, batch_size=None, num_workers=workers)
+
+
+def _touched(batches: Callable[[Job], Iterable[Batch]], job: Job) -> Iterable[Batch]:
+    """A batch from a worker is not mapped until it is read."""
+    import torch
+
+    for batch in batches(job):
+        for value in batch.values():
+            if torch.is_tensor(value):
+                bytes(value.numpy().reshape(-1).view("u1").data[::_PAGE_BYTES])
+        yield batch
 
 
 def _collated_batches(dataset: Callable[[Job], Any], job: Job) -> Iterable[Batch]:

@@ -32,7 +32,7 @@ def batches(
     class Examples(IterableDataset):
         def __iter__(self) -> Iterator[dict[str, Any]]:
             files = job.files[get_worker_info().id :: workers]
-            examples = shuffle_iterator(_endless(records, files), max(job.buffer // workers, 1))
+            examples = shuffle_iterator(endless(records, files), max(job.buffer // workers, 1))
             return map(finish, examples) if finish else examples
 
     return DataLoader(
@@ -45,7 +45,7 @@ def batches(
     )
 
 
-def _endless(records: Records, files: list[str]) -> Iterator[dict[str, Any]]:
+def endless(records: Records, files: list[str]) -> Iterator[dict[str, Any]]:
     from tfrecord.reader import tfrecord_loader
 
     description = {name: field.kind for name, field in records.fields.items()}

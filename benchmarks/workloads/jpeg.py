@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks import records
-from benchmarks.contenders import dali, tf_data, tf_queues, tfrecord_package
+from benchmarks.contenders import dali, spdl_package, tf_data, tf_queues, tfrecord_package
 from benchmarks.spec import Batch, Columns, Contender, Job, Workload
 from benchmarks.workloads._pictures import texture
 
@@ -153,6 +153,33 @@ def with_opencv(fixed: bool, example: dict[str, Any]) -> dict[str, Any]:
     return example | {"image": cv2.flip(image, 1) if fixed or random.getrandbits(1) else image}
 
 
+def with_spdl(job: Job, example: dict[str, Any]) -> dict[str, Any]:
+    import spdl.io
+
+    packets = spdl.io.demux_image(example["image"])
+    whole = packets.codec.height, packets.codec.width
+    if job.checking:
+        top, left, rows, columns = *np.subtract(whole, CHECK_BOX) // 2, *CHECK_BOX
+    else:
+        top, left, rows, columns = random_box(*whole)
+    filters = [
+        f"crop={columns}:{rows}:{left}:{top}:exact=1",
+        f"scale={SIZE[1]}:{SIZE[0]}:flags=bilinear",
+        *(["hflip"] if job.checking or random.getrandbits(1) else []),
+        "format=pix_fmts=rgb24",
+    ]
+    frames = spdl.io.decode_packets(packets, filter_desc=",".join(filters))
+    image = spdl.io.to_numpy(spdl.io.convert_frames(frames))
+    return {"image": image, "label": example["label"][0]}
+
+
+def _stored(job: Job) -> Iterable[dict[str, Any]]:
+    """SPDL has no reader of TFRecords."""
+    from tfrecord.iterator_utils import shuffle_iterator
+
+    return shuffle_iterator(tfrecord_package.endless(LAYOUT, job.files), job.buffer)
+
+
 def _peers(fixed: bool) -> list[Contender]:
     finish = partial(with_tensorflow, fixed)
     tensorflow = [
@@ -174,6 +201,8 @@ def _peers(fixed: bool) -> list[Contender]:
             # OpenCV offers only the accurate DCT, up to 10 levels from the fast one here.
             tolerance=12,
         ),
+        # FFmpeg's scaler antialiases, and scales chroma before it converts.
+        spdl_package.contender(_stored, with_spdl, tolerance=40),
     ]
 
 

@@ -1,7 +1,7 @@
 """H.264 videos of 340x256: 16 frames, every second one from a random start, scaled to 128x171.
 
-Peers run under a DataLoader with a persistent worker per core and one decoder thread each. They
-open the file for each clip, as they must when there are more videos than can be kept open.
+Peers, SPDL aside, run under a DataLoader with a persistent worker per core and one decoder thread
+each. They open the file for each clip, as they must when there are more videos than can stay open.
 """
 
 import random
@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.contenders import indexed
+from benchmarks.contenders import indexed, spdl_package
 from benchmarks.spec import Batch, Columns, Contender, Job, Workload
 from benchmarks.workloads._pictures import pan, texture
 
@@ -153,6 +153,21 @@ def with_torchcodec(in_decoder: bool, file: str, choose: Choose) -> tuple[Any, r
     return clip.permute(0, 2, 3, 1), wanted
 
 
+def with_spdl(job: Job, index: int) -> dict[str, Any]:
+    import spdl.io
+
+    packets = spdl.io.demux_video(job.files[index])
+    wanted = choose_frames(job.checking, len(packets))
+    scaling = f"scale=w={SIZE[1]}:h={SIZE[0]}:flags=bilinear,format=pix_fmts=rgb24"
+    frames = spdl.io.sample_decode_video(packets, list(wanted), filter_desc=scaling)
+    clip = spdl.io.to_numpy(spdl.io.convert_frames(frames))
+    return {"video": clip, "frame_indices": np.array(wanted), "index": index}
+
+
+def _indices(job: Job) -> Iterable[int]:
+    return indexed.order(len(job.files), job.seed)
+
+
 def _batches(read: Read, job: Job) -> Iterable[Batch]:
     def load(index: int) -> dict[str, Any]:
         clip, wanted = read(job.files[index], partial(choose_frames, job.checking))
@@ -182,6 +197,8 @@ WORKLOAD = Workload(
         _peer(PYAV, "av", with_pyav),
         # decord brings its own FFmpeg and gives no choice of scaler.
         _peer("decord", "decord", with_decord, tolerance=OTHER_SCALER),
+        # SPDL scales with the system's FFmpeg, whose version differs.
+        spdl_package.contender(_indices, with_spdl, OTHER_SCALER),
         # TorchCodec converts to RGB before it scales, so chroma is resampled twice.
         *(
             _peer(

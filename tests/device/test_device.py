@@ -463,6 +463,7 @@ class TestCallOrder:
         here = threading.current_thread()
         assert [(call.name, call.stream.name, call.thread is here) for call in cuda.calls] == [
             ("select_device", "default", False),
+            ("ignore_other_captures", "default", False),
             ("pinned_copy", "copy", False),
             ("start_copy", "copy", False),
             ("pinned_copy", "copy", False),
@@ -520,13 +521,14 @@ class TestCallOrder:
         assert [call.stream for call in cuda.called("blocking_copy")] == [cuda.default_stream]
 
     def test_all_passes_share_one_copy_stream_for_each_device(self, monkeypatch):
-        monkeypatch.setattr(torch.cuda, "Stream", Stream)
+        monkeypatch.setattr(torch.cuda, "Stream", lambda device, priority: Stream(priority))
         device_module.copy_stream.cache_clear()
         try:
             streams = [Cuda(torch.device("cuda", index)).copy_stream for index in (0, 0, 1)]
         finally:
             device_module.copy_stream.cache_clear()
         assert streams[0] is streams[1] is not streams[2]
+        assert streams[0].name < 0  # so it is never the stream on which torch captures a graph
 
     def test_the_fake_has_every_call_of_the_real_thing(self):
         assert set(dir(Cuda)) - set(dir(FakeCuda)) == set()

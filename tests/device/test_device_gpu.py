@@ -1,8 +1,12 @@
 """`prefetch_to_device` on a real GPU."""
 
+import threading
+import time
+
 import pytest
 import torch
 from gpu import require_gpu, stall
+from helpers import numbered
 
 import tfbridge as tb
 from tfbridge.device.transfer import copy_stream
@@ -160,3 +164,22 @@ def test_a_gpu_other_than_the_current_one(gpu):
     assert {batch.device for batch in batches} == {other}
     assert_counts_up([extremes(batch) for batch in batches], 3)
     assert torch.cuda.current_device() == gpu.index
+
+
+def test_a_graph_can_be_captured_while_batches_are_loaded_and_pinned(gpu, tmp_path):
+    released = threading.Event()
+
+    def growing(batch):  # so that each needs new pinned memory
+        assert released.wait(60) if batch["id"][0] else True
+        return {"x": torch.ones((1 + int(batch["id"][0])) << 20)}
+
+    data = numbered(tmp_path, [8]).batch(1).map(growing)
+    batches = iter(tb.Loader(data, device=gpu, prefetch=4))
+    first, graph = next(batches)["x"], torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        released.set()
+        time.sleep(1)
+        doubled = first * 2
+    graph.replay()
+    assert doubled.mean().item() == 2
+    assert [len(batch["x"]) >> 20 for batch in batches] == list(range(2, 9))

@@ -5,6 +5,7 @@ import os
 import pickle
 import resource
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 
@@ -51,15 +52,29 @@ def test_a_segment_is_lent_again_only_when_nobody_can_see_it():
     assert pool.bytes(ROW).ctypes.data != address, "it is on its way"
     received = ticket.redeem()[7:9]
     assert pool.bytes(ROW).ctypes.data != address, "the receiver holds a view"
+    del received
+    again = [pool.bytes(ROW), pool.bytes(ROW)]
+    assert address in [one.ctypes.data for one in again]
+    received = pool.ticket(address, ROW).redeem()
+    del again
     fork = multiprocessing.get_context("fork")
     done = fork.Event()
     child = fork.Process(target=done.wait, daemon=True)
     child.start()
+    inode = segment_of(address)
     del received
-    assert pool.bytes(ROW).ctypes.data != address, "the receiver's child holds a view"
+    later = [pool.bytes(ROW) for _ in range(3)]
+    assert inode not in [segment_of(one.ctypes.data) for one in later], "a child holds a view"
     done.set()
     child.join()
-    assert address in [one.ctypes.data for one in [pool.bytes(ROW), pool.bytes(ROW)]]
+
+
+def test_nothing_stays_mapped_after_the_workers_have_ended(rows):
+    addresses = {batch["x"].data_ptr() for batch in loader(rows.batch(2), 2)}
+    deadline = time.monotonic() + 60
+    while any(map(segment_of, addresses)):
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
 
 
 def test_a_ticket_outlives_any_number_of_later_segments():
@@ -74,9 +89,9 @@ def test_a_ticket_outlives_any_number_of_later_segments():
 
 
 def test_threads_that_start_together_get_the_same_segments(monkeypatch):
-    together, probe = threading.Barrier(2), segments._locks_follow_mappings
+    together, probe = threading.Barrier(2), segments._can_be_opened
     monkeypatch.setattr(segments, "_by_process", {})
-    monkeypatch.setattr(segments, "_locks_follow_mappings", lambda: [together.wait(), probe()][1])
+    monkeypatch.setattr(segments, "_can_be_opened", lambda: [together.wait(), probe()][1])
     with ThreadPoolExecutor(2) as pool:
         first, second = pool.map(lambda _: segments.own_segments(), range(2))
     assert first is second is segments.own_segments() is not None

@@ -67,7 +67,7 @@ def bench(patterns: list[str], batch_size: int, seconds: float) -> dict[str, Any
         {
             "threads": threads,
             "workers": workers,
-            "examples_per_second": _rate(
+            **_measured(
                 tb.Loader(data.options(threads), num_workers=workers),
                 threads * max(workers, 1),
                 seconds,
@@ -79,15 +79,20 @@ def bench(patterns: list[str], batch_size: int, seconds: float) -> dict[str, Any
     chosen = next(row for row in rows if row["examples_per_second"] >= _CLOSE_ENOUGH * best)
     resize = "resize to 224x224, " if images or "size" in inspection.options else ""
     threads, workers = chosen["threads"], chosen["workers"]
+    advice = chosen["advice"]
+    for row in rows:
+        del row["advice"]
     return {
         "cores": cores,
         "work": f"shuffle, {resize}batch of {batch_size}",
         "settings": rows,
         "use": f"tb.Loader(data.options(threads={threads}), num_workers={workers})",
+        "bottleneck": chosen["bottleneck"],
+        "advice": advice,
     }
 
 
-def _rate(loader: tb.Loader, threads: int, seconds: float) -> int:
+def _measured(loader: tb.Loader, threads: int, seconds: float) -> dict[str, Any]:
     with loader:
         batches = iter(loader)
         # Batches that were loaded ahead during start-up must not count.
@@ -96,4 +101,10 @@ def _rate(loader: tb.Loader, threads: int, seconds: float) -> int:
         before, start = loader.stats()["examples"], time.perf_counter()
         while (elapsed := time.perf_counter() - start) < seconds:
             next(batches)
-        return round((loader.stats()["examples"] - before) / elapsed)  # type: ignore[no-any-return]
+        stats = loader.stats()
+    rate = round((stats["examples"] - before) / elapsed)
+    return {
+        "examples_per_second": rate,
+        "bottleneck": stats["bottleneck"],
+        "advice": stats["advice"],
+    }

@@ -46,6 +46,10 @@ class Block:
         """Whether someone will still ask for it, so that it must stay known."""
         return False
 
+    def is_spent(self) -> bool:
+        """Whether it will never be free."""
+        return False
+
 
 Kind = TypeVar("Kind", bound=Block)
 
@@ -73,7 +77,7 @@ class Spares(Generic[Kind]):
             return block.lend(count, dtype)
 
     def _make_room(self, capacity: int) -> None:
-        known = self._known
+        known = self._known = [block for block in self._known if not block.is_spent()]
         free = [block for block in known if block.is_free()]
         spare = sum(block.capacity for block in free)
         in_use = capacity + sum(block.capacity for block in known) - spare

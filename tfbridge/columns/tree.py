@@ -7,6 +7,7 @@ import dataclasses
 import operator
 from collections import UserDict
 from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from tfbridge.compat.tensors import known_lengths
 from tfbridge.ragged import Ragged, map_tensors
 
 _Change = Callable[[Any], Any]
+_BYTES = operator.attrgetter("nbytes")
 _PLAIN_TYPES = frozenset({bytes, str, int, float, bool, type(None)})
 
 
@@ -67,6 +69,9 @@ def map_leaves(change: _Change, node: Any, *, into_lists: bool = True) -> Any:
 
 def size_of(value: Any) -> int:
     """Roughly the bytes that a value holds. Seeded orders depend on this."""
+    if type(value) is dict and {*map(type, value.values())} == {torch.Tensor}:
+        with suppress(RuntimeError):  # a sparse one
+            return sum(map(_BYTES, value.values()))
     return sum(map(_leaf_size, each_leaf(value)))
 
 

@@ -12,6 +12,7 @@ from numpy.typing import DTypeLike
 
 from tfbridge.columns.memory import Array, Memory
 from tfbridge.columns.spares import LINE_BYTES
+from tfbridge.device.capturing import ignore_other_captures
 
 
 class PinnedMemory(Memory):
@@ -50,4 +51,5 @@ class PinnedMemory(Memory):
     def _allocate(self, size: int) -> torch.Tensor:
         # Without this, a loading thread would start a context on the first device.
         with torch.cuda.device(self._device):
+            ignore_other_captures()
             return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)

@@ -4,20 +4,23 @@ from __future__ import annotations
 
 import functools
 import threading
+import time
 import warnings
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from queue import SimpleQueue
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any, NamedTuple, TypeAlias, TypeVar, cast
 
 import torch
 
 from tfbridge.columns.tree import replace_tensors
+from tfbridge.device.capturing import ignore_other_captures
 from tfbridge.errors import whole_number
 from tfbridge.forks import Owner
 
 T = TypeVar("T")
+Note: TypeAlias = Callable[[float], object]
 
 # Python cannot interrupt a thread, so a source that hangs must not hang Ctrl-C as well.
 _SHUTDOWN_SECONDS = 10.0
@@ -66,15 +69,20 @@ class DeviceIterator(Iterator[T]):
     """
 
     def __init__(
-        self, iterator: Iterator[T], device: torch.device | str | int, prefetch: int = 2
+        self,
+        iterator: Iterator[T],
+        device: torch.device | str | int,
+        prefetch: int = 2,
+        note: Note = float,
     ) -> None:
+        """`note` is told the seconds that each batch took to move."""
         device = resolve_device(device)
         prefetch = whole_number("prefetch", prefetch, minimum=1)
         self._mover: _Prefetcher | _PlainMover
         if device.type == "cuda":
-            self._mover = _Prefetcher(iterator, Cuda(device), prefetch)
+            self._mover = _Prefetcher(iterator, Cuda(device), prefetch, note)
         else:
-            self._mover = _PlainMover(iterator, device)
+            self._mover = _PlainMover(iterator, device, note)
         # The thread holds the mover and not this object, so dropping this object stops it.
         self._finalizer = weakref.finalize(self, self._mover.close)
 
@@ -98,8 +106,9 @@ def copy_stream(device: torch.device) -> torch.cuda.Stream:
     """The one stream that copies to a device.
 
     The allocator keeps a pool for each stream, so a stream for each pass would strand memory.
+    torch hands its few streams out in turn, and captures graphs on those of the usual priority.
     """
-    return torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
+    return torch.cuda.Stream(device, priority=-1)  # type: ignore[no-untyped-call]
 
 
 class Cuda:
@@ -114,6 +123,9 @@ class Cuda:
 
     def select_device(self) -> None:
         torch.cuda.set_device(self.device)
+
+    def ignore_other_captures(self) -> None:
+        ignore_other_captures()
 
     def on(self, stream: torch.cuda.Stream) -> AbstractContextManager[Any]:
         return torch.cuda.stream(stream)
@@ -151,15 +163,18 @@ class Cuda:
 
 
 class _PlainMover:
-    def __init__(self, source: Iterator[Any], device: torch.device) -> None:
-        self._source = source
+    def __init__(self, source: Iterator[Any], device: torch.device, note: Note) -> None:
+        self._source, self._note = source, note
         self._device = device
 
     def check_process(self) -> None:
         """It has no thread, so that is up to the source."""
 
     def take(self) -> Any:
-        return replace_tensors(lambda tensor: tensor.to(self._device), next(self._source))
+        batch, began = next(self._source), time.perf_counter()
+        moved = replace_tensors(lambda tensor: tensor.to(self._device), batch)
+        self._note(time.perf_counter() - began)
+        return moved
 
     def close(self) -> None:
         source, self._source = self._source, iter(())
@@ -179,8 +194,8 @@ class _Prefetcher:
     point on any thread, where taking a lock could deadlock.
     """
 
-    def __init__(self, source: Iterator[Any], cuda: Cuda, prefetch: int) -> None:
-        self._source = source
+    def __init__(self, source: Iterator[Any], cuda: Cuda, prefetch: int, note: Note) -> None:
+        self._source, self._note = source, note
         self._cuda = cuda
         # A source that uses the GPU itself runs on the stream it would have without prefetching.
         self._source_stream = cuda.current_stream()
@@ -235,6 +250,7 @@ class _Prefetcher:
     def _run(self) -> None:
         try:
             self._cuda.select_device()
+            self._cuda.ignore_other_captures()
             with self._cuda.on(self._source_stream):
                 while self._wait_for_slot():
                     self._stage(next(self._source))
@@ -249,7 +265,7 @@ class _Prefetcher:
         return not self._closed
 
     def _stage(self, batch: Any) -> None:
-        cuda = self._cuda
+        cuda, began = self._cuda, time.perf_counter()
         on_device: list[torch.Tensor] = []
         borrowed: list[torch.Tensor] = []
 
@@ -278,6 +294,7 @@ class _Prefetcher:
         if borrowed:
             # The source may write its next batch into the memory that is being copied.
             cuda.host_wait(copied)
+        self._note(time.perf_counter() - began)
 
     def _close_source(self) -> None:
         source, self._source = self._source, iter(())

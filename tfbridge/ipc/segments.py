@@ -1,62 +1,41 @@
 """Memory that a worker lends to the training process, and fills again once it is given back.
 
 torch makes a shared file for each tensor, and its fresh pages cost several times what loading does.
-Here the receiver opens a segment through /proc and locks it. The kernel ends the lock with the last
-mapping, in whatever process, so nothing that can still be seen is ever overwritten.
+Here the receiver opens a segment through /proc, and says when it has let go of each part
+(`leases.py`). So nothing that can still be seen is ever overwritten.
 """
 
 from __future__ import annotations
 
-import fcntl
 import os
 import resource
 import weakref
 from collections.abc import Sequence
 from math import prod
-from typing import NamedTuple
 
 import numpy as np
+import torch
 from numpy.typing import DTypeLike
 
 from tfbridge import native
 from tfbridge.columns.memory import LARGE_BYTES, Array, Memory
 from tfbridge.columns.spares import Block, Spares, next_stagger
+from tfbridge.ipc.leases import HEADER_BYTES, IS_INHERITED, REDEEMED, RETURNED, Ticket
 
-_MOST_SEGMENTS = 64
-
-
-class Ticket(NamedTuple):
-    """Gives one process, once, some bytes of a segment."""
-
-    path: str
-    inode: int
-    start: int
-    size: int
-
-    def redeem(self) -> Array:
-        descriptor = os.open(self.path, os.O_RDWR)
-        try:
-            status = os.fstat(descriptor)
-            if status.st_ino != self.inode:
-                raise FileNotFoundError("the worker that loaded this batch has ended")
-            fcntl.flock(descriptor, fcntl.LOCK_SH)
-            mapped = native.map_file(descriptor, status.st_size, True)
-        finally:
-            os.close(descriptor)
-        mapped[:8].view(np.int64)[0] += 1
-        return mapped[self.start : self.start + self.size]
+_MOST_SEGMENTS = 256
+_SMALL_ROW_BYTES = 64
 
 
 class _Segment(Block):
     def __init__(self, capacity: int) -> None:
-        self._descriptor = descriptor = os.memfd_create("tfbridge")
+        descriptor = os.memfd_create("tfbridge")
         weakref.finalize(self, os.close, descriptor).atexit = False
-        self.start = next_stagger()  # before it lies the number of tickets that were redeemed
+        self.start = next_stagger()  # which leaves room for the header
         os.ftruncate(descriptor, self.start + capacity)
         mapped = native.map_file(descriptor, self.start + capacity, True)
         super().__init__(mapped[self.start :].data)
         self._name = f"/proc/{os.getpid()}/fd/{descriptor}", os.fstat(descriptor).st_ino
-        self._issued, self._redeemed = 0, mapped[:8].data.cast("q")
+        self._issued, self._header = 0, mapped[:HEADER_BYTES].data.cast("q")
         self.address = mapped.ctypes.data
 
     def ticket(self, address: int, size: int) -> Ticket:
@@ -64,17 +43,14 @@ class _Segment(Block):
         return Ticket(*self._name, address - self.address, size)
 
     def is_expected(self) -> bool:
-        return self._redeemed[0] != self._issued
+        return self._header[REDEEMED] != self._issued
+
+    def is_spent(self) -> bool:
+        return bool(self._header[IS_INHERITED]) and not self.is_expected()
 
     def is_free(self) -> bool:
-        if not super().is_free() or self.is_expected():
-            return False
-        try:
-            fcntl.flock(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            return False
-        fcntl.flock(self._descriptor, fcntl.LOCK_UN)
-        return True
+        is_back = self._header[RETURNED] == self._issued and not self._header[IS_INHERITED]
+        return is_back and super().is_free()
 
 
 class Segments(Spares[_Segment]):
@@ -115,20 +91,18 @@ def own_segments() -> Segments | None:
     process = os.getpid()
     if process not in _by_process:
         # Two threads may be here at once, and replacing the first's would void its tickets.
-        _by_process.setdefault(process, Segments() if _locks_follow_mappings() else None)
+        _by_process.setdefault(process, Segments() if _can_be_opened() else None)
     return _by_process[process]
 
 
-def _locks_follow_mappings() -> bool:
+def _can_be_opened() -> bool:
     try:
         os.readlink(f"/proc/{os.getppid()}/exe")  # needs the right that the parent will need
         segment = _Segment(1)
-        received = segment.ticket(segment.address, 1).redeem()
+        os.close(os.open(segment.ticket(segment.address, 1).path, os.O_RDWR))
     except (OSError, AttributeError):
         return False
-    locked = not segment.is_free()
-    del received
-    return locked and segment.is_free()
+    return True
 
 
 class SharedMemory(Memory):
@@ -139,3 +113,13 @@ class SharedMemory(Memory):
         segments = own_segments() if size >= LARGE_BYTES else None
         block = segments.bytes(size) if segments else None
         return np.empty(shape, dtype) if block is None else block.view(dtype).reshape(shape)
+
+    def empties(self, count: int, shape: Sequence[int], dtype: DTypeLike) -> list[Array]:
+        """Columns of a few numbers are copied when they are sent, so they need no segments."""
+        is_narrow = prod(shape[1:]) * np.dtype(dtype).itemsize <= _SMALL_ROW_BYTES
+        return [(self.scratch if is_narrow else self.empty)(shape, dtype) for _ in range(count)]
+
+    def split(self, array: Array, sizes: Sequence[int]) -> Sequence[torch.Tensor]:
+        """Small ones are copied when they are sent."""
+        is_small = array.nbytes < len(sizes) * LARGE_BYTES
+        return self.tensor(array).split_with_sizes(sizes) if is_small else self.views(array, sizes)

@@ -12,11 +12,13 @@ import io
 import logging
 import os
 import pickle
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import cache
 from multiprocessing.reduction import ForkingPickler
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch.multiprocessing import reductions
 
@@ -24,11 +26,15 @@ from tfbridge.columns.collate import is_plain, stacked
 from tfbridge.columns.memory import LARGE_BYTES, Array
 from tfbridge.columns.tree import replace_tensors
 from tfbridge.compat.tensors import collate_with
-from tfbridge.ipc.segments import SharedMemory, Ticket, own_segments
+from tfbridge.ipc.leases import Ticket
+from tfbridge.ipc.segments import SharedMemory, own_segments
 from tfbridge.ragged import is_variable, mark_variable
 
 SHARED_MEMORY_ADVICE = "make /dev/shm larger (`docker run --shm-size`), or use num_workers=0"
 _UNSHARED_BYTES = 1 << 20  # the next pass's queues keep their locks in /dev/shm too
+
+_FEW_TENSORS = 2
+_MEMORY = SharedMemory()
 
 _torch_tensor_recipe: Callable[[Any], Any] = reductions.reduce_tensor
 _torch_storage_recipe: Callable[[Any], Any] = reductions.reduce_storage
@@ -65,7 +71,61 @@ class WorkerTensor(torch.Tensor):
         return copy.deepcopy(_recast(self, torch.Tensor), memo)
 
 
-def for_dataloader(item: Any, is_ours: bool) -> Any:
+class WorkerBatch(dict[Any, Any]):
+    """Marks a batch in a worker. It arrives as a plain dict.
+
+    Its small tensors of one type and shape travel as one, since each costs more to pickle than to
+    load.
+    """
+
+    def __copy__(self) -> WorkerBatch:
+        return WorkerBatch(self)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return dict, (dict(self),)
+
+
+def _batch_recipe(batch: WorkerBatch) -> Any:
+    tensors = [value for value in batch.values() if isinstance(value, torch.Tensor)]
+    if not all(type(one) is WorkerTensor and not one.requires_grad for one in tensors):
+        return dict, (dict(batch),)  # a `collate_fn` has changed it
+    for one in tensors:
+        one.__class__ = torch.Tensor
+    return pickle.loads, (dumps(Stacking(batch)),)
+
+
+class Stacking(NamedTuple):
+    """Arrives as its dict, whose tensors must be our own."""
+
+    batch: dict[Any, Any]
+
+    def __reduce__(self) -> Any:
+        alike: defaultdict[Any, list[Any]] = defaultdict(list)
+        batch, stacks = dict(self.batch), []
+        for name, value in batch.items():
+            if type(value) is torch.Tensor and 0 < value.nbytes < LARGE_BYTES:
+                alike[value.dtype, value.shape].append(name)
+        for names in alike.values():
+            if len(names) > _FEW_TENSORS:
+                stacks.append((names, _stack([*map(batch.__getitem__, names)])))
+                batch.update(dict.fromkeys(names))
+        return _batch, (batch, stacks)
+
+
+def _stack(tensors: list[torch.Tensor]) -> torch.Tensor:
+    size = len(tensors) * tensors[0].nbytes
+    block = _MEMORY.tensor(_MEMORY.empty([size], np.uint8))
+    return torch.stack(tensors, out=block.view(tensors[0].dtype).view(-1, *tensors[0].shape))
+
+
+def _batch(batch: dict[Any, Any], stacks: list[Any]) -> Any:
+    copied_apart: Any = torch.unbind_copy  # whose stub has no result
+    for names, stack in stacks:
+        batch.update(zip(names, copied_apart(stack), strict=True))
+    return batch
+
+
+def for_dataloader(item: Any, is_ours: bool, is_batch: bool = False) -> Any:
     """Tensors that no user's code has seen are marked in place, which is several times quicker."""
     if not (is_ours and type(item) is dict):
         return replace_tensors(_marked, item)
@@ -74,7 +134,7 @@ def for_dataloader(item: Any, is_ours: bool) -> Any:
             value.__class__ = WorkerTensor
         else:
             item[name] = replace_tensors(_marked, value)
-    return item
+    return WorkerBatch(item) if is_batch else item
 
 
 def _marked(tensor: torch.Tensor) -> torch.Tensor:
@@ -96,9 +156,10 @@ def _worker_tensor_recipe(marked: WorkerTensor) -> Any:
 def _collated(tensors: Sequence[Any], *, collate_fn_map: Any = None) -> Any:
     is_large = len(tensors) * tensors[0].nbytes >= LARGE_BYTES
     plain = [_recast(one, torch.Tensor) for one in tensors] if is_large else tensors
-    return _marked(stacked(plain, SharedMemory()))
+    return _marked(stacked(plain, _MEMORY))
 
 
+ForkingPickler.register(WorkerBatch, _batch_recipe)
 ForkingPickler.register(WorkerTensor, _worker_tensor_recipe)
 collate_with(WorkerTensor, _collated)
 
@@ -129,6 +190,9 @@ def _tensor_recipe(tensor: Any) -> Any:
     if segments and not expanded and not segments.holds(tensor.data_ptr()):
         copy = _empty_like(torch.empty_like(tensor, device="meta"))
         tensor = tensor if copy is None else copy.copy_(tensor)
+    is_whole = tensor.is_contiguous() and tensor.nbytes == tensor.untyped_storage().size()
+    if segments and is_whole and (ticket := segments.ticket(tensor.data_ptr(), tensor.nbytes)):
+        return _redeemed_tensor, (*ticket, tensor.dtype, *tensor.shape)  # which is quicker
     return _torch_tensor_recipe(tensor)
 
 
@@ -190,3 +254,10 @@ def _redeemed(ticket: Ticket) -> Any:
     # Passing a tensor on moves its storage to other memory, and NumPy views stay behind in this.
     storage.first_content = content
     return storage
+
+
+def _redeemed_tensor(path: str, inode: int, start: int, size: int, dtype: Any, *shape: int) -> Any:
+    content = Ticket(path, inode, start, size).redeem()
+    tensor = torch.frombuffer(content, dtype=dtype)
+    tensor.untyped_storage().first_content = content  # type: ignore[attr-defined]
+    return tensor.resize_(shape)

@@ -21,6 +21,7 @@ from tfbridge.dataset import MAX_READ_AHEAD, Dataset, epochs_of, plan_of
 from tfbridge.device import transfer as devices
 from tfbridge.errors import Error, whole_number
 from tfbridge.forks import Owner
+from tfbridge.loader.bottleneck import Setup
 from tfbridge.loader.closable import Closable
 from tfbridge.loader.passes import OpenPass, Settings
 from tfbridge.loader.progress import Positions, Progress
@@ -31,9 +32,10 @@ from tfbridge.runtime.cursor import Position
 from tfbridge.runtime.lineage import Start
 from tfbridge.runtime.passes import Item
 from tfbridge.runtime.peers import peers_for, peers_of
-from tfbridge.runtime.placement import MAX_THREADS, Rank, plan_rank
+from tfbridge.runtime.placement import MAX_THREADS, Rank, plan_rank, rank_cores, thread_count
 from tfbridge.runtime.queries import Length, length
 from tfbridge.runtime.state import States, gathered, of_rank
+from tfbridge.storage.remote import is_remote
 
 
 class Loader:
@@ -183,8 +185,19 @@ class Loader:
         epochs_of(self.dataset).lineage.record(self._rank(), position.epoch - 1, resumed=True)
 
     def stats(self) -> dict[str, Any]:
-        """This rank's throughput, waiting time, buffer levels and skipped records, so far."""
-        return self._stats.summary()
+        """This rank's throughput, waiting time, buffer levels and skipped records, so far.
+
+        `bottleneck` names what limits it, and `advice` the setting that would help.
+        """
+        plan, settings, reader = self._plan, self._settings, self._reader()
+        setup = Setup(
+            threads=thread_count(plan, reader),
+            workers=settings.workers.count,
+            cores=max(rank_cores(reader.world_size), 1),
+            is_remote=any(is_remote(source.files[0]) for source in plan.sources),
+            is_batched=plan.traits.batch is not None,
+        )
+        return self._stats.summary(setup)
 
     def close(self) -> None:
         """End the passes in progress, with their threads and workers.
@@ -272,7 +285,9 @@ class Loader:
         if not progress.may_be_peek:
             self._confirm(progress)
         random = epochs_of(self.dataset).lineage.is_random
-        opened = OpenPass(self._plan, reader, progress.start, settings, random=random)
+        opened = OpenPass(
+            self._plan, reader, progress.start, settings, self._stats.moving, random=random
+        )
         try:
             with closing(opened):
                 yield from self._steps(opened, progress, closed)

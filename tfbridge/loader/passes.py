@@ -14,6 +14,7 @@ from tfbridge.errors import Error
 from tfbridge.loader.vote import Vote
 from tfbridge.loader.workers import Workers
 from tfbridge.order.shares import Reader
+from tfbridge.runtime.costs import Meter
 from tfbridge.runtime.cursor import Position
 from tfbridge.runtime.handshake import Handshake
 from tfbridge.runtime.iterator import cannot_vote
@@ -37,7 +38,14 @@ class OpenPass:
     """Its `arrivals` are in step with the other ranks, and on the device."""
 
     def __init__(
-        self, plan: Plan, reader: Reader, start: Position, settings: Settings, *, random: bool
+        self,
+        plan: Plan,
+        reader: Reader,
+        start: Position,
+        settings: Settings,
+        moving: Meter,
+        *,
+        random: bool,
     ) -> None:
         self.handshake: Handshake | None = None
         self.vote: Vote | None = None
@@ -47,7 +55,7 @@ class OpenPass:
         voters = peers_of(settings.group) if plan.needs_vote(reader) else None
         if plan.needs_vote(reader) and not (voters or plan.traits.endless):
             raise cannot_vote("they can only share their batches out through a process group")
-        own = _own_items(plan, reader, start, settings)
+        own = _own_items(plan, reader, start, settings, moving)
         next(own)  # so that workers are forked by this thread
         self.arrivals: Iterator[Item]
         if voters:
@@ -61,7 +69,9 @@ class OpenPass:
         else:
             self.arrivals = _checked_takes(own, reader) if plan.is_independent(reader) else own
         if settings.device:
-            self.arrivals = DeviceIterator(self.arrivals, settings.device, settings.prefetch)
+            self.arrivals = DeviceIterator(
+                self.arrivals, settings.device, settings.prefetch, moving.add_moving
+            )
 
     def close(self) -> None:
         if self.vote:
@@ -70,13 +80,13 @@ class OpenPass:
 
 
 def _own_items(
-    plan: Plan, reader: Reader, start: Position, settings: Settings
+    plan: Plan, reader: Reader, start: Position, settings: Settings, moving: Meter
 ) -> Generator[Item, None, None]:
     """The first `next` starts any workers. A failure to is raised by the second, to be voted on."""
     device, failure = settings.device, None
     if settings.workers.count:
         rank = Rank(reader.rank, reader.world_size)
-        own = settings.workers.items(plan, rank, start, settings.prefetch)
+        own = settings.workers.items(plan, rank, start, settings.prefetch, moving)
         try:
             next(own)
         except Exception as error:

@@ -28,11 +28,13 @@ import numpy as np
 import torch
 
 from tfbridge.compat.tensors import announce_worker
+from tfbridge.ipc.leases import release_mappings
 from tfbridge.ipc.segments import SharedMemory
-from tfbridge.ipc.sending import SHARED_MEMORY_ADVICE, dumps
+from tfbridge.ipc.sending import SHARED_MEMORY_ADVICE, Stacking, dumps
 from tfbridge.ipc.sent_errors import sendable
 from tfbridge.ipc.shared import as_if_spawning
 from tfbridge.order.shares import Reader
+from tfbridge.runtime.costs import Meter
 from tfbridge.runtime.cursor import Position, stored
 from tfbridge.runtime.passes import Item, reported
 from tfbridge.runtime.placement import Rank
@@ -76,8 +78,16 @@ def _main(first: list[Any], control: Connection) -> None:
             if not job.is_kept:
                 return
             del job
-            control.send_bytes(b"")
-            job, link = control.recv()
+            job, link = _next_job(control)
+
+
+def _next_job(control: Connection) -> Any:
+    """Says that it is idle, now and whenever it is asked."""
+    message = b""
+    while not message:
+        control.send_bytes(b"")
+        message = control.recv_bytes()
+    return pickle.loads(message)
 
 
 def _serve(job: _Job, parent: Connection) -> None:
@@ -110,18 +120,61 @@ def _end_with(parent: int) -> None:
 
 
 def _messages(job: _Job) -> Generator[Any, None, None]:
-    number = job.reader.worker
+    """Each is a list of the items that were loaded together."""
+    number, pickling = job.reader.worker, 0.0
+    is_ours = not any(node.runs_users_code for node in job.plan.root.walk())
     try:
         with closing(reported(job.plan, job.reader, job.position, SharedMemory())) as items:
-            yield from map(_pickled, items)
+            for group in _groups(items):
+                began, report = time.perf_counter(), group[-1].report
+                assert report
+                costs = report.costs._replace(moving=pickling / job.reader.workers)
+                group[-1] = group[-1]._replace(report=report._replace(costs=costs))
+                ready = [*_pickles([*map(_stacking, group)] if is_ours else group)]
+                pickling += time.perf_counter() - began
+                del group
+                while ready:
+                    if isinstance(ready[0], Exception):
+                        raise ready.pop()
+                    yield ready.pop(0)
     except Exception as error:
         failure = sendable(error, f"worker {number}")
-        yield pickle.dumps(Item(None, worker=number, error=failure))
+        yield pickle.dumps([Item(None, worker=number, error=failure)])
+
+
+def _groups(items: Iterator[Item]) -> Iterator[list[Item]]:
+    group: list[list[Item]] = [[]]
+    try:
+        for item in items:
+            group[0].append(item)
+            del item
+            if not group[0][-1].is_followed:
+                group.append([])
+                yield group.pop(0)
+    except Exception:
+        yield from filter(None, group)  # what came before the error
+        raise
+
+
+def _stacking(item: Item) -> Item:
+    return item._replace(value=Stacking(item.value)) if type(item.value) is dict else item
+
+
+def _pickles(group: list[Item]) -> Iterator[Any]:
+    """One for all; or else one for each, up to the first that fails, and then its error."""
+    with suppress(Exception):
+        if len(group) > 1:
+            yield dumps(group)
+            return
+    try:
+        yield from map(_pickled, group)
+    except Exception as error:
+        yield error
 
 
 def _pickled(item: Item) -> Any:
     try:
-        return dumps(item)
+        return dumps([item])
     except StopIteration as error:  # which would pass for the end of the items
         raise RuntimeError(f"pickling raised StopIteration; {_PICKLING_ADVICE}") from error
     except Exception as error:
@@ -152,7 +205,7 @@ def _pickling() -> Iterator[None]:
 
 class _Worker:
     def __init__(self, job: _Job, context: Any) -> None:
-        self._number = job.reader.worker
+        self._number, self._received = job.reader.worker, deque[Item]()
         (self._link, link), (self._control, control) = context.Pipe(), context.Pipe()
         self._process = context.Process(target=_main, args=([(job, link)], control), daemon=True)
         with link, control, _collector_off(), _pickling():
@@ -160,7 +213,9 @@ class _Worker:
 
     def begin(self, job: _Job) -> bool:
         """Start another pass, with the dataset as it is now. False if the worker has died."""
-        if not self._process.is_alive():
+        with suppress(ConnectionError):
+            self._control.send_bytes(b"")  # a fork server may not have told of its death yet
+        if not self.is_idle(time.monotonic() + _CLOSE_SECONDS):
             return False
         self._number = job.reader.worker
         self._link, link = multiprocessing.Pipe()
@@ -175,12 +230,19 @@ class _Worker:
                 return not self._control.recv_bytes()
         return False
 
-    def receive(self) -> Item:
+    def receive(self, moving: Meter) -> Item:
+        if not self._received:
+            self._received.extend(self._next_group(moving))
+        return self._received.popleft()
+
+    def _next_group(self, moving: Meter) -> list[Item]:
         try:
             while not self._link.poll(_CHECK_SECONDS):
                 if not self._process.is_alive():
                     raise EOFError
-            item: Item = self._link.recv()
+            began = time.perf_counter()
+            group: list[Item] = self._link.recv()
+            moving.add_moving(time.perf_counter() - began)
         except Exception as error:
             self._process.join(_CHECK_SECONDS)  # its socket breaks a moment before it has ended
             if self._process.is_alive():
@@ -189,10 +251,11 @@ class _Worker:
             raise RuntimeError(self._death()) from None
         with suppress(ConnectionError):
             self._link.send_bytes(b"")  # makes room for one more
-        return item
+        return group
 
     def hang_up(self) -> None:
         """Closing would not be enough, since processes forked later have this end too."""
+        self._received.clear()
         with suppress(OSError):
             link = socket.socket(fileno=self._link.fileno())
             try:
@@ -239,7 +302,7 @@ class Workers:
         _end(self._idle, self._owner)
 
     def items(
-        self, plan: Plan, rank: Rank, position: Position, prefetch: int
+        self, plan: Plan, rank: Rank, position: Position, prefetch: int, moving: Meter
     ) -> Generator[Item, None, None]:
         """Each worker's items in turn. The first `next` starts them, and gives an empty item."""
         # With the cursors, a resumed pass does not draw the numbers that its first steps had.
@@ -256,7 +319,7 @@ class Workers:
                 job = _Job(plan, reader, position, prefetch, seed + number, are_kept)
                 workers.append(self._given(job) or _Worker(job, context))
             yield Item(None)
-            yield from _in_turn(workers)
+            yield from _in_turn(workers, moving)
         finally:
             if os.getpid() == parent:  # a forked child has these objects, but they are not its own
                 for worker in workers:
@@ -267,6 +330,7 @@ class Workers:
                         self._idle.append(worker)
                     else:
                         worker.end(deadline)
+                release_mappings()
 
     def _given(self, job: _Job) -> _Worker | None:
         """An idle worker, which has begun the job."""
@@ -282,11 +346,11 @@ def _end(workers: list[_Worker], owner: int) -> None:
         workers.pop().end(0)
 
 
-def _in_turn(workers: list[_Worker]) -> Iterator[Item]:
+def _in_turn(workers: list[_Worker], moving: Meter) -> Iterator[Item]:
     waiting = deque(workers)
     while waiting:
         worker = waiting.popleft()
-        item = worker.receive()
+        item = worker.receive(moving)
         if item.error is not None:
             raise item.error
         if item.cursor is None:

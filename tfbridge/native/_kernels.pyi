@@ -287,3 +287,6 @@ class JpegDecoder:
 
 def unfilter_png(filtered: _Buffer, out: _Buffer, row_bytes: int, pixel_bytes: int, /) -> bool:
     """False if a row's filter is unknown."""
+
+def runnable_seconds() -> float: ...
+def is_gil_held() -> bool: ...

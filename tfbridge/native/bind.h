@@ -129,5 +129,6 @@ void bind_random(nb::module_& module);
 void bind_sequences(nb::module_& module);
 void bind_image(nb::module_& module);
 void bind_decoding(nb::module_& module);
+void bind_clocks(nb::module_& module);
 
 }  // namespace tfbridge

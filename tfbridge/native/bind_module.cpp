@@ -30,4 +30,5 @@ NB_MODULE(_kernels, module) {
   bind_sequences(module);
   bind_image(module);
   bind_decoding(module);
+  bind_clocks(module);
 }

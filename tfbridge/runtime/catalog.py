@@ -44,7 +44,9 @@ class OpenCatalog:
         self.threads = equipment.remote_pool.size if remote else equipment.threads
         own_lanes = context.lanes // context.reader.world_size
         pool = equipment.remote_pool if remote else equipment.pool
-        self._scans = Scans(pool, 1 if own_lanes > 1 else self.threads, own_lanes or 1)
+        self._scans = Scans(
+            pool, 1 if own_lanes > 1 else self.threads, own_lanes or 1, context.monitor.meter
+        )
         self._record_bytes: int | None = 0 if source.seekable else None
         known = self.source.known_counts()
         self.free_to_list = known is not None and source.seekable
@@ -216,7 +218,10 @@ class OpenCatalog:
         except Error as error:
             if reached < stop and self._policy.skips:
                 error.drop_skip_advice()
-                error.add_note("This cannot be skipped: the readers' shares rest on the counts.")
+                error.add_note(
+                    "This cannot be skipped: the readers' shares rest on the counts. Restore "
+                    "the file, or leave it out of the list."
+                )
                 raise
             self._pass_over(error, count=not self._is_global or self._reader.index == 0)
         if reached < stop:

@@ -108,7 +108,9 @@ class DatasetIterator:
                         progress.handshake.end(progress.given)
                     progress.given += 1
                     return (
-                        for_dataloader(item.value, self._is_ours) if self._is_sent else item.value
+                        for_dataloader(item.value, self._is_ours, self._is_batched)
+                        if self._is_sent
+                        else item.value
                     )
             self._end(progress, items)
         except BaseException:
@@ -171,6 +173,7 @@ class DatasetIterator:
         self._owner, self._due = Owner(), 1 - self._in_worker
         self._is_sent = nesting.own_worker() is not None
         self._is_ours = not any(node.runs_users_code for node in self._plan.root.walk())
+        self._is_batched = plan.traits.batch is not None
         memory = SharedMemory() if self._is_sent else None
         self._items = ReaderPass(plan, reader, progress.start.epoch, self._cursor, memory)
         self._outcome = Outcome()

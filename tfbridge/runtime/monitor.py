@@ -11,6 +11,7 @@ from functools import partial
 from typing import TypeAlias
 
 from tfbridge.errors import Error
+from tfbridge.runtime.costs import Meter
 from tfbridge.runtime.node import Node
 from tfbridge.runtime.takes import Takes
 
@@ -39,7 +40,7 @@ class Monitor:
     ) -> None:
         self._report = report_to or partial(log.warning, "skipped %s")
         self.cancelled = False
-        self.takes = Takes(root)
+        self.takes, self.meter = Takes(root), Meter()
         self.calls = threading.Lock()  # held while a user's function runs
         self.skipped = self.replaced = 0
         self.shuffle_fill: float | None = None

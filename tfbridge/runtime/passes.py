@@ -16,6 +16,7 @@ from tfbridge.columns.tree import size_of
 from tfbridge.errors import Error
 from tfbridge.order.shares import Reader
 from tfbridge.runtime.context import Equipment
+from tfbridge.runtime.costs import Costs
 from tfbridge.runtime.cursor import Cursor, Position
 from tfbridge.runtime.monitor import Monitor
 from tfbridge.runtime.node import Node
@@ -34,6 +35,7 @@ class Report(NamedTuple):
     read_ahead_fill: float = 0.0
     shuffle_fill: float | None = None
     takes: Outcome = Outcome()
+    costs: Costs = Costs()
 
 
 class Item(NamedTuple):
@@ -50,6 +52,7 @@ class Item(NamedTuple):
     worker: int = 0
     report: Report | None = None  # None for a batch that another rank loaded
     size: int = 0
+    is_followed: bool = False  # by another at once
     in_tail: bool = False  # see `Position`
     error: BaseException | None = None
     given_out: Sequence[int] = ()  # in this step, of each rank's own batches
@@ -155,7 +158,13 @@ class ReaderPass(Iterator[Item]):
             drawn, memory = stream.rows(epoch, pace := Pace.of_rows(as_examples=True)), None
         ahead = stream.ahead(drawn, work, pace, memory=memory, after_closing=equipment.close)
         assert isinstance(ahead, AheadOnThread)
-        results = map(stream.checked, ahead)
+        latest: list[list[Item]] = [[]]
+
+        def checked(result: tuple[_Items, Task, bool]) -> _Items:
+            latest[0] = (items := stream.checked(result)).items
+            return items
+
+        results, self._latest = map(checked, ahead), latest
         again = partial(stream.run, work, memory=memory)
         self._items = _with_stand_ins(results, again, monitor) if in_step else _flattened(results)
         self._fill = ahead.fill
@@ -176,13 +185,20 @@ class ReaderPass(Iterator[Item]):
         self._monitor.end_progress()
         return item
 
+    @property
+    def has_ready(self) -> bool:
+        """Whether the next item was loaded with the last."""
+        return bool(self._latest[0])
+
     def report(self) -> Report:
         monitor, takes = self._monitor, self.takes.outcome
-        return Report(monitor.skipped, monitor.replaced, self._fill(), monitor.shuffle_fill, takes)
+        fills = self._fill(), monitor.shuffle_fill
+        return Report(monitor.skipped, monitor.replaced, *fills, takes, monitor.meter.total)
 
     def close(self) -> None:
         self._shut_down()
         self._items, self._fill, self._unchecked = iter(()), lambda: 0.0, []
+        self._latest[0] = []
 
 
 def _shut_down(monitor: Monitor, ahead: AheadOnThread[Any]) -> None:
@@ -247,7 +263,11 @@ def reported(
         fewest = 2 if batch.is_bucketed else batch.size
         unfinished = -(-(reader.world_size - 1) // (fewest - 1)) + 1
     with closing(ReaderPass(plan, reader, position.epoch, cursor, memory, None, unfinished)) as own:
+        report, is_followed = None, False
         for item in own:
-            yield item._replace(worker=reader.worker, report=own.report(), size=size_of(item.value))
+            report = report if is_followed else own.report()
+            is_followed = own.has_ready
+            about = reader.worker, report, size_of(item.value), is_followed
+            yield Item(*item[:4], *about)
             del item
         yield Item(None, worker=reader.worker, report=own.report())

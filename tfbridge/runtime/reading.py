@@ -196,13 +196,15 @@ class Stream(Generic[Value]):
     ) -> tuple[Value, Task, bool]:
         scratch, turn = self.equipment.scratch, turn or self._line.join()
         task = Task(memory or scratch, scratch, turn, [], [], singly=drawn.edges is None)
-        began = time.perf_counter()
+        meter = self.context.monitor.meter
+        began = meter.begin()
         with turn, Working(), Enclosing():
             if self._jobs.is_closed:
                 raise CancelledError
             value, has_rows, size = work(drawn, task)
         if pace:
-            pace.note(drawn.count, time.perf_counter() - began - turn.waited, size)
+            pace.note(drawn.count, time.perf_counter() - began[0] - turn.waited, size)
+        meter.end(began, turn.waited, turn.in_order, turn.concurrent)
         return value, task, has_rows
 
     def checked(self, result: tuple[Value, Task, bool]) -> Value:

@@ -10,6 +10,7 @@ from queue import SimpleQueue
 
 from tfbridge.forks import Working
 from tfbridge.order.refs import Refs
+from tfbridge.runtime.costs import Meter
 from tfbridge.runtime.pool import Jobs, Pool
 
 READ_AHEAD_BYTES = 64 << 20
@@ -23,7 +24,8 @@ Scan = Generator[Refs, None, None]
 class Scans:
     """One source's scans, which run on a pool."""
 
-    def __init__(self, pool: Pool, threads: int, lanes: int) -> None:
+    def __init__(self, pool: Pool, threads: int, lanes: int, meter: Meter) -> None:
+        self._meter = meter
         self._bytes = max(READ_AHEAD_BYTES // lanes, _LEAST_LANE_BYTES)
         # One file inflates on one thread, so only starting the next ones early can use more.
         self._files_ahead = min(threads - 1, _MOST_FILES_AHEAD) or 1
@@ -36,7 +38,7 @@ class Scans:
     def start(self, scans: Iterable[Scan], at_a_time: int) -> Iterator[Iterator[Refs]]:
         """Each scan's blocks, for a caller that reads `at_a_time` of them side by side."""
         budget = self.budget(at_a_time)
-        buffers = (_Buffer(scan, self._jobs, budget) for scan in scans)
+        buffers = (_Buffer(scan, self._jobs, budget, self._meter) for scan in scans)
         waiting = deque(islice(buffers, at_a_time + self._files_ahead))
         opened = 0
         while waiting:
@@ -55,7 +57,8 @@ def _weight(refs: Refs) -> int:
 class _Buffer:
     """One scan's blocks. Dropping it drops the scan, which closes its file."""
 
-    def __init__(self, scan: Scan, jobs: Jobs, budget: int) -> None:
+    def __init__(self, scan: Scan, jobs: Jobs, budget: int, meter: Meter) -> None:
+        self._meter = meter
         self._scan, self._jobs, self._room = scan, jobs, budget
         self._ready: SimpleQueue[Refs | BaseException | None] = SimpleQueue()
         self._lock = threading.Lock()
@@ -65,6 +68,7 @@ class _Buffer:
     def _fill(self) -> None:
         if self._jobs.is_closed:
             return
+        began = self._meter.begin()
         try:
             with Working():
                 refs = next(self._scan, None)
@@ -74,6 +78,7 @@ class _Buffer:
             self._ready.put(error.with_traceback(below))
             return
         self._ready.put(refs)
+        self._meter.end(began)
         if refs is not None:
             self._account(-_weight(refs), filled=True)
 

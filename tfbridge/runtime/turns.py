@@ -33,13 +33,13 @@ class Line:
 class Turn:
     """One task's place in the line, which it gives up at the end of a `with` block."""
 
-    __slots__ = ("_held", "_line", "_passed", "waited")
+    __slots__ = ("_held", "_line", "_passed", "concurrent", "in_order", "waited")
 
     def __init__(self, line: Line) -> None:
         self._line = line
         self._held: object = None  # the function at which it took the lock
         self._passed: tuple[object, ...] = ()
-        self.waited = 0.0
+        self.waited = self.in_order = self.concurrent = 0.0
 
     @contextmanager
     def running(self, function: object, threads: int) -> Iterator[None]:
@@ -47,14 +47,20 @@ class Turn:
         if threads == 1:
             if self._held is None:
                 self._take(function)
+            began = time.perf_counter()
             yield
+            self.in_order += time.perf_counter() - began
             return
         self.release()
         places = self._line.places.setdefault(function, threading.Semaphore(threads))
+        asked = time.perf_counter()
         with Waiting():
             places.acquire()
+        began = time.perf_counter()
+        self.waited += began - asked
         try:
             yield
+            self.concurrent += time.perf_counter() - began
         finally:
             places.release()
 

@@ -16,6 +16,7 @@ from tfbridge.errors import Error
 from tfbridge.forks import Working
 from tfbridge.order.random import epoch_pair
 from tfbridge.order.refs import Refs
+from tfbridge.runtime.costs import Costs
 from tfbridge.runtime.nesting import Enclosing
 from tfbridge.runtime.node import Place, Traits
 from tfbridge.runtime.task import Loaded
@@ -148,10 +149,14 @@ class Generate(Holding):
         with enclosing, working:
             values: Iterator[Any] = iter(self._function(shard))
         try:
-            number = 0
+            number, unmetered = 0, 0.0
             while True:
+                began = time.perf_counter()
                 with enclosing, working:
                     value = next(values, _ENDED)
+                if (unmetered := unmetered + time.perf_counter() - began) > _LOT_SECONDS:
+                    monitor.meter.add(Costs(in_order=unmetered))
+                    unmetered = 0.0
                 if value is _ENDED:
                     break
                 monitor.check_cancelled()
