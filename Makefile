@@ -10,17 +10,20 @@ BUILD_INPUTS := pyproject.toml constraints.txt CMakeLists.txt \
 JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
 IN_PARALLEL := --no-print-directory --jobs $(JOBS) BIN=$(BIN)
 
-.PHONY: demo test test-native test-gpu test-vision fuzz bench soak
+.PHONY: demo docs test test-native test-gpu test-vision fuzz bench soak
 .NOTPARALLEL:
 
 demo: $(VENV)/.has-demo
 	$(BIN)/python examples/digits.py
 
-# mypy uses one core, so it runs beside the native checks.
+docs: $(VENV)/.has-dev
+	$(BIN)/mkdocs build
+
+# mypy and mkdocs use one core, so they run beside the native checks.
 test: $(VENV)/.has-reference
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
-	$(BIN)/mypy & types=$$!; \
+	($(BIN)/mypy && $(BIN)/mkdocs build) & types=$$!; \
 		$(MAKE) $(IN_PARALLEL) --file tests/native/Makefile; native=$$?; \
 		wait $$types && exit $$native
 	$(BIN)/python -m pytest -n 2 --dist loadfile

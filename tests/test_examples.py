@@ -5,7 +5,8 @@ from pathlib import Path
 
 import pytest
 
-EXAMPLES = sorted((Path(__file__).parents[1] / "examples").glob("*.py"))
+FOLDER = Path(__file__).parents[1] / "examples"
+EXAMPLES = sorted({*FOLDER.glob("*.py")} - {FOLDER / "sample_data.py"})  # test_docs runs that
 
 
 def tiny_language_model(folder):

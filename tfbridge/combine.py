@@ -19,6 +19,13 @@ def from_generator(fn: Callable[[Shard], Iterable[Any]]) -> Dataset:
     Every reader calls `fn` in every epoch, and must yield only part `shard.index` of
     `shard.count`. `shard.epoch` and `shard.seed` are the same for all readers. Values are
     copied as they are yielded, so `fn` may reuse them. A dataset that `fn` reads is read whole.
+
+    ```python
+    def numbers(shard):
+        return ({"n": n} for n in range(shard.index, 100, shard.count))
+
+    batches = tb.from_generator(numbers).batch(8)
+    ```
     """
     return dataset_of(Generate(fn, copies=True))
 
@@ -34,13 +41,23 @@ def mix(
 
     With `stop="all"` an exhausted input is retired, and with `"first"` it ends the mix. The order
     is global if every input can seek; otherwise each reader mixes its own shares.
+
+    ```python
+    parts = [tb.ImageDataset(f"photos/{name}").shuffle() for name in ("flower", "temple")]
+    mixed = tb.mix([part.repeat() for part in parts], [0.8, 0.2])
+    ```
     """
     node = Mix(_roots(datasets, "mix"), weights, seed, stop)
     return dataset_of(node, [datasets[place] for place in node.used])
 
 
 def concatenate(datasets: Sequence[Dataset]) -> Dataset:
-    """One after another, as one dataset; `a + b` is the same. They must have the same fields."""
+    """One after another, as one dataset; `a + b` is the same. They must have the same fields.
+
+    ```python
+    both = tb.concatenate([tb.ImageDataset("photos/flower"), tb.ImageDataset("photos/temple")])
+    ```
+    """
     return dataset_of(Concatenate(_roots(datasets, "concatenate")), datasets)
 
 
@@ -48,6 +65,10 @@ def zip(datasets: Sequence[Dataset] | Mapping[str, Dataset]) -> Dataset:
     """Row i of each, as one dict. They must seek, and have equally many rows.
 
     A list joins their fields, which must differ. A dict nests each dataset under its key.
+
+    ```python
+    pairs = tb.zip({name: tb.ImageDataset(f"photos/{name}") for name in ("flower", "temple")})
+    ```
     """
     keys = [*datasets] if isinstance(datasets, Mapping) else None
     if keys and not all(isinstance(key, str) for key in keys):

@@ -61,6 +61,11 @@ class Dataset(IterableDataset[Any]):
     Each record is delivered once per epoch over all ranks and workers, and every rank takes the
     same number of steps.
 
+    ```python
+    data = tb.TFRecordDataset("train-*.tfrecord")
+    batches = data.shuffle().batch(8)
+    ```
+
     Args:
         source: what to read.
         on_error: `"skip"` logs a damaged or mismatched record and reads on.
@@ -118,6 +123,10 @@ class Dataset(IterableDataset[Any]):
         """A stored field of every example, in order: a tensor, or a list of strings.
 
         Only that field is read, once; later calls find it in the index cache.
+
+        ```python
+        labels = data.column("label")
+        ```
         """
         values = checked_facts(self._plan.root, Fact(field, False, "column"))
         return values.tolist() if values.dtype == object else Memory().tensor(values)
@@ -130,6 +139,10 @@ class Dataset(IterableDataset[Any]):
         """Those examples: a boolean mask, a slice, or positions in any order and with repeats.
 
         Positions need data that can seek. The length stays known, as it does not after `filter`.
+
+        ```python
+        flowers = data.select(data.column("label") == 0)
+        ```
         """
         return self._over(selected(self._plan.root, rows))
 
@@ -142,6 +155,10 @@ class Dataset(IterableDataset[Any]):
         group: str | None = None,
     ) -> list[Self]:
         """Random parts that cover the data, and never change with the epoch or the readers.
+
+        ```python
+        train, valid = data.split([0.9, 0.1], stratify="label")
+        ```
 
         Args:
             fractions: one for each part, adding up to 1; or counts that add up to `count()`.
@@ -156,6 +173,11 @@ class Dataset(IterableDataset[Any]):
         """Draw `count` examples in each epoch, by a weight for each. The data must seek.
 
         By default as many are drawn as there are; without replacement, as have a weight.
+
+        ```python
+        labels = data.column("label")
+        balanced = data.sample(1 / labels.bincount()[labels])
+        ```
         """
         return self._then(Sample(self._plan.root, weights, count, seed, replacement))
 
@@ -164,6 +186,10 @@ class Dataset(IterableDataset[Any]):
 
         `[i]` gives an example and `[rows]` a batch. Random stages take their seed from torch's
         generator at each fetch.
+
+        ```python
+        example = data.indexed()[17]
+        ```
         """
         draws = self._plan.traits.draws or any(one.random for one in self._plan.sources)
         return IndexedDataset(self._plan, is_random=bool(draws))
@@ -174,6 +200,10 @@ class Dataset(IterableDataset[Any]):
         """Store what the chain gives at this point, on first use, and read that from then on.
 
         The result can seek, whatever the data was.
+
+        ```python
+        short = data.filter(lambda one: len(one["tokens"]) < 3).cache(version="short-1")
+        ```
 
         Args:
             directory: where, if not in the cache directory. Processes that see one share the work.
@@ -190,6 +220,10 @@ class Dataset(IterableDataset[Any]):
         With no size, this is a uniform permutation where the source can seek; otherwise shuffled
         files are interleaved through a buffer of 256 MiB. With a size, it is tf.data's buffer,
         after shuffling the file order; with `shuffle_files=False` the order is exactly tf.data's.
+
+        ```python
+        shuffled = data.shuffle(seed=1)
+        ```
         """
         return self._then(Shuffle(self._records("shuffle"), buffer_size, seed, shuffle_files))
 
@@ -222,6 +256,10 @@ class Dataset(IterableDataset[Any]):
         The last step or two are smaller unless `drop_last`. Give the result to a DataLoader with
         `batch_size=None`.
 
+        ```python
+        batches = data.batch(8, pad=0)
+        ```
+
         Args:
             pad: a value, or one for each field. Those variable-length fields become dense, with
                 `{field}_lengths` beside them.
@@ -252,6 +290,10 @@ class Dataset(IterableDataset[Any]):
 
         Each `buffer_size` examples are sorted and cut into batches, which are then shuffled.
 
+        ```python
+        batches = data.shuffle().bucket("tokens", max_tokens=32, pad=0)
+        ```
+
         Args:
             max_tokens: the most that a batch's rows times its padded length may be.
             batch_size: the most rows in a batch.
@@ -276,6 +318,10 @@ class Dataset(IterableDataset[Any]):
 
         Rows gain `segment_ids`, from 1 with 0 for padding, and `positions`, from 0 in each segment.
 
+        ```python
+        batches = data.shuffle().pack(16, "tokens").batch(2)
+        ```
+
         Args:
             fields: a name, or several whose lengths are equal.
             method: `"concat"` joins documents and cuts anywhere, so only the last row is padded.
@@ -298,6 +344,10 @@ class Dataset(IterableDataset[Any]):
         number gives no window axis. `episode_index` and `step_index` are added. Fields with no time
         axis are repeated, as is one named with None, and the others are left out.
 
+        ```python
+        pairs = data.windows({"tokens": [0, 1]})
+        ```
+
         Args:
             pad: beyond an episode's ends, `"edge"` repeats the nearest step and `"zero"` gives
                 zeros. None leaves such windows out.
@@ -318,6 +368,10 @@ class Dataset(IterableDataset[Any]):
         and `Keypoints` there follow the image. `{"image": {"a": ops, "b": ops}}` decodes once and
         gives the views `image/a` and `image/b`. Arrays that look channels-first are refused until
         `layout` is `"channels_first"` or `"channels_last"`; the result keeps that layout.
+
+        ```python
+        crops = data.transform({"image": [tb.vision.RandomResizedCrop(224)]})
+        ```
         """
         return self._then(transformed(self._plan.root, ops, seed, layout))
 
@@ -326,6 +380,10 @@ class Dataset(IterableDataset[Any]):
 
         A reader calls its functions one at a time, in order. With more `threads`, that many calls
         of this one may run at once; its results stay in order.
+
+        ```python
+        counted = data.map(lambda one: {"length": len(one["tokens"])})
+        ```
         """
         return self._then(Map(self._plan.root, fn, threads))
 
@@ -335,6 +393,10 @@ class Dataset(IterableDataset[Any]):
         """As `map`, and `fn` also gets a NumPy generator.
 
         Its draws depend on the seed, the epoch and the record (a batch's first), not the reader.
+
+        ```python
+        noisy = data.random_map(lambda one, rng: {**one, "noise": rng.normal()})
+        ```
         """
         return self._then(Map(self._plan.root, fn, threads, whole_number("seed", seed, None)))
 
@@ -350,6 +412,10 @@ class Dataset(IterableDataset[Any]):
 
         From here on each reader works alone on loaded values, and the length is unknown.
 
+        ```python
+        temples = data.filter(lambda some: some["label"] == 1, batched=True, fields="label")
+        ```
+
         Args:
             batched: `fn` takes a batch of any size and returns a mask, which is much faster. Each
                 row's verdict must depend on that row alone.
@@ -359,7 +425,12 @@ class Dataset(IterableDataset[Any]):
         return self._then(Filter(self._records("filter"), fn, batched, fields, threads))
 
     def flat_map(self, fn: Callable[[Any], Iterable[Any]], *, threads: int = 1) -> Self:
-        """Replace each example by those that `fn` returns or yields. Otherwise as `filter`."""
+        """Replace each example by those that `fn` returns or yields. Otherwise as `filter`.
+
+        ```python
+        tokens = data.flat_map(lambda one: ({"token": token} for token in one["tokens"]))
+        ```
+        """
         return self._then(FlatMap(self._records("flat_map"), fn, threads))
 
     def shard(
@@ -372,6 +443,10 @@ class Dataset(IterableDataset[Any]):
         lanes: int | None = None,
     ) -> Self:
         """Override how records are shared, which is otherwise automatic.
+
+        ```python
+        everything = data.shard(world_size=1)
+        ```
 
         Args:
             by: with `"records"` all readers share one global order; with `"files"` each reads its
@@ -436,7 +511,12 @@ class Dataset(IterableDataset[Any]):
         return self._with(plan)
 
     def explain(self) -> str:
-        """The stages, the level that each runs at, and which promises hold or how to get them."""
+        """The stages, the level that each runs at, and which promises hold or how to get them.
+
+        ```python
+        print(data.shuffle().batch(8).explain())
+        ```
+        """
         return explained(self._plan)
 
     def set_epoch(self, epoch: int) -> None:

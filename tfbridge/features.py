@@ -155,6 +155,10 @@ class Int(ListFeature):
     """An int64 list, given as `dtype`. A value that does not fit `dtype` is an error.
 
     `default` stands in for a feature that is absent or has no kind.
+
+    ```python
+    data = tb.TFRecordDataset("train-*.tfrecord", {"tokens": tb.Int((None,))})
+    ```
     """
 
     kind = INT_LIST
@@ -176,6 +180,10 @@ class Float(ListFeature):
     """A float list, given as `dtype`.
 
     `default` stands in for a feature that is absent or has no kind.
+
+    ```python
+    data = tb.TFRecordDataset("clicks.tfrecord", {"price": tb.Float(default=0.0)})
+    ```
     """
 
     kind = FLOAT_LIST
@@ -192,11 +200,21 @@ class Float(ListFeature):
 
 
 class Bytes(ListFeature):
-    """A bytes list, given as `bytes`, in lists where `shape` or batching calls for them."""
+    """A bytes list, given as `bytes`, in lists where `shape` or batching calls for them.
+
+    ```python
+    data = tb.TFRecordDataset("train-*.tfrecord", {"image": tb.Bytes()})
+    ```
+    """
 
 
 class Text(ListFeature):
-    """A bytes list of UTF-8, given as `str`, in lists where `shape` or batching calls for them."""
+    """A bytes list of UTF-8, given as `str`, in lists where `shape` or batching calls for them.
+
+    ```python
+    data = tb.TFRecordDataset("clicks.tfrecord", {"site": tb.Text()})
+    ```
+    """
 
 
 class StringIds(ListFeature):
@@ -215,14 +233,30 @@ class _Array(Feature):
 
 
 class Raw(_Array):
-    """One bytes value that holds an array's little-endian, row-major bytes."""
+    """One bytes value that holds an array's little-endian, row-major bytes.
+
+    ```python
+    features = {"x": tb.Raw("uint8", (2, 2))}
+    with tb.TFRecordWriter("out.tfrecord", features=features) as writer:
+        writer.write({"x": [[1, 2], [3, 4]]})
+    data = tb.TFRecordDataset("out.tfrecord", features)
+    ```
+    """
 
     def __init__(self, dtype: Any, shape: ShapeLike = ()) -> None:
         self._set(dtype=_dtype(dtype, "Raw", _NUMBERS), shape=_shape(shape, 1))
 
 
 class SerializedTensor(_Array):
-    """One bytes value written by `tf.io.serialize_tensor`; `dtype=bytes` for strings."""
+    """One bytes value written by `tf.io.serialize_tensor`; `dtype=bytes` for strings.
+
+    ```python
+    features = {"x": tb.SerializedTensor("int32", (None, 2))}
+    with tb.TFRecordWriter("out.tfrecord", features=features) as writer:
+        writer.write({"x": [[1, 2], [3, 4]]})
+    data = tb.TFRecordDataset("out.tfrecord", features)
+    ```
+    """
 
     def __init__(self, dtype: Any, shape: ShapeLike) -> None:
         dtype = _dtype(dtype, "SerializedTensor", list(TENSOR_CODES))
@@ -232,6 +266,10 @@ class SerializedTensor(_Array):
 @dataclass(frozen=True, init=False, repr=False)
 class Image(Feature):
     """A JPEG, PNG, GIF, BMP, WebP, TIFF, PPM or AVIF image, told from content; given as [H, W, C].
+
+    ```python
+    data = tb.TFRecordDataset("train-*.tfrecord", {"image": tb.Image(channels=3)})
+    ```
 
     Args:
         channels: 1, 3 or 4; None keeps each image's own.
@@ -276,7 +314,9 @@ class Image(Feature):
 class Audio(Feature):
     """A WAV, FLAC, MP3 or Ogg file, told from content; given as float32 [samples, channels].
 
-        speech = tb.TFRecordDataset("speech.tfrecord", {"audio": tb.Audio(rate=16000)})
+    ```python
+    speech = tb.TFRecordDataset("speech.tfrecord", {"audio": tb.Audio(rate=16000)})
+    ```
 
     Args:
         rate: resample to this. Without it, a sound whose rate is not the first's is refused.

@@ -16,6 +16,11 @@ class Ragged:
     """Rows of different lengths, stored end to end: row i is `values[offsets[i]:offsets[i + 1]]`.
 
     `values` is itself a Ragged where the rows' items differ in length too.
+
+    ```python
+    batch = next(iter(tb.TFRecordDataset("train-*.tfrecord").batch(8)))
+    dense, lengths = batch["tokens"].padded(), batch["tokens"].lengths
+    ```
     """
 
     __slots__ = ("offsets", "values")

@@ -48,8 +48,10 @@ _ENDING = re.compile(r"(@[0-9]{1,5})?(\.[^/@]*)?$")
 class TFRecordWriter:
     """Writes examples to a TFRecord file, or in turn to the N shards of `name@N`.
 
-        with tb.TFRecordWriter("train@8.tfrecord") as writer:
-            writer.write({"pixels": pixels, "label": 3})
+    ```python
+    with tb.TFRecordWriter("out@2.tfrecord") as writer:
+        writer.write({"pixels": [[0, 255], [255, 0]], "label": 3})
+    ```
 
     `compression` is "gzip" or "zlib"; None means gzip for a name ending in `.gz`, and otherwise
     none. `features` declares fields as a dataset does: those are checked, and stored so that the

@@ -21,6 +21,10 @@ def collate(examples: Sequence[Any]) -> Any:
 
     Tensors are stacked, and text and bytes become lists. Fields declared with a variable length,
     and any others whose lengths differ, become Ragged.
+
+    ```python
+    batch = tb.collate(list(tb.TFRecordDataset("train-*.tfrecord").take(8)))
+    ```
     """
     return collated(examples, "example", None)
 

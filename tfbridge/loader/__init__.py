@@ -41,6 +41,12 @@ from tfbridge.storage.remote import is_remote
 class Loader:
     """Iterates a dataset: prefetched to a device, resumable, and in step with the other ranks.
 
+    ```python
+    loader = tb.Loader(tb.TFRecordDataset("train-*.tfrecord").shuffle().batch(8))
+    for batch in loader:
+        state = loader.state_dict()
+    ```
+
     Args:
         dataset: usually ends in `.batch(n)`.
         device: where batches should arrive. For CUDA they are assembled in pinned memory and

@@ -31,6 +31,11 @@ def prefetch_to_device(
     devices each batch is moved when it is asked for. The result can be iterated again, and has a
     length and a `state_dict`, if `iterable` does. Over an iterator, a second loop goes on where the
     first left off.
+
+    ```python
+    for batch in tb.prefetch_to_device(tb.ImageDataset("photos").batch(8), "cuda"):
+        print(batch["image"].device)
+    ```
     """
     source = Loader(iterable) if isinstance(iterable, Dataset) else iterable
     arguments = resolve_device(device), whole_number("prefetch", prefetch, 1, MAX_READ_AHEAD)

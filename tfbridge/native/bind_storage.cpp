@@ -143,7 +143,7 @@ struct FileTable {
     WithoutGil released;
     std::vector<Range> ranges(count);
     for (size_t i = 0; i < count; ++i) {
-      int64_t start;
+      int64_t start = 0;
       expect(static_cast<size_t>(indexes(i)) < files.size() && bases(indexes(i)) >= 0 &&
                  !__builtin_mul_overflow(rows(i), step, &start) && start >= 0 &&
                  !__builtin_add_overflow(start, bases(indexes(i)), &start),

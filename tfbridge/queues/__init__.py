@@ -1,4 +1,9 @@
-"""TF1's queues and batch functions, for porting code that uses them."""
+"""TF1's queues and batch functions, for porting code that uses them.
+
+```python
+batches = tb.queues.shuffle_batch("train-*.tfrecord", batch_size=8, num_threads=2, num_epochs=1)
+```
+"""
 
 from tfbridge.queues.batchers import batch, batch_join, shuffle_batch, shuffle_batch_join
 from tfbridge.queues.exchange import CancelledError, OutOfRangeError

@@ -80,8 +80,10 @@ class AudioSource(WholeFiles):
 class AudioDataset(LabelledDataset):
     """Sound files, as `audio` (float32 [samples, channels]) and `index` (the place in `files`).
 
-        words = tb.AudioDataset("sounds", labels="folder", rate=16000)
-        batches = words.shuffle().bucket("audio", batch_size=32, pad=0)
+    ```python
+    words = tb.AudioDataset("sounds", labels="folder", rate=16000)
+    batches = words.shuffle().bucket("audio", batch_size=32, pad=0)
+    ```
 
     Args:
         files: a path, glob, directory or a list of these. The format is told from content.

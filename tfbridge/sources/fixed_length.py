@@ -182,6 +182,11 @@ def _cached_size(file: DataFile, stamp: Stamp) -> cache.Entry:
 class FixedLengthDataset(Dataset):
     """Records of one size, each a run of `tb.Raw` fields. Gzip is told from content.
 
+    ```python
+    fields = {"label": tb.Raw("uint8", ()), "image": tb.Raw("uint8", (3, 32, 32))}
+    cifar = tb.FixedLengthDataset("data_batch_*.bin", fields)
+    ```
+
     Args:
         files: a path, glob, directory, `name@N`, or a list of these.
         fields: the parts of a record, in order: `{"label": tb.Raw("uint8", ()), ...}`.

@@ -31,6 +31,10 @@ class ImageSource(WholeFiles):
 class ImageDataset(LabelledDataset):
     """Image files, as `image` ([H, W, C]) and `index` (the file's place in `files`).
 
+    ```python
+    photos = tb.ImageDataset("photos", labels="folder")
+    ```
+
     Args:
         files: a path, glob, directory or a list of these. The format is told from content.
         channels: 1, 3 or 4; None keeps each file's own. By default 3, or 1 without a `palette`.

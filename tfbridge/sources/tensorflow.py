@@ -51,6 +51,15 @@ def from_tensorflow(fn: Callable[[Shard], Any]) -> Dataset:
     As with `from_generator`, `fn` must keep only part `shard.index` of `shard.count`. Tensors
     share TensorFlow's memory where they can, so do not change in place what a `cache()` holds.
     Strings become bytes, ragged tensors `tb.Ragged`, and sparse ones sparse COO tensors.
+
+    ```python
+    import tensorflow as tf
+
+    def numbers(shard):
+        return tf.data.Dataset.range(100).shard(shard.count, shard.index)
+
+    data = tb.from_tensorflow(numbers)
+    ```
     """
     cpu_tensorflow()
     return dataset_of(Generate(partial(_elements, checked_function(fn))))

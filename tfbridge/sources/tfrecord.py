@@ -447,6 +447,10 @@ def _declared(
 class TFRecordDataset(Dataset):
     """Examples or SequenceExamples from TFRecord files, with both checksums checked.
 
+    ```python
+    data = tb.TFRecordDataset("train-*.tfrecord", {"image": tb.Image(3), "label": tb.Int()})
+    ```
+
     Args:
         files: a path, glob, directory, `name@N`, or a list of these. Compression is told from
             content.

@@ -3,6 +3,11 @@
 They take images [H, W] or [H, W, C] and clips [T, H, W, C], of uint8 or float32, and compute in
 float32. uint8 input gives uint8 again, rounded once at the end, unless the list converts,
 normalises or standardises.
+
+```python
+ops = [tb.vision.RandomResizedCrop(224), tb.vision.RandomFlip(), tb.vision.ToFloat()]
+crops = tb.ImageDataset("photos").transform({"image": ops})
+```
 """
 
 from tfbridge.vision.colour import (

@@ -29,7 +29,9 @@ _LINES_LOOKED_AT = 1000
 class Hashed(StringIds):
     """Stored strings as int64 ids, equal to `tf.strings.to_hash_bucket_fast`.
 
-        data = tb.TFRecordDataset("clicks.tfrecord", {"site": tb.Hashed(1_000_000)})
+    ```python
+    data = tb.TFRecordDataset("clicks.tfrecord", {"site": tb.Hashed(1_000_000)})
+    ```
 
     `default` is a string that stands in for an absent feature. `size` is the number of ids.
     """
@@ -79,7 +81,9 @@ class _Vocabulary:
 class Lookup(StringIds):
     """Stored strings as int64 ids, as Keras's `StringLookup` gives them.
 
-        data = tb.TFRecordDataset("clicks.tfrecord", {"device": tb.Lookup(["phone", "tablet"])})
+    ```python
+    data = tb.TFRecordDataset("clicks.tfrecord", {"device": tb.Lookup(["phone", "tablet"])})
+    ```
 
     Args:
         vocabulary: a list of `str` or `bytes`, or a UTF-8 file with a word on each line.

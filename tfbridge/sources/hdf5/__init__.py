@@ -22,6 +22,10 @@ Key = str | HDF5Field
 class HDF5Dataset(Dataset):
     """Rows, windows of rows, episodes or patches of HDF5 datasets, over many files.
 
+    ```python
+    steps = tb.HDF5Dataset("episodes-*.h5", ["camera/front", "action"], window=4)
+    ```
+
     Args:
         files: a path, glob, directory, `name@N`, or a list of these.
         keys: paths in the file or `HDF5Field`s, or `{field: key}` to rename them. `"table/column"`

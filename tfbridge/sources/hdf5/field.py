@@ -17,6 +17,11 @@ from tfbridge.features import Audio, Bytes, Feature, Image, Raw, SerializedTenso
 class HDF5Field:
     """Stands for a key of `HDF5Dataset`, and says how to read it.
 
+    ```python
+    top = tb.HDF5Field("camera/front", index=slice(24))
+    frames = tb.HDF5Dataset("episodes-*.h5", {"top": top})
+    ```
+
     Args:
         path: the dataset.
         index: cuts the axes after the first, as `numpy.s_[:2, 64:]` would one row. It has slices,

@@ -22,6 +22,10 @@ from tfbridge.storage.files import StorageOptions
 class TFDSDataset(Dataset):
     """Nested dicts from a prepared TFDS or RLDS folder, as its own metadata describes them.
 
+    ```python
+    episodes = tb.TFDSDataset("robot/1.0.0", "train[:90%]", fields=["steps/action"])
+    ```
+
     Args:
         directory: the path or URL of the folder that holds dataset_info.json.
         split: such as `"train"`, `"train[:10%]"`, `"train[5:20]"`, `"train+test"` or `"all"`.

@@ -28,6 +28,10 @@ class VideoDataset(LabelledDataset):
     Examples have `video` (uint8 [T, H, W, 3], upright), `frame_indices` (counted as a straight
     decode counts them), `timestamps` (seconds) and `index` (the file's place in `files`).
 
+    ```python
+    clips = tb.VideoDataset("videos/train", frames=8, fps=8, size=128, labels="folder")
+    ```
+
     Args:
         files: a path, glob, directory or a list of these.
         frames: frames in a clip.
