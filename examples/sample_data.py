@@ -84,6 +84,8 @@ def write_text_and_clicks(folder: Path) -> None:
     with tb.TFRecordWriter(folder / "documents@2.tfrecord") as writer:
         for length in rng.integers(5, 120, size=200):
             writer.write({"tokens": rng.integers(1, 1000, size=length)})
+    texts = (f'{{"text": "{n} squared is {n * n}."}}\n' for n in range(50))
+    (folder / "texts.jsonl").write_text("".join(texts))
     with tb.TFRecordWriter(folder / "clicks.tfrecord") as writer:
         for number in range(2000):
             click = {

@@ -141,13 +141,17 @@ def test_the_slow_example_has_the_bottleneck_that_its_page_says(run_page):
 def test_the_table_of_promises_is_what_explain_says(run_page):
     names = run_page(page := ROOT / "docs/promises.md")
     rows = re.findall(r"^\| `(.*)` \| (.*) \| (.*) \| (.*) \|$", page.read_text(), re.MULTILINE)
-    openings = {"Yes": "yes$", "No": "no, ", "By vote": "under tb.Loader"}
+    openings = {
+        "Yes": "yes(?!, if)",
+        "By vote": "under tb.Loader",
+        "If it divides 4": "yes, if.* 4",
+    }
     assert len(rows) > 10
     for chain, *cells in rows:
         data, length = eval(chain, names), None
         verdicts = data.explain().partition("Promises\n")[2].splitlines()
         for cell, verdict in zip(cells, verdicts, strict=True):
-            opening = openings.get(cell, f"yes, {cell.lower()}$")
+            opening = openings.get(cell, f"{cell.lower()}, ")
             assert re.match(opening, verdict.partition(": ")[2]), (chain, verdict)
         with contextlib.suppress(TypeError):
             length = len(data)

@@ -48,6 +48,9 @@ class Source(ABC):
     overlaps: bool = False
     """Whether neighbouring records share values, so that a split must not part them."""
 
+    whole: str | None = None
+    """If they overlap, the field that says which video or volume each is cut from."""
+
     has_index: bool = False
     """Whether its field `index` is each record's position already."""
 

@@ -40,7 +40,8 @@ class SlowToReceive:
 def verdict(data, steps=16, step_seconds=0, **options):
     with tb.Loader(data, **options) as loader:
         for _ in itertools.islice(loader, steps):
-            time.sleep(step_seconds)
+            if step_seconds:
+                time.sleep(step_seconds)
         stats = loader.stats()
     return stats["bottleneck"], stats["advice"]
 
@@ -50,8 +51,9 @@ def ids(tmp_path):
     return numbered(tmp_path, [64]).repeat()
 
 
-def test_nothing_is_named_before_the_first_batch(ids):
-    assert verdict(ids, steps=0) == (None, None)
+@pytest.mark.parametrize("steps", [0, 1])
+def test_nothing_is_named_before_the_second_batch(ids, steps):
+    assert verdict(ids, steps) == (None, None)
 
 
 def test_a_slow_loop(ids):
@@ -77,12 +79,29 @@ def test_a_slow_generator():
         while True:
             yield {"id": time.sleep(NAP) or 1}
 
-    assert verdict(tb.from_generator(examples).batch(1))[0] == "function"
+    name, advice = verdict(tb.from_generator(examples).batch(1))
+    assert (name, "shard" in advice) == ("function", True)
 
 
-def test_python_on_several_threads():
+def test_a_quick_function_of_many_small_examples(ids):
+    name, advice = verdict(ids.map(lambda example: example).batch(1024), steps=40)
+    assert (name, "after batch" in advice) == ("function", True)
+
+
+def test_single_small_examples(ids):
+    assert verdict(ids, steps=30_000) == ("GIL", "end the dataset in .batch(n)")
+
+
+def test_workers_that_are_started_for_little(ids):
+    loader = tb.Loader(ids.take(8).batch(2), num_workers=2)
+    assert sum(len(list(loader)) for _ in range(6)) == 24
+    assert "num_workers=0" in loader.stats()["advice"]
+
+
+@pytest.mark.parametrize("step_seconds", [0, 1e-6])
+def test_python_on_several_threads(step_seconds):
     data = tb.Dataset(Slow(in_python)).repeat().batch(8).options(threads=2)
-    name, advice = verdict(data, steps=40)
+    name, advice = verdict(data, 60, step_seconds)
     assert name == "GIL"
     assert isinstance(eval(advice, {"tb": tb, "data": data}), tb.Loader)
 

@@ -302,3 +302,9 @@ def test_workers_that_are_not_forked_serve_every_pass_with_the_dataset_as_it_is(
     assert len(later) == 2 and first < later
     loader.close()
     assert not any(map(is_running, later))
+
+
+def test_items_that_were_loaded_together_share_nothing(tmp_path):
+    data = numbered(tmp_path, [200]).flat_map(lambda one: [{"x": torch.zeros(2)}] * 3)
+    changed = [item["x"].add_(1).tolist() for item in tb.Loader(data, num_workers=1)]
+    assert changed == [[1, 1]] * 600

@@ -157,12 +157,12 @@ def test_patches_equal_h5py(tmp_path, storage):
     for patch, stride in [((4, 4, 6), None), ((5, 3, 7), (2, 5, 3)), ((1, 1, 1), 4)]:
         data = tb.HDF5Dataset(tmp_path, patch=patch, stride=stride)
         steps, expected = np.broadcast_to(stride or patch, 3), []
-        for one in volumes:
+        for number, one in enumerate(volumes):
             for origin in itertools.product(
                 *map(range, [0] * 3, np.add(one.shape, 1) - patch, steps)
             ):
                 own = one[tuple(map(slice, origin, np.add(origin, patch)))]
-                expected.append({"x": own, "y": own % 3, "origin": origin})
+                expected.append({"x": own, "y": own % 3, "origin": origin, "volume_index": number})
         assert len(data) == len(expected) and unbatched(data.batch(5)) == listed(expected)
         assert listed([data.indexed()[-1]]) == listed(expected[-1:])
 
@@ -205,7 +205,9 @@ def test_a_volume_that_is_too_small_or_unlike_its_mask_is_named(tmp_path):
     assert len(tb.HDF5Dataset(files, "x", patch=(4, 4), short="skip")) == 1
     with pytest.raises(tb.SchemaError, match=r"3.h5, field 'y': the datasets differ"):
         len(tb.HDF5Dataset(files, patch=(2, 2)))
-    with pytest.raises(ValueError, match="split cannot place clips or windows that overlap"):
+    with pytest.raises(
+        ValueError, match="split cannot place clips, patches or windows that overlap"
+    ):
         tb.HDF5Dataset(files[0], patch=(2, 2), stride=1).split([0.5, 0.5])
 
 

@@ -343,3 +343,35 @@ def test_what_needs_to_seek_names_cache_and_works_after_it(tmp_path, use):
     with pytest.raises(ValueError, match=r"compressed or remote.*data.cache\(\)\."):
         use(data)
     assert sorted(flat(use(data.cache()))) == [1, 2]
+
+
+@pytest.mark.parametrize("group", ["origin", "key", "index"])
+def test_a_group_may_not_part_patches_that_overlap(tmp_path, group):
+    files = [write_hdf5(tmp_path / f"{n}.h5", x=np.full((6, 6), n)) for n in range(4)]
+    for listed in (files, files[::-1]):
+        data = tb.HDF5Dataset(listed, patch=(4, 4), stride=2, with_key=True, with_index=True)
+        with pytest.raises(ValueError, match=f"overlap by '{group}'.*group=\"volume_index\""):
+            data.split([0.5, 0.5], group=group)
+        assert data.column("volume_index").tolist() == np.arange(4).repeat(4).tolist()
+        parts = data.split([0.5, 0.5], group="volume_index")
+        first, second = ({int(one["x"][0, 0]) for one in part} for part in parts)
+        assert len(first) == len(second) == 2 and not first & second
+
+
+def test_a_group_may_not_part_an_episodes_windows(tmp_path):
+    path = write_hdf5(tmp_path / "a.h5", **{f"demo_{n}/x": np.arange(4) for n in range(4)})
+    data = tb.HDF5Dataset(path, episodes="demo_*").windows({"x": [0, 1]})
+    with pytest.raises(ValueError, match='group="episode_index"'):
+        data.split([0.5, 0.5], group="step_index")
+
+
+def test_segments_that_overlap_stay_in_one_part(tmp_path):
+    for name in "ab":
+        write_video(tmp_path / f"{name}.mp4", moving(50))
+    apart = [(name, start, start + 1) for name in "ab" for start in (0, 1)]
+    assert len(tb.VideoDataset(tmp_path, segments=apart).split([0.5, 0.5])[0]) == 2
+    data = tb.VideoDataset(tmp_path, segments=[*apart, ("a", 0.5, 0.9)])
+    for group in (None, "index"):
+        with pytest.raises(ValueError, match='group="video_index"'):
+            data.split([0.5, 0.5], group=group)
+    assert sorted(map(len, data.split([0.5, 0.5], group="video_index"))) == [2, 3]

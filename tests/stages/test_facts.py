@@ -10,7 +10,7 @@ from formats import FORMATS, IDS
 from helpers import ID, Arrays, encoded, flat, numbered, photo, read_as, write_hdf5, write_ids
 
 import tfbridge as tb
-from tfbridge.stages import scanning
+from tfbridge.stages.read import scanning
 from tfbridge.vision import Flip
 
 

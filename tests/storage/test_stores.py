@@ -183,6 +183,11 @@ def test_content_encoding(server, tmp_path):
     try:
         assert flat(read(url + "part-000.tfrecord", server)) == [0, 1, 2]
         assert flat(tb.HDF5Dataset(url + "a.h5", storage_options=server.options)) == [4, 5]
+        remote.whole_files.clear()
+        same = (tmp_path / "a.h5").read_bytes()
+        server.refuse = lambda sent: sent.method == "GET" and server.replace(url + "a.h5", same)
+        with pytest.raises(tb.CorruptDataError, match="replaced while"):
+            flat(tb.HDF5Dataset(url + "a.h5", storage_options=server.options))
         encoding[0] = "br"
         with pytest.raises(tb.UnsupportedError, match="Content-Encoding br; store it plain"):
             drain(read(url + "a.h5", server))

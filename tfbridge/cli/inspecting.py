@@ -132,8 +132,8 @@ def _tfrecord(found: formats.Found, records: int) -> Inspection:
 
 def _hdf5(found: formats.Found) -> Inspection:
     with extra("h5py", "hdf5"):
+        from tfbridge.cli.suggesting import suggested
         from tfbridge.sources.hdf5.overview import overview
-        from tfbridge.sources.hdf5.suggesting import suggested
 
     entries = overview(file := DataFile.named(found.files[0]))
     fields = [

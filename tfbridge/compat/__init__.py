@@ -1,1 +1,1 @@
-"""The only code that knows a trainer, or another library's private names."""
+"""The only code that knows a trainer, or torch's or soundfile's private names."""

@@ -31,5 +31,5 @@ def _exchange_mode() -> Callable[[Any], int]:
 
 def ignore_other_captures() -> None:
     """For the rest of this thread's life, which must be one of ours."""
-    if not hasattr(_thread, "is_relaxed"):
+    if not getattr(_thread, "is_relaxed", False):
         _thread.is_relaxed = _exchange_mode()(ctypes.byref(ctypes.c_int(_RELAXED))) == 0

@@ -32,10 +32,9 @@ from tfbridge.runtime.cursor import Position
 from tfbridge.runtime.lineage import Start
 from tfbridge.runtime.passes import Item
 from tfbridge.runtime.peers import peers_for, peers_of
-from tfbridge.runtime.placement import MAX_THREADS, Rank, plan_rank, rank_cores, thread_count
+from tfbridge.runtime.placement import MAX_THREADS, Rank, plan_rank
 from tfbridge.runtime.queries import Length, length
 from tfbridge.runtime.state import States, gathered, of_rank
-from tfbridge.storage.remote import is_remote
 
 
 class Loader:
@@ -53,7 +52,8 @@ class Loader:
             copied on a side stream.
         num_workers: loading processes. With 0, threads load in this process, which is fastest
             unless `map` functions spend long in Python.
-        prefetch: batches kept ready on the device, and in each worker's queue (32 at most).
+        prefetch: batches kept ready on the device. Each worker queues as many groups of the
+            batches that it loads together (32 at most).
         group: the process group whose ranks share the data, if not the default one.
         multiprocessing_context: how workers start, such as `"spawn"`. Unless they are forked, they
             are kept between passes.
@@ -195,15 +195,7 @@ class Loader:
 
         `bottleneck` names what limits it, and `advice` the setting that would help.
         """
-        plan, settings, reader = self._plan, self._settings, self._reader()
-        setup = Setup(
-            threads=thread_count(plan, reader),
-            workers=settings.workers.count,
-            cores=max(rank_cores(reader.world_size), 1),
-            is_remote=any(is_remote(source.files[0]) for source in plan.sources),
-            is_batched=plan.traits.batch is not None,
-        )
-        return self._stats.summary(setup)
+        return self._stats.summary()
 
     def close(self) -> None:
         """End the passes in progress, with their threads and workers.
@@ -282,7 +274,7 @@ class Loader:
         reader, positions = self._reader(), self._positions
         self._check_not_cut_short()
         independent = self._plan.is_independent(reader)
-        self._stats.begin_pass()
+        self._stats.begin_pass(Setup.of(self._plan, reader, self._settings.workers.count))
         if not positions.upcoming.cursors:  # files may change between passes
             self._states = States(self._plan)
         progress = positions.begin(reader.workers if independent else 1, independent=independent)

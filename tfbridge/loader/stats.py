@@ -18,8 +18,10 @@ class Stats:
         self.stopped_early = 0
         self._examples = self._bytes = self._skipped = self._replaced = 0
         self._seconds = self._waited = self._starting = 0.0
+        self._items = 0
         self._reports: dict[int, Report] = {}
         self._clock = 0.0
+        self._setup: Setup | None = None
         self._earlier_costs, self.moving = Costs(), Meter()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -31,7 +33,8 @@ class Stats:
     def _costs_before_reports(self) -> Costs:
         return self._earlier_costs.plus(self.moving.total)
 
-    def begin_pass(self) -> None:
+    def begin_pass(self, setup: Setup) -> None:
+        self._setup = setup
         self._skipped += sum(report.skipped for report in self._reports.values())
         self._replaced += sum(report.replaced for report in self._reports.values())
         self._earlier_costs = self._with_reported(self._earlier_costs)
@@ -49,19 +52,22 @@ class Stats:
             self._reports[note.worker] = note.report
 
     def count(self, note: Item) -> None:
+        self._items += 1
         self._examples += note.examples
         self._bytes += note.size
 
     def _with_reported(self, costs: Costs) -> Costs:
         return reduce(Costs.plus, (one.costs for one in [*self._reports.values()]), costs)
 
-    def summary(self, setup: Setup) -> dict[str, Any]:
+    def summary(self) -> dict[str, Any]:
         reports, seconds = list(self._reports.values()), self._seconds or float("inf")
         fills = [report.shuffle_fill for report in reports if report.shuffle_fill is not None]
         costs = self._with_reported(self._costs_before_reports())
         # The first wait is for indexes and buffers, and says nothing of a long run.
-        waiting = (self._waited - self._starting) / ((seconds - self._starting) or seconds)
-        named = verdict(costs, seconds, waiting, setup) if self._examples else (None, None)
+        steady = (seconds - self._starting) or seconds
+        waiting = (self._waited - self._starting) / steady
+        setup = self._setup if self._items > 1 else None
+        named = verdict(costs, steady, waiting, setup) if setup else (None, None)
         return {
             "bottleneck": named[0],
             "advice": named[1],

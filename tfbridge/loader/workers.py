@@ -130,7 +130,7 @@ def _messages(job: _Job) -> Generator[Any, None, None]:
                 assert report
                 costs = report.costs._replace(moving=pickling / job.reader.workers)
                 group[-1] = group[-1]._replace(report=report._replace(costs=costs))
-                ready = [*_pickles([*map(_stacking, group)] if is_ours else group)]
+                ready = [*_pickles(group, is_ours=is_ours)]
                 pickling += time.perf_counter() - began
                 del group
                 while ready:
@@ -160,11 +160,22 @@ def _stacking(item: Item) -> Item:
     return item._replace(value=Stacking(item.value)) if type(item.value) is dict else item
 
 
-def _pickles(group: list[Item]) -> Iterator[Any]:
+class _Apart:
+    """A user's items may share an object, and must not arrive sharing it by chance of grouping."""
+
+    def __init__(self, item: Item) -> None:
+        self._pickled = bytes(dumps(item))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pickle.loads, (self._pickled,)
+
+
+def _pickles(group: list[Item], *, is_ours: bool) -> Iterator[Any]:
     """One for all; or else one for each, up to the first that fails, and then its error."""
+    group = [*map(_stacking, group)] if is_ours else group
     with suppress(Exception):
         if len(group) > 1:
-            yield dumps(group)
+            yield dumps(group) if is_ours else pickle.dumps([*map(_Apart, group)])
             return
     try:
         yield from map(_pickled, group)

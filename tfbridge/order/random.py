@@ -8,6 +8,8 @@ from numpy.typing import NDArray
 from tfbridge import native
 from tfbridge.order.refs import Refs
 
+SCATTER = np.uint64(0x9E3779B97F4A7C15)  # its multiples lie far apart
+
 EPOCHS_IN_ENDLESS_PASS = 2**32
 EPOCH_LIMIT = 2**62
 

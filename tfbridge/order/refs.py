@@ -220,11 +220,15 @@ def joined(blocks: Iterable[Block]) -> Block:
         parts += neighbours if computed else [concatenate(neighbours)]
     if len(parts) == 1:
         return parts[0]
-    starts = np.cumsum([0, *map(len, parts)])
+    return end_to_end(parts.__getitem__, np.cumsum([0, *map(len, parts)]))
+
+
+def end_to_end(block_of: Callable[[int], Block], starts: Integers) -> Computed:
+    """`starts` has where each block begins, and then where the last ends."""
 
     def at(positions: Integers) -> Refs:
         owners = np.searchsorted(starts, positions, side="right") - 1
-        return gather(parts.__getitem__, owners, positions - starts[owners])
+        return gather(block_of, owners, positions - starts[owners])
 
     return Computed(at, int(starts[-1]))
 

@@ -1,4 +1,4 @@
-"""Adds up where a reader's time goes. It looks at clocks once for each task, never for each row."""
+"""Adds up where a reader's time goes. It reads clocks for each task, never for each row."""
 
 from __future__ import annotations
 
@@ -19,6 +19,7 @@ class Costs(NamedTuple):
     blocked: float = 0.0  # loading, but asleep
     in_order: float = 0.0  # in functions that run one call at a time
     concurrent: float = 0.0  # in those that do not
+    on_examples: float = 0.0  # making single examples, and batching those of a function
     moving: float = 0.0  # sending batches to another process or a device
     gil_samples: int = 0
     gil_held: int = 0
@@ -42,7 +43,7 @@ class Meter:
         """This thread's clocks, for `end`."""
         return time.perf_counter(), native.runnable_seconds()
 
-    def end(self, began: tuple[float, float], waited: float = 0, *in_functions: float) -> None:
+    def end(self, began: tuple[float, float], waited: float = 0, *in_python: float) -> None:
         """Count a piece of loading, of which `waited` seconds went to waiting for other threads."""
         now, computing = time.perf_counter(), native.runnable_seconds() - began[1]
         if is_due := now > self._next_sample:
@@ -50,5 +51,5 @@ class Meter:
         blocked = max(now - began[0] - computing - waited, 0)
         # Looking takes time, which only a thread that is often asleep has to spare.
         held = is_due and blocked > computing / 4 and native.is_gil_held()
-        in_order, concurrent = in_functions or (0, 0)
-        self.add(Costs(computing, blocked, in_order, concurrent, 0, is_due, held))
+        in_order, concurrent, on_examples = in_python or (0, 0, 0)
+        self.add(Costs(computing, blocked, in_order, concurrent, on_examples, 0, is_due, held))

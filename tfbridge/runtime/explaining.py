@@ -40,10 +40,14 @@ def _promises(plan: Plan) -> Iterator[tuple[str, str]]:
         yield "Equal steps on all ranks", "no, by shard(even=False)"
     elif uncounted and not traits.endless:
         yield "Equal steps on all ranks", "under tb.Loader, where the ranks vote"
-    else:
+    elif traits.endless or (traits.batch and traits.batch.size > 1):
         yield "Equal steps on all ranks", "yes"
+    else:
+        yield "Equal steps on all ranks", "yes, but the last rows may fill no step. Use batch(n)"
     elastic = "Same steps, and resuming, at any world size"
     if plan.lanes:
         yield elastic, f"yes, if it divides {plan.lanes}"
+    elif traits.batch and traits.batch.is_bucketed and not by_files:
+        yield elastic, "resuming only, with the same arguments: a step is a batch for each rank"
     else:
         yield elastic, f"no, as {by_files.why_by_files()}" if by_files else "yes"

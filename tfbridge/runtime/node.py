@@ -1,7 +1,7 @@
 """The one protocol of sources and stages. A dataset is a tree of nodes.
 
 A node is immutable. Each pass works on copies that `opened` makes, and which may keep state.
-Every method forwards to the node's input, so a stage overrides only what it changes.
+Most methods forward to the node's input, so a stage overrides only what it changes.
 """
 
 from __future__ import annotations
@@ -123,6 +123,9 @@ class Node:
 
     overlaps = False
     """Whether its neighbouring rows share values, so that a split must not part them."""
+
+    whole: str | None = None
+    """If they do, the field that says what each is cut from."""
 
     source: Source | None = None
     context: Context  # once opened

@@ -204,7 +204,7 @@ class Stream(Generic[Value]):
             value, has_rows, size = work(drawn, task)
         if pace:
             pace.note(drawn.count, time.perf_counter() - began[0] - turn.waited, size)
-        meter.end(began, turn.waited, turn.in_order, turn.concurrent)
+        meter.end(began, turn.waited, turn.in_order, turn.concurrent, turn.on_examples)
         return value, task, has_rows
 
     def checked(self, result: tuple[Value, Task, bool]) -> Value:

@@ -161,13 +161,14 @@ class States:
 
     def check_sharing(self, state: Mapping[str, Any], reader: Reader, *, elastic: bool) -> None:
         """Only a global order, saved for all of a rank's workers at once, can be shared anew."""
-        saved, now = _upgraded(state)["sharing"], self._sharing(reader)
-        begun = any(_upgraded(state)["cursors"]) or state.get("steps")
+        current = _upgraded(state)
+        saved, now = current["sharing"], self._sharing(reader)
+        begun = any(current["cursors"]) or state.get("steps")
         is_global = saved["by"] == now["by"] == "records" and not self._plan.traits.held
         if not begun or (elastic and saved["lanes"] == now["lanes"] > 0):
             return
         if elastic and is_global:
-            cursor = Position.of(_upgraded(state)).cursors[0]
+            cursor = Position.of(current).cursors[0]
             is_tied = cursor and self._plan.root.ties_world_size(cursor)
             if is_tied and (saved["world_size"], saved["even"]) != (now["world_size"], now["even"]):
                 _refuse(

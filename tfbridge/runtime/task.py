@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -203,8 +204,10 @@ class Task(NamedTuple):
         return Loaded(refs, columns or {}, places[order], parts[0].error, parts[0].end)
 
     def examples(self, node: Node, loaded: Loaded) -> tuple[Loaded, list[Any]]:
-        loaded = self.resolved(node, loaded)
-        return loaded, as_examples(loaded.columns, len(loaded), self.memory, own_rows=self.own_rows)
+        loaded, began = self.resolved(node, loaded), time.perf_counter()
+        examples = as_examples(loaded.columns, len(loaded), self.memory, own_rows=self.own_rows)
+        self.turn.on_examples += time.perf_counter() - began
+        return loaded, examples
 
     def batch(
         self, node: Node, refs: Refs, fields: Collection[str] | None = None
@@ -217,7 +220,9 @@ class Task(NamedTuple):
         loaded = self.resolved(node, node.load(refs, self))
         if not len(loaded):
             return loaded, None
+        began = time.perf_counter()
         batch = self.placed(node, loaded.refs, as_batch, loaded.only(fields).columns, self.memory)
+        self.turn.on_examples += (time.perf_counter() - began) * (ROOT in loaded.columns)
         if is_first and self.unfinished is not None:
             self.unfinished.append(Unfinished(copied(batch), loaded.refs.table))
         return loaded, batch

@@ -33,13 +33,22 @@ class Line:
 class Turn:
     """One task's place in the line, which it gives up at the end of a `with` block."""
 
-    __slots__ = ("_held", "_line", "_passed", "concurrent", "in_order", "waited")
+    __slots__ = (
+        "_held",
+        "_line",
+        "_passed",
+        "_taken_at",
+        "concurrent",
+        "in_order",
+        "on_examples",
+        "waited",
+    )
 
     def __init__(self, line: Line) -> None:
         self._line = line
         self._held: object = None  # the function at which it took the lock
         self._passed: tuple[object, ...] = ()
-        self.waited = self.in_order = self.concurrent = 0.0
+        self.waited = self.in_order = self.concurrent = self.on_examples = self._taken_at = 0.0
 
     @contextmanager
     def running(self, function: object, threads: int) -> Iterator[None]:
@@ -47,9 +56,7 @@ class Turn:
         if threads == 1:
             if self._held is None:
                 self._take(function)
-            began = time.perf_counter()
             yield
-            self.in_order += time.perf_counter() - began
             return
         self.release()
         places = self._line.places.setdefault(function, threading.Semaphore(threads))
@@ -67,6 +74,7 @@ class Turn:
     def release(self) -> None:
         if self._held is not None:
             self._passed, self._held = (*self._passed, self._held), None
+            self.in_order += time.perf_counter() - self._taken_at
             self._line.calls.release()
             self._line.wake()
 
@@ -86,8 +94,8 @@ class Turn:
                 line.changed.wait_for(lambda: self._is_next(function))
                 line.waiting -= 1
             line.calls.acquire()
-        self._held = function
-        self.waited += time.perf_counter() - began
+        self._held, self._taken_at = function, time.perf_counter()
+        self.waited += self._taken_at - began
 
     def _is_next(self, function: object) -> bool:
         turns = self._line.turns.copy()

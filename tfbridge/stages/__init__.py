@@ -1,1 +1,1 @@
-"""One file for each stage: its arguments, and its effect on order, count, values and state."""
+"""A module or package for each stage, and the base classes that they share."""

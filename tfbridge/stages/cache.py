@@ -30,7 +30,7 @@ from tfbridge.runtime.queries import scanned
 from tfbridge.runtime.task import Task
 from tfbridge.source import Columns, Memory, Reader, Refs, Source
 from tfbridge.stages.read import Read
-from tfbridge.stages.selection import Selection
+from tfbridge.stages.read.selection import Selection
 from tfbridge.storage import framing, record_index, stores
 from tfbridge.storage.files import DataFile, RangeReader
 from tfbridge.storage.record_file import framed

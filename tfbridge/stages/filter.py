@@ -14,7 +14,7 @@ from tfbridge.errors import SchemaError, flag
 from tfbridge.order.refs import Refs
 from tfbridge.runtime.node import Node
 from tfbridge.runtime.task import Loaded, Task
-from tfbridge.stages.flat_map import Calling, Flattening
+from tfbridge.stages.flat_map import Flattening, InnerMap
 from tfbridge.stages.map import Map, checked_function
 
 _UNBATCHABLE = (
@@ -38,7 +38,7 @@ class Filter(Flattening):
         self.sees_examples = input.traits.calls or not self._is_batched
         self.level = "columns" if self._is_batched else "examples"
         test = partial(_mask if self._is_batched else _verdict, checked_function(function))
-        super().__init__(Calling(input, self.name, test, threads))
+        super().__init__(InnerMap(input, self.name, test, threads))
 
     def signature(self) -> object:
         return self.name, self._is_batched, sorted(self._fields or ())

@@ -13,16 +13,15 @@ import numpy as np
 from tfbridge.columns.copying import copied
 from tfbridge.columns.kinds import Objects
 from tfbridge.columns.names import ROOT
+from tfbridge.order.random import SCATTER
 from tfbridge.order.refs import Refs
 from tfbridge.runtime.node import Node, Traits
 from tfbridge.runtime.task import Loaded, Task
 from tfbridge.stages.holding import Holding, Lot, restart_at_parent
 from tfbridge.stages.map import Map, checked_function
 
-_SCATTER = np.uint64(0x9E3779B97F4A7C15)
 
-
-class Calling(Map):
+class InnerMap(Map):
     """Calls the function of the stage above it, and is no stage of its own."""
 
     def __init__(self, input: Node, name: str, function: Callable[..., Any], threads: int) -> None:
@@ -57,7 +56,7 @@ class Flattening(Holding):
             for refs, parents, asked, cursor_after, _ in own:
                 # Each child gets random draws of its own, as if from an epoch of its own.
                 places = np.arange(1, len(refs) + 1) - np.searchsorted(parents, parents)
-                epochs = refs.epoch.astype(np.uint64) * _SCATTER + (places.astype(np.uint64) << 40)
+                epochs = refs.epoch.astype(np.uint64) * SCATTER + (places.astype(np.uint64) << 40)
                 refs.epoch[:] = epochs & np.uint64(2**63 - 1)
                 yield Lot(refs, partial(restart_at_parent, parents, asked, cursor_after))
                 del refs
@@ -69,7 +68,7 @@ class FlatMap(Flattening):
 
     def __init__(self, input: Node, function: Callable[[Any], Iterable[Any]], threads: int) -> None:
         listed = partial(_listed, checked_function(function))
-        super().__init__(Calling(input, self.name, listed, threads))
+        super().__init__(InnerMap(input, self.name, listed, threads))
 
     def children(self, calling: Map, refs: Refs, task: Task) -> Loaded:
         given, lists = calling.call_on_each(refs, task)

@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from tfbridge.errors import FileChangedError
-from tfbridge.order.random import EPOCH_LIMIT
+from tfbridge.order.random import EPOCH_LIMIT, SCATTER
 from tfbridge.order.refs import Block, Blocks, Computed, Integers, Refs
 from tfbridge.order.shares import WHOLE, Part, Share
 from tfbridge.runtime.context import Context
@@ -37,7 +37,7 @@ def check_seeks(input: Node, asker: str) -> None:
 
 def with_own_draws(refs: Refs, positions: Integers) -> Refs:
     """Rows that may come twice in an epoch, as if each position had an epoch of its own."""
-    scattered = (positions.astype(np.uint64) + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15)
+    scattered = (positions.astype(np.uint64) + np.uint64(1)) * SCATTER
     refs.epoch[:] = (refs.epoch.astype(np.uint64) + scattered) % np.uint64(EPOCH_LIMIT)
     return refs
 

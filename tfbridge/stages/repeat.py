@@ -11,7 +11,7 @@ import numpy as np
 
 from tfbridge.errors import whole_number
 from tfbridge.order.files import FileShuffle
-from tfbridge.order.random import EPOCH_LIMIT, EPOCHS_IN_ENDLESS_PASS
+from tfbridge.order.random import EPOCH_LIMIT, EPOCHS_IN_ENDLESS_PASS, SCATTER
 from tfbridge.order.refs import Block, Blocks, Computed, Integers, Refs, Skipped, gather, unread
 from tfbridge.order.shares import ENDLESS, WHOLE, Part, Share
 from tfbridge.runtime.context import Context
@@ -19,7 +19,6 @@ from tfbridge.runtime.node import Counts, CursorAfter, Node, Step, Traits
 from tfbridge.runtime.plan import Sharing
 
 _EMPTY_EPOCHS = 50
-_SCATTER = 0x9E3779B97F4A7C15  # its multiples lie far apart
 _FEW_EPOCHS, _EPOCHS_KEPT = 16, 4096
 
 
@@ -195,7 +194,7 @@ class Repeat(Node):
         """The input's epoch, in one pass over this."""
         first = epoch * self.epochs_in_pass
         # Two endless repeats pass the limit, and a plain remainder would lose the outer epoch.
-        return (first + first // EPOCH_LIMIT * _SCATTER + done) % EPOCH_LIMIT
+        return (first + first // EPOCH_LIMIT * int(SCATTER) + done) % EPOCH_LIMIT
 
     @property
     def _keeps_starts(self) -> bool:

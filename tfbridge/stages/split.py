@@ -29,7 +29,9 @@ def parts_of(
     if group is None:
         owners = partition.by_rows(sizes, classes, seed)
     else:
-        owners = partition.by_groups(shares, classes, _numbered(input, group, "group"), seed)
+        groups = _numbered(input, group, "group")
+        _check_groups(input, group, groups)
+        owners = partition.by_groups(shares, classes, groups, seed)
     rows = [np.flatnonzero(owners == part) for part in range(len(sizes))]
     for part, own in enumerate(rows):
         if shares[part] and not len(own):
@@ -50,11 +52,7 @@ def _check_distinct(input: Node, *, has_groups: bool) -> None:
         )
     sources = [node.source for node in input.walk() if node.source]
     if not has_groups and any(node.overlaps for node in input.walk()):
-        raise ValueError(
-            "split cannot place clips or windows that overlap singly, as the parts would share "
-            "their rows. Split the episodes or the list of files first, give group= a field that "
-            "names the episode or video, or cut the windows with a stride of their own length"
-        )
+        raise _sharing(input, "singly")
     names = [one.records_name(file) for one in sources for file in range(len(one.files))]
     if len({*names} - {None}) < len(names) - names.count(None):
         numbers = input.facts(Fact(IDENTITY, False, "split"))
@@ -63,6 +61,36 @@ def _check_distinct(input: Node, *, has_groups: bool) -> None:
                 "split cannot divide data that has a record more than once, as the parts would "
                 "share it. Split first, and then concatenate or sample the training part"
             )
+
+
+def _check_groups(input: Node, field: str, groups: Integers) -> None:
+    """Where rows overlap, all that are cut from one episode, video or volume need one group."""
+    overlapping = [node for node in input.walk() if node.overlaps]
+    is_single = sum(not node.inputs for node in input.walk()) == 1  # others number theirs alike
+    for node in overlapping:
+        if is_single and node.whole and _is_stored(input, node.whole):
+            wholes = _numbered(input, node.whole, "group")
+            of_wholes = np.empty(len(groups), np.int64)
+            of_wholes[wholes] = groups
+            is_apart = (of_wholes[wholes] != groups).any()
+        else:
+            is_apart = len(groups) > 1 and groups.max() == len(groups) - 1
+        if is_apart:
+            raise _sharing(input, f"by {field!r}")
+
+
+def _is_stored(input: Node, field: str) -> bool:
+    return field in (input.field_names() or ()) and not input.changer(field)
+
+
+def _sharing(input: Node, how: str) -> ValueError:
+    whole = next((node.whole for node in input.walk() if node.overlaps and node.whole), None)
+    group = f'"{whole}"' if whole else " a field that names the episode"
+    return ValueError(
+        f"split cannot place clips, patches or windows that overlap {how}, as the parts would "
+        f"share their values. Split the episodes or the list of files first, give group={group}, "
+        "or cut them with a stride of their own length"
+    )
 
 
 def _sizes(fractions: Any, count: int) -> tuple[list[float], list[int]]:

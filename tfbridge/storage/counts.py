@@ -43,7 +43,9 @@ def encoded(files: Sequence[DataFile], counts: Sequence[int], sizes: Sequence[in
 def stored_in(index: DataFile) -> dict[str, Stated]:
     try:
         stored = json.loads(read_text(index))
-        if stored["format"] == FORMAT and stored["version"] != VERSION:
+        if stored["format"] != FORMAT:
+            raise ValueError
+        if stored["version"] != VERSION:
             problem = f"these counts have version {stored['version']!r}; upgrade tfbridge"
             raise UnsupportedError.at(index.name, problem)
         rows = {name: Stated(one["records"], one["bytes"]) for name, one in stored["files"].items()}

@@ -86,7 +86,7 @@ class DiskCache(NamedTuple):
             if has_room:
                 cache.write_whole(self.folder / name, sums, content)
         except (OSError, NotImplementedError) as error:
-            _warn_once(self.directory, getattr(error, "strerror", "it has no locks"))
+            _warn_once(self.directory, getattr(error, "strerror", "it has no locks") or str(error))
 
     def _reserve(self, size: int) -> bool:
         """The tally may be too high, as after a kill. Evicting counts the files again."""
@@ -113,7 +113,8 @@ class DiskCache(NamedTuple):
                 if entry.name not in (".lock", ".bytes"):
                     blocks.append((entry.stat().st_mtime_ns, entry.stat().st_size, entry.path))
         total = sum(size for _, size, _ in blocks)
-        limit = self._limit(total)
+        if needed > (limit := self._limit(total)):
+            return total  # no room can be made
         goal = (
             total if total + needed <= limit else min(limit - needed, _LEFT_AFTER_EVICTING * limit)
         )

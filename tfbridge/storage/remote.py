@@ -14,7 +14,7 @@ from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
-from tfbridge.errors import Error, UnsupportedError
+from tfbridge.errors import Error, FileChangedError, UnsupportedError
 from tfbridge.errors import redacted as redacted
 from tfbridge.storage import web
 from tfbridge.storage.failures import translated
@@ -221,6 +221,9 @@ def fetch_encoded(url: str, options: StorageOptions, version: Version) -> bytes:
 
     content = with_retries(url, fetch)
     if version.mark:
+        system.invalidate_cache()
+        if version_in(info(url, options)).mark != version.mark:
+            raise FileChangedError.at(url, FileChangedError.PROBLEM)
         keep_whole(url, version._replace(size=0), content, "sends it compressed")
     return content
 

@@ -35,7 +35,8 @@ class HDF5Dataset(Dataset):
             in a list, or is named by a dataset such as `"mask/train"`. `"/"` makes one of each
             file. Keys are relative to the group.
         window: rows in each example, as a new first axis. A window never crosses files.
-        patch: makes an example of each box of this size over the leading axes, with its `origin`.
+        patch: makes an example of each box of this size over the leading axes, with its `origin`
+            and `volume_index`.
         stride: from one window's or patch's start to the next; by default its size.
         short: `"skip"` leaves out data smaller than a window or patch, which is otherwise refused.
         on_error: `"skip"` logs a damaged file, episode or chunk and reads on.

@@ -38,7 +38,7 @@ from tfbridge.sources.hdf5.members import Member, Value, members_of
 from tfbridge.sources.stored import StoredSource
 from tfbridge.storage.files import StorageOptions
 
-ORIGIN = "origin"
+ORIGIN, VOLUME = "origin", "volume_index"
 
 _FILES_SAMPLED = 16
 _PIECE_BYTES = 4 << 20
@@ -89,7 +89,8 @@ class GroupedSource(StoredSource):
         self.features = {name: one.feature(self._shape(one)) for name, one in self._members.items()}
         if form == "patch" and grid:
             self._check_patches(grid)
-            self.features |= {ORIGIN: Int((grid.axes,))}
+            self.features |= {ORIGIN: Int((grid.axes,)), VOLUME: Int()}
+            self.whole = VOLUME
         if not skip_errors:
             self._located(0)  # a wrong pattern or list is then refused at once
         self.categories = self._categories()
@@ -137,7 +138,8 @@ class GroupedSource(StoredSource):
         return own if isinstance(self._episodes, str) else (own, self._episodes)
 
     def signature(self) -> object:
-        return super().signature(), self._key, self._form, self.categories
+        listed = self.files if self._form == "patch" else ()  # which number the volumes
+        return super().signature(), self._key, self._form, self.categories, *listed
 
     def records_name(self, file: int) -> object:
         return super().records_name(file), self._episodes, *(one.path for one in self._wanted)
@@ -203,9 +205,11 @@ class GroupedSource(StoredSource):
         for name in (name for name in self._members if name in fields):
             with Blaming(name):
                 columns[name] = self._column(self._members[name], boxes, memory)
-        return columns | (
-            {ORIGIN: boxes.starts} if self._form == "patch" and ORIGIN in fields else {}
-        )
+        if self._form != "patch":
+            return columns
+        volumes = boxes.file.copy() if self._episodes == "/" else boxes.file << 32 | boxes.group
+        places = {ORIGIN: boxes.starts, VOLUME: volumes}
+        return columns | {name: places[name] for name in places if name in fields}
 
     def load_steps(
         self, refs: Refs, steps: Mapping[str, Integers], repeated: Collection[str], memory: Memory
@@ -279,8 +283,8 @@ class GroupedSource(StoredSource):
         return members
 
     def _check_patches(self, grid: Grid) -> None:
-        if ORIGIN in self.features:
-            raise ValueError(f"patches come with their {ORIGIN!r}; rename that field with keys=")
+        for added in {ORIGIN, VOLUME} & self.features.keys():
+            raise ValueError(f"patches come with their {added!r}; rename that field with keys=")
         for name, member in self._arrays.items():
             if not member.can_cut(grid.axes):
                 raise ValueError(

@@ -15,7 +15,7 @@ from tfbridge.sources.tfds.layout import Layout
 from tfbridge.sources.tfds.legacy import recovered_fields
 from tfbridge.sources.tfds.source import TFDSSource
 from tfbridge.sources.tfds.splits import pieces_of
-from tfbridge.stages.selection import Ranges, Selection
+from tfbridge.stages.read.selection import Ranges, Selection
 from tfbridge.storage.files import StorageOptions
 
 

@@ -35,6 +35,11 @@ class Segments:
             raise ValueError("segments is empty")
         self.places, self.times = np.array(places), np.array(times)
 
+    def overlap(self) -> bool:
+        order = np.lexsort((self.times[:, 0], self.places))
+        places, (starts, ends) = self.places[order], self.times[order].T
+        return bool(((places[1:] == places[:-1]) & (starts[1:] < ends[:-1])).any())
+
     def signature(self) -> str:
         return hashlib.sha256(self.times.tobytes()).hexdigest()
 

@@ -83,8 +83,11 @@ class VideoSource(StoredSource):
         }
         if isinstance(sampling.mode, int):
             self.features["clip_index"], self.overlaps = Int(), sampling.mode > 1
+        self.whole = "index"
         if segments:
             self.features["video_index"] = Int()
+            if segments.overlap():
+                self.overlaps, self.whole = True, "video_index"
         if sound_rate:
             samples = sampling.fps and round(sampling.frames / sampling.fps * sound_rate)
             self.features["audio"] = Raw("float32", (None if samples is None else int(samples), 1))

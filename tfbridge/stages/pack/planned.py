@@ -24,7 +24,7 @@ from tfbridge.order.refs import (
     Refs,
     Skipped,
     concatenate,
-    gather,
+    end_to_end,
     grouped_rows,
     inverse,
     items_of,
@@ -175,7 +175,6 @@ class Pack(Planning):
         for one in self._stretches([documents], _Start(epoch)):
             marks.append((one.start, len(one.documents), one.is_last))
             firsts.append(firsts[-1] + one.packing.pieces.rows)
-        starts = np.array(firsts)
 
         @lru_cache(_STRETCHES_KEPT)
         def rows_of(number: int) -> Computed:
@@ -184,11 +183,7 @@ class Pack(Planning):
             stretch = _Stretch(self._planned(start, own, is_last), self._packer.length)
             return Computed(stretch.refs, stretch.rows)
 
-        def at(positions: Integers) -> Refs:
-            owners = np.searchsorted(starts, positions, side="right") - 1
-            return gather(rows_of, owners, positions - starts[owners])
-
-        return Computed(at, firsts[-1])
+        return end_to_end(rows_of, np.array(firsts))
 
     def dry_run(self, skipped: Callable[[], Blocks]) -> None:
         pass

@@ -15,7 +15,7 @@ from tfbridge.columns.names import ROOT
 from tfbridge.columns.sequences import as_ragged, column_named, in_rows
 from tfbridge.errors import RowError, SchemaError, one_of, whole_number
 from tfbridge.order.packing import Packer, Pieces
-from tfbridge.order.random import EPOCH_LIMIT
+from tfbridge.order.random import EPOCH_LIMIT, SCATTER
 from tfbridge.order.refs import Refs
 from tfbridge.runtime.node import Node
 from tfbridge.runtime.task import Loaded, Task
@@ -23,8 +23,6 @@ from tfbridge.stages.pad import checked_pad
 
 MAX_LENGTH = 100_000_000
 ADDED = SEGMENTS, POSITIONS = "segment_ids", "positions"
-
-_SCATTER = np.uint64(0x9E3779B97F4A7C15)
 
 
 @dataclass(frozen=True)
@@ -108,7 +106,7 @@ def references(documents: Refs, pieces: Pieces) -> Refs:
     firsts = pieces.bounds[:-1]
     refs = Refs(documents.table[pieces.document[firsts]])
     turns = pieces.start[firsts].astype(np.uint64) + np.uint64(1)
-    refs.epoch[:] = (refs.epoch.astype(np.uint64) * _SCATTER + (turns << 20)) % np.uint64(
+    refs.epoch[:] = (refs.epoch.astype(np.uint64) * SCATTER + (turns << 20)) % np.uint64(
         EPOCH_LIMIT
     )
     return refs

@@ -15,7 +15,7 @@ from tfbridge.columns.names import is_among
 from tfbridge.columns.sequences import name_beside
 from tfbridge.columns.steps import zeroed
 from tfbridge.errors import one_of, whole_number
-from tfbridge.order.random import EPOCH_LIMIT
+from tfbridge.order.random import EPOCH_LIMIT, SCATTER
 from tfbridge.order.refs import Integers, Refs
 from tfbridge.runtime.node import Node
 from tfbridge.runtime.task import Loaded
@@ -23,8 +23,6 @@ from tfbridge.runtime.task import Loaded
 MAX_WINDOW = 1_000_000
 INDEXES = EPISODE, STEP = "episode_index", "step_index"
 IS_PAD = "_is_pad"
-
-_SCATTER = np.uint64(0x9E3779B97F4A7C15)
 
 
 @dataclass(frozen=True)
@@ -109,7 +107,7 @@ def check_free(names: Iterable[str], named: Iterable[str]) -> None:
 
 
 def _turn(refs: Refs) -> Integers:
-    turns: Integers = ((refs.offset + 1).view(np.uint64) * _SCATTER >> np.uint64(2)).view(np.int64)
+    turns: Integers = ((refs.offset + 1).view(np.uint64) * SCATTER >> np.uint64(2)).view(np.int64)
     return turns
 
 

@@ -42,6 +42,7 @@ class Windows(Planning):
     def __init__(self, input: Node, offsets: Any, pad: str | None, stride: int) -> None:
         names = input.field_names()
         self._frame = frame = Frame.of(offsets, pad, stride, names)
+        self.whole = "episode_index"
         self.overlaps, lead = frame.overlaps, next(iter(frame.offsets))
         others = {
             name: input.has_steps(name, lead) for name in names or () if name not in frame.offsets

@@ -34,9 +34,9 @@ from tfbridge.runtime.task import Loaded, Task
 from tfbridge.source import Source
 from tfbridge.stages.cutting import cut_from_whole, in_windows
 from tfbridge.stages.positional import with_own_draws
-from tfbridge.stages.rates import first_rate
-from tfbridge.stages.scanning import StoredLengths, facts_by_file
-from tfbridge.stages.selection import Listed, Selection
+from tfbridge.stages.read.rates import first_rate
+from tfbridge.stages.read.scanning import StoredLengths, facts_by_file
+from tfbridge.stages.read.selection import Listed, Selection
 from tfbridge.storage.files import DataFile
 
 _SIZED = (np.ndarray, list)
@@ -90,7 +90,7 @@ class Read(Node):
         self.source, self._policy, self._added = source, policy, added
         self._rates: dict[str, int] = {}  # of the sounds that declare none
         self.is_random, self.runs_users_code = source.random, source.signature() is None
-        self.overlaps = source.overlaps
+        self.overlaps, self.whole = source.overlaps, source.whole
         super().__init__()
 
     def with_rates(self) -> Read:

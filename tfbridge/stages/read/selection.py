@@ -67,6 +67,7 @@ class Selection(Source):
             "block_length",
             "by",
             "overlaps",
+            "whole",
             "class_names",
         ):
             setattr(self, name, getattr(source, name))

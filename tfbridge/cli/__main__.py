@@ -1,3 +1,0 @@
-from tfbridge.cli import main
-
-main()
