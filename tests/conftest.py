@@ -1,3 +1,4 @@
+import multiprocessing
 import os
 from pathlib import Path
 
@@ -7,6 +8,9 @@ from hypothesis import HealthCheck, settings
 os.environ.update(TF_CPP_MIN_LOG_LEVEL="3", NO_GCE_CHECK="true", AWS_EC2_METADATA_DISABLED="true")
 os.environ.update(GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT="false")  # its gRPC would go to Google
 os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1")
+
+# Tests give workers local functions. Those of the other start methods ask for them.
+multiprocessing.set_start_method("fork", force=True)
 
 settings.register_profile(
     "seeded",

@@ -142,7 +142,7 @@ def test_a_training_run_loads_no_tensorflow(data):
         (lambda data: list(data.transform({"x": [Resize((2, 2))]})), r"'x', but .*\['id'\]"),
         (lambda data: tb.TFRecordDataset(data.files, {"id": "int"}), r"such as tb\.Int"),
         (lambda data: tb.TFRecordDataset(data.files, {"id": tb.Int()}, parse=False), "no features"),
-        (lambda data: tb.Int((2, None)), "only the first size"),
+        (lambda data: tb.Bytes((2, None)), "only the first size"),
         (lambda data: tb.Int((2,), default=1), "never broadcast"),
         (lambda data: tb.Raw("utf8", ()), "must be one of"),
         (lambda data: Resize((1, 2, 3)), r"\(height, width\)"),

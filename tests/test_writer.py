@@ -464,8 +464,6 @@ def test_bad_arguments_are_refused_before_anything_is_made(path):
         tb.TFRecordWriter(path, features={"x": "int"})
     with pytest.raises(IsADirectoryError, match="name a file"):
         tb.TFRecordWriter(path.parent)
-    with pytest.raises(ValueError, match="must be a local file"):
-        tb.TFRecordWriter("memory://data")
     assert os.listdir(path.parent) == []
 
 

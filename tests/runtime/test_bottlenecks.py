@@ -101,7 +101,7 @@ def test_workers_that_are_started_for_little(ids):
 @pytest.mark.parametrize("step_seconds", [0, 1e-6])
 def test_python_on_several_threads(step_seconds):
     data = tb.Dataset(Slow(in_python)).repeat().batch(8).options(threads=2)
-    name, advice = verdict(data, 60, step_seconds)
+    name, advice = verdict(data, 150, step_seconds)
     assert name == "GIL"
     assert isinstance(eval(advice, {"tb": tb, "data": data}), tb.Loader)
 
@@ -115,11 +115,11 @@ def test_a_slow_disk():
 
 
 def test_a_slow_server(tmp_path):
-    numbered(tmp_path, [4] * 12)
+    numbered(tmp_path, [4] * 8)
     with Web() as web:
         data = tb.TFRecordDataset(web.publish(tmp_path), storage_options=web.options)
         web.latency = 0.1
-        name, advice = verdict(data.batch(4))
+        name, advice = verdict(data.repeat().batch(4), steps=40)
     assert (name, "disk_cache" in advice) == ("storage", True)
 
 

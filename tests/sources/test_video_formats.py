@@ -407,3 +407,13 @@ def test_frames_dropped_in_silence_do_not_renumber_the_rest(tmp_path):
     ffmpeg("-f", "concat", "-i", tmp_path / "list", "-c", "copy", path := tmp_path / "joined.mp4")
     with pytest.raises(tb.CorruptDataError, match="do not decode"):
         only(path, frames=2, clips="center")
+
+
+def test_a_title_that_is_not_utf8_is_no_obstacle(tmp_path):
+    path = Path(write_video(tmp_path / "a.mp4", moving(4)))
+    content = path.read_bytes()
+    assert b"VideoHandler" in content
+    path.write_bytes(
+        content.replace(b"VideoHandler", b"Vid\xe9oHandler").replace(b"Lavf", b"L\xe0vf")
+    )
+    assert len(next(iter(tb.VideoDataset(path, frames=4)))["video"]) == 4

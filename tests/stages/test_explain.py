@@ -31,6 +31,8 @@ def test_it_names_the_first_stage_that_loses_a_promise(tmp_path):
     assert "for ever" in promises(plain.repeat())[0]
     assert "even=False" in promises(plain.shard(even=False))[1]
     assert 'shard(by="records")' in promises(plain.shard(by="files"))[2]
-    assert promises(plain.shard(by="files").shard(by="records")) == ["yes"] * 3
-    length, steps, elastic = promises(numbered(tmp_path, [2, 2], "gzip"))
+    assert promises(plain.shard(by="files").shard(by="records").batch(2)) == ["yes"] * 3
+    assert "fill no step" in promises(plain.batch(1))[1]
+    assert "resuming only" in promises(plain.bucket("id", batch_size=2))[2]
+    length, steps, elastic = promises(numbered(tmp_path, [2, 2], "gzip").batch(2))
     assert (length, steps, "cannot seek" in elastic) == ("yes", "yes", True)

@@ -55,7 +55,7 @@ def verdict(costs: Costs, seconds: float, waiting: float, setup: Setup) -> tuple
     """`costs` are summed over the rank's readers. `waiting` is a share of the loop's time."""
     readers = setup.workers or 1
     at_hand, loading = readers * seconds, costs.computing + costs.blocked
-    holds_gil = costs.gil_held > _MOSTLY * costs.gil_samples
+    holds_gil = costs.gil_held > costs.gil_samples / 2 + 1  # a few samples prove nothing
     is_working = costs.computing > _MOSTLY * at_hand
     # Threads that run Python all the time slow the loop itself, which then seems not to wait.
     slows_loop = holds_gil and is_working and costs.computing < 2 * at_hand and not setup.workers
@@ -68,16 +68,16 @@ def verdict(costs: Costs, seconds: float, waiting: float, setup: Setup) -> tuple
     is_concurrent = costs.concurrent > _MOSTLY * loading
     if costs.in_order > _MOSTLY * at_hand or (is_concurrent and not holds_gil):
         return "function", _for_function(setup)
+    if setup.calls_on_examples and costs.in_order + costs.on_examples > loading / 3:
+        return "function", _for_function(setup)  # freeing its examples costs about as much again
     is_idle = costs.computing < _MOSTLY * at_hand * min(setup.threads, setup.cores / readers)
     is_asleep = costs.blocked - costs.in_order - costs.concurrent > max(
         costs.computing, at_hand / 2
     )
-    if is_idle and is_asleep and not holds_gil:
+    if is_idle and is_asleep and (setup.is_remote or not holds_gil):
         advice = f"data.options(threads={4 * setup.threads}) keeps more reads waiting"
         on_disk = ", and disk_cache= spares later epochs the network" * setup.is_remote
         return "storage", advice + on_disk
-    if setup.calls_on_examples and costs.in_order + costs.on_examples > loading / 3:
-        return "function", _for_function(setup)  # freeing its examples costs about as much again
     is_python = holds_gil or (not setup.is_batched and costs.on_examples > loading / 6)
     if not is_python and is_working and (setup.is_sequential or not is_idle):
         return "decoding", _for_decoding(setup, is_idle=is_idle)

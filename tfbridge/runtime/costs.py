@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 from tfbridge import native
 
-_SAMPLE_SECONDS = 0.05
+# A look at the GIL can take 10 ms of one thread, so they grow rarer by this much each time.
+_SAMPLE_STEP_SECONDS, _LONGEST_PAUSE_SECONDS = 0.02, 5.0
 
 
 class Costs(NamedTuple):
@@ -30,7 +31,8 @@ class Costs(NamedTuple):
 
 class Meter:
     def __init__(self) -> None:
-        self.total, self._lock, self._next_sample = Costs(), threading.Lock(), 0.0
+        self.total, self._lock = Costs(), threading.Lock()
+        self._next_sample = time.perf_counter() + 2 * _SAMPLE_STEP_SECONDS
 
     def add(self, costs: Costs) -> None:
         with self._lock:
@@ -47,9 +49,9 @@ class Meter:
         """Count a piece of loading, of which `waited` seconds went to waiting for other threads."""
         now, computing = time.perf_counter(), native.runnable_seconds() - began[1]
         if is_due := now > self._next_sample:
-            self._next_sample = now + _SAMPLE_SECONDS
+            pause = _SAMPLE_STEP_SECONDS * (1 + self.total.gil_samples)
+            self._next_sample = now + min(pause, _LONGEST_PAUSE_SECONDS)
         blocked = max(now - began[0] - computing - waited, 0)
-        # Looking takes time, which only a thread that is often asleep has to spare.
-        held = is_due and blocked > computing / 4 and native.is_gil_held()
+        held = is_due and blocked > computing / 10 and native.is_gil_held()
         in_order, concurrent, on_examples = in_python or (0, 0, 0)
         self.add(Costs(computing, blocked, in_order, concurrent, on_examples, 0, is_due, held))

@@ -56,6 +56,9 @@ class Positional(Node):
     def rows_at(self, epoch: int) -> Callable[[Integers], Refs]:
         raise NotImplementedError
 
+    def as_stored(self) -> Node:
+        return self  # its positions count its inputs' rows as they are
+
     def input_block(self, input: Node, epoch: int) -> Block:
         block = input.block(epoch, None)
         if len(block) != self.input_count:

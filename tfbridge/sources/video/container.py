@@ -18,6 +18,11 @@ from tfbridge.storage.files import DataFile
 from tfbridge.storage.signatures import HEAD_BYTES, seems_to_be
 from tfbridge.vision.raster import MAX_PIXELS
 
+# PyAV 18 refuses tags that are not UTF-8 unless told, and later versions cannot be told.
+_ANY_METADATA: dict[str, Any] = (
+    {"metadata_errors": "replace"} if av.__version__[:3] == "18." else {}
+)
+
 
 def demuxer_of(file: DataFile) -> str:
     head = file.head(HEAD_BYTES)
@@ -48,10 +53,10 @@ def open_video(
         container_options={
             "protocol_whitelist": "file",
             "format_whitelist": name,
-            "enable_drefs": "0",
+            **({"enable_drefs": "0"} if name == "mov" else {}),
             **({} if probe else {"probesize": "32"}),
         },
-        metadata_errors="replace",
+        **_ANY_METADATA,
     )
     try:
         stream = container.streams.best("video")
