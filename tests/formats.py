@@ -57,8 +57,8 @@ def _images(folder, **options):
 
 def _sounds(folder, **options):
     for number in IDS:
-        (folder / f"{number:02}.flac").write_bytes(sound_file(tone(40), "FLAC"))
-    return tb.AudioDataset(folder, **options).map(_by_index)
+        (folder / f"{number:02}.flac").write_bytes(sound_file(tone(40, seed=number), "FLAC"))
+    return tb.AudioDataset(folder, length=40, **options).map(_by_index)
 
 
 def _videos(folder, count, clips, identify, **options):

@@ -85,7 +85,9 @@ def test_a_pass_never_mixes_two_versions(tmp_path, name, replace, change):
         assert replace is by_rename  # which leaves the old file to those who have it open
 
 
-@pytest.mark.parametrize("name", [name for name in FORMATS if name not in ("images", "video")])
+@pytest.mark.parametrize(
+    "name", [name for name in FORMATS if name not in ("images", "sounds", "video")]
+)
 def test_a_file_that_is_replaced_before_it_is_reached(tmp_path, name, replace):
     data = FORMATS[name](tmp_path, on_error="skip")
     aged(tmp_path)
@@ -161,7 +163,7 @@ def test_the_next_pass_reads_the_new_files(tmp_path, name, replace):
     before = [*iter(data)]
     first, last = Path(data.files[0]), Path(data.files[-1])
     replace(first, last.read_bytes())
-    field = next(field for field in ("image", "video", "id") if field in before[0])
+    field = next(field for field in ("image", "video", "audio", "id") if field in before[0])
     old_first, old_last = (
         [one for one in before if one["key"][0].startswith(str(path))] for path in (first, last)
     )

@@ -1,11 +1,15 @@
 """Clips by time: frame rates, several clips, segments and sound."""
 
+import gc
+
 import av
+import av.filter
 import numpy as np
 import pytest
 from helpers import moving, straight_decode, write_video
 
 import tfbridge as tb
+from tfbridge.sources.video.sound import _mono
 
 RATE, FLASH = 25, 57  # frames a second, and the frame that is white
 
@@ -172,3 +176,25 @@ def test_a_split_can_keep_each_video_whole(tmp_path, plain):
         data.split([0.5, 0.5])
     parts = data.split([0.5, 0.5], group="video_index")
     assert sorted(part.column("video_index").tolist() for part in parts) == [[0] * 6, [1] * 6]
+
+
+@pytest.mark.parametrize("format", ["u8", "s16", "s16p", "s32", "s32p", "flt", "fltp", "dbl"])
+@pytest.mark.parametrize("layout", ["mono", "stereo", "7.1"])
+def test_samples_are_converted_as_ffmpeg_converts_them(format, layout):
+    values = np.random.default_rng(0).uniform(-1, 1, (av.AudioLayout(layout).nb_channels, 50))
+    given = av.AudioFrame.from_ndarray(values, "dblp", layout)
+    given.sample_rate = 8000
+    (frame,) = av.AudioResampler(format).resample(given)
+    (floats,) = av.AudioResampler("flt").resample(frame)
+    gc.collect()  # the resamplers
+    assert np.array_equal(_mono(frame), floats.to_ndarray().reshape(50, -1).mean(axis=1))
+
+
+def test_sound_leaves_no_threads_for_a_forked_child_to_wait_for(plain):
+    gc.collect()
+    gc.disable()
+    try:
+        assert list(tb.VideoDataset(plain, frames=5, audio=8000))
+        assert not [one for one in gc.get_objects() if type(one) is av.filter.Graph]
+    finally:
+        gc.enable()

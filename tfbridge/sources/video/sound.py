@@ -19,6 +19,8 @@ _LEAD = 0.5  # decoders need some packets to settle
 _MARGIN = 0.05  # and the resampler needs samples on both sides
 _JITTER = 0.005  # packets that are this near to following on do follow on
 
+_SAMPLE_TYPES = {"u8": "u1", "s16": "i2", "s32": "i4", "s64": "i8", "flt": "f4", "dbl": "f8"}
+
 
 def sound_between(file: DataFile, start: float, samples: int, rate: int) -> Array | None:
     """Mono, from a time on the file's clock. It is silent where the track has nothing."""
@@ -52,7 +54,7 @@ def _pieces(
     container: Any, stream: Any, start: float, end: float
 ) -> Iterator[tuple[float, int, Array]]:
     """The time, rate and samples of each packet. Those well before `start` have no samples."""
-    time, converters = 0.0, dict[object, av.AudioResampler]()
+    time = 0.0
     for number, frames in enumerate(_decoded(container, stream)):
         for frame in frames:
             stamped = time if frame.pts is None else float(frame.pts * stream.time_base)
@@ -61,15 +63,22 @@ def _pieces(
                 return
             after = time + frame.samples / frame.rate
             if after > start:
-                form = frame.format.name, frame.layout.name, frame.rate
-                converter = converters.get(form) or converters.setdefault(
-                    form, av.AudioResampler("flt")
-                )
-                values = np.hstack([one.to_ndarray() for one in converter.resample(frame)])
-                yield time, frame.rate, values.reshape(-1, frame.layout.nb_channels).mean(axis=1)
+                yield time, frame.rate, _mono(frame)
             elif number < 4:
                 yield time, frame.rate, np.empty(0, np.float32)
             time = after
+
+
+def _mono(frame: Any) -> Array:
+    """Not by PyAV's resampler: its threads wait for the collector, and hang a forked child's."""
+    dtype = np.dtype(_SAMPLE_TYPES[frame.format.packed.name])
+    each = frame.layout.nb_channels // len(frame.planes)
+    planes = [np.frombuffer(plane, dtype, frame.samples * each) for plane in frame.planes]
+    values = np.stack(planes, axis=1).reshape(frame.samples, -1).astype(np.float32)
+    if dtype.kind != "f":
+        values = values / np.float32(2 ** (8 * dtype.itemsize - 1)) - (dtype.kind == "u")
+    mean: Array = values.mean(axis=1)
+    return mean
 
 
 def _decoded(container: Any, stream: Any) -> Iterator[list[Any]]:
