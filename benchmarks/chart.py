@@ -17,7 +17,8 @@ def draw(comparisons: list[dict]) -> Image.Image:
         results = [result for result in comparison["results"] if result["rate"]]
         ours = next(result for result in results if result["name"] == OURS)
         peers = [result for result in results if result["name"] != OURS]
-        if peers and ":" not in comparison["title"]:
+        # remote is measured against tfbridge itself.
+        if peers and ":" not in comparison["title"] and comparison["title"] != "remote":
             peer = max(peers, key=lambda result: result["rate"])
             rows.append((ours["rate"] / peer["rate"], comparison["title"], peer["label"]))
     rows.sort(reverse=True)
