@@ -21,7 +21,7 @@ from helpers import (
     write_ids,
     write_video,
 )
-from servers import GCS, S3, SECRET, Hub, Web
+from servers import SECRET
 
 import tfbridge as tb
 from tfbridge.errors import FileChangedError
@@ -35,19 +35,7 @@ SOURCES = ("TFRecordDataset", "FixedLengthDataset", "HDF5Dataset", "ImageDataset
 SOURCES += ("AudioDataset",)
 
 
-@pytest.fixture(scope="module")
-def running():
-    with Web() as web, S3() as s3, GCS() as gcs, Hub() as hub:
-        yield {"web": web, "s3": s3, "gcs": gcs, "hub": hub}
-
-
-@pytest.fixture(autouse=True)
-def fresh(running, monkeypatch):
-    monkeypatch.setattr(remote, "FIRST_PAUSE_SECONDS", 0)
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)  # its endpoint is ours
-    monkeypatch.setattr(remote, "whole_files", {})
-    for server in running.values():
-        server.reset()
+pytestmark = pytest.mark.usefixtures("fresh")
 
 
 @pytest.fixture(params=["web", "s3"])

@@ -9,7 +9,7 @@ import zipfile
 import numpy as np
 import pytest
 from helpers import ID, drain, encoded, flat, numbered, photo, read_as, write_hdf5, write_ids
-from servers import GCS, S3, SECRET, Hub, Web
+from servers import SECRET
 from werkzeug.test import Client
 from werkzeug.wrappers import Response
 
@@ -19,20 +19,7 @@ from tfbridge.errors import FileChangedError
 from tfbridge.storage import disk_cache, remote, web
 from tfbridge.storage.files import DataFile
 
-
-@pytest.fixture(scope="module")
-def running():
-    with Web() as web, S3() as s3, GCS() as gcs, Hub() as hub:
-        yield {"web": web, "s3": s3, "gcs": gcs, "hub": hub}
-
-
-@pytest.fixture(autouse=True)
-def fresh(running, monkeypatch):
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)  # its endpoint is ours
-    monkeypatch.setattr(remote, "FIRST_PAUSE_SECONDS", 0)
-    monkeypatch.setattr(remote, "whole_files", {})
-    for server in running.values():
-        server.reset()
+pytestmark = pytest.mark.usefixtures("fresh")
 
 
 @pytest.fixture

@@ -38,7 +38,7 @@ class Setup(NamedTuple):
             is_remote=any(is_remote(source.files[0]) for source in plan.sources),
             is_sequential=plan.traits.by_files,
             is_batched=plan.traits.batch is not None,
-            is_generated=any(not (node.inputs or node.source) for node in nodes),
+            is_generated=plan.root.has_generator(),
             has_images=any(isinstance(one, Image) for one in features),
             has_lanes=bool(plan.lanes),
             calls_on_examples=any(one.runs_users_code and one.level == "examples" for one in nodes),

@@ -167,6 +167,9 @@ class Node:
         """Likewise, of the stage that ends the global order."""
         return f"each reader runs {self.name} on its own rows. Use cache() after it"
 
+    def has_generator(self) -> bool:
+        return any(not (node.inputs or node.source) for node in self.walk())
+
     def walk(self) -> Iterator[Node]:
         """Every node, after its inputs."""
         for one in self.inputs:

@@ -189,8 +189,7 @@ class Pad(Change):
 
         Every reader sees the same ones, wherever it starts. A generator cannot be read twice.
         """
-        is_generated = any(not (node.inputs or node.source) for node in self.walk())
-        if is_generated or (rows >= _TELLING_ROWS and not self._lead):
+        if self.has_generator() or (rows >= _TELLING_ROWS and not self._lead):
             return []
         plan = Plan(Slice(self._records.as_stored(), "take", _EXAMPLES_LOOKED_AT), threads=1)
         with closing(ReaderPass(plan, Reader(), 0, report_to=lambda _: None)) as items:
