@@ -30,7 +30,9 @@ def run(data):
         try:
             clips = decoding.encoded_clips([data[1:]], _DECLARED[data[0] % len(_DECLARED)])
             _, height, width, channels = clips.sizes[0]
-            clips.pixels(0, np.empty((height, width, channels), np.uint8), height)
+            clips.pixels(
+                0, np.empty((height, width, channels), np.uint8), raster.Region(0, 0, height, width)
+            )
         except RowError:
             return False
     return True

@@ -66,7 +66,7 @@ class Batch {
       expected_.push_back(payloads ? frame.substr(12, size - 16) : frame);
       found_.push_back({place, frame.size()});
     }
-    if (payloads) found_ = read_payloads(shelf.files, shelf.cache, ranges, lent_);
+    if (payloads) found_ = read_payloads(shelf.files, shelf.cache, ranges, ranges.size(), lent_);
     if (!payloads) read_ranges(shelf.files, shelf.cache, ranges);
     check();
   }
@@ -113,12 +113,32 @@ View problem_of(const File& file, BlockCache& cache, int64_t start, int64_t size
   const Guarded out(size);
   std::vector<Block> lent;
   try {
-    read_payloads({file}, cache, {{0, start, size, out.data(), 0}}, lent);
+    read_payloads({file}, cache, {{0, start, size, out.data(), 0}}, 1, lent);
   } catch (const Fault& fault) {
     CHECK(fault.problem != View("errno") || fault.found == ENOENT);
     return fault.problem;
   }
   return "";
+}
+
+void check_sorting(Draws& draws) {
+  for (int round = 0; round < 40; ++round) {
+    std::vector<Range> ranges(draws.below(1500));
+    const int64_t files = int64_t{1} << draws.below(21), low = draws.below(30);
+    for (size_t row = 0; row < ranges.size(); ++row) {
+      const int64_t start = int64_t(draws.below(1 << 30)) << low | 1;
+      ranges[row] = {int64_t(draws.below(files)), start, 0, nullptr, int64_t(row)};
+    }
+    std::vector<Range> sorted = ranges;
+    sort_by_place(sorted);
+    std::vector<bool> seen(ranges.size());
+    for (size_t at = 0; at < sorted.size(); ++at) {
+      const Range &own = sorted[at], &before = sorted[at ? at - 1 : 0];
+      CHECK(std::pair(before.file, before.start) <= std::pair(own.file, own.start));
+      CHECK(!seen[own.row] && ranges[own.row].start == own.start);
+      seen[own.row] = true;
+    }
+  }
 }
 
 void check_faults(Shelf& shelf) {
@@ -156,6 +176,7 @@ void check_reading() {
   outlive_the_cache(shelf, shelf.draws, 3);
   other.join();
   check_faults(shelf);
+  check_sorting(shelf.draws);
   check_lending_is_bounded();
 }
 

@@ -1,17 +1,20 @@
-"""The JPEG and PNG kernels keep to their buffers. The sanitizers run this too."""
+"""The JPEG, PNG and inflating kernels keep to their buffers. The sanitizers run this too."""
 
 import io
 import os
 import sys
 import threading
+import zlib
 
 import numpy as np
 import PIL.Image
 import pytest
 
 from tfbridge import native
+from tfbridge.compat.deflate import LIBDEFLATE
 
 DECODER = native.JpegDecoder(os.fsencode(PIL.Image.core.__file__))
+LIBRARY_ALONE = native.JpegDecoder(os.fsencode(PIL.Image.core.__file__), own_huffman=False)
 NOISE = np.random.default_rng(0).integers(256, size=(40, 56, 3), dtype=np.uint8)
 
 
@@ -22,7 +25,7 @@ def jpeg(pixels=NOISE, **options):
 
 def region(data, shape, top=0, left=0, reduction=1):
     out = np.empty(shape, np.uint8)
-    DECODER.decode(data, out, shape, top, left, reduction, True)
+    DECODER.decode(data, out, top, left, reduction, True)
     return out
 
 
@@ -49,8 +52,13 @@ def test_a_region_must_fit_the_image_and_the_output():
             region(data, shape, *place)
     with pytest.raises(ValueError, match="reduction"):
         region(data, (1, 1, 3), reduction=3)
-    with pytest.raises(ValueError, match="another size"):
-        DECODER.decode(data, bytearray(5), (40, 56, 3), 0, 0, 1, False)
+    out = np.zeros((40, 56, 3), np.uint8)
+    for view in (out[::-1], out[:, ::2], out[..., ::-1], out.swapaxes(0, 1)):
+        with pytest.raises(ValueError, match="contiguous"):
+            DECODER.decode(data, view, 0, 0, 1, True)
+    DECODER.decode(data, out[9:30, 20:41], 9, 20, 1, True)
+    assert np.array_equal(out[9:30, 20:41], region(data, (21, 21, 3), 9, 20))
+    assert out.sum() == out[9:30, 20:41].sum()
 
 
 @pytest.mark.parametrize("options", [{}, {"progressive": True}, {"restart_marker_blocks": 2}])
@@ -67,6 +75,51 @@ def test_changed_bytes_give_pixels_or_an_error(options):
     assert outcomes == {(20, 9, 3), "error"}
 
 
+def outcome(decoder, data, shape, *place):
+    """The pixels or the error, and whether our Huffman decoder did the reading."""
+    out = np.zeros(shape, np.uint8)
+    try:
+        is_own = decoder.decode(data, out, *place, True)
+    except (ValueError, IndexError) as error:
+        return str(error), False
+    return out.tobytes(), is_own
+
+
+SEQUENTIAL = {
+    "plain": jpeg(),
+    "large values": jpeg(NOISE // 128 * 255, quality=100, subsampling="4:4:4"),
+    "long runs": jpeg(NOISE // 8 + np.indices(NOISE.shape, np.uint8)[:2].sum(0, np.uint8) % 2 * 99),
+    "own tables": jpeg(optimize=True, subsampling="4:2:2"),
+    "restarts": jpeg(restart_marker_blocks=1),
+    "grey": jpeg(NOISE[..., 0], restart_marker_rows=2),
+    "flat": jpeg(NOISE * 0),
+}
+
+
+@pytest.mark.parametrize("name", SEQUENTIAL)
+def test_our_huffman_decoder_gives_libjpegs_pixels_and_errors(name):
+    rng, data, routes = np.random.default_rng(2), SEQUENTIAL[name], set()
+    areas = ((40, 56, 3), 0, 0, 1), ((9, 9, 1), 20, 30, 1), ((5, 7, 3), 0, 0, 8)
+    for area in areas:
+        assert outcome(DECODER, data, *area) == (outcome(LIBRARY_ALONE, data, *area)[0], True)
+    for trial in range(600):
+        # Any byte past the frame's size is changed, dropped, or has others put before it.
+        at = rng.integers(data.index(b"\xff\xc0") + 9, len(data) + 1)
+        at = max(at, len(data) - rng.integers(12)) if trial % 8 == 0 else at
+        put = [rng.bytes(1), b"\xff", b"\0", b"", rng.bytes(rng.integers(20))][rng.integers(5)]
+        changed, area = data[:at] + put + data[at + rng.integers(2) :], areas[trial % 3]
+        found, is_own = outcome(DECODER, changed, *area)
+        assert (found, False) == outcome(LIBRARY_ALONE, changed, *area)
+        routes.add(is_own)
+    assert routes == {True, False}
+
+
+def test_what_is_not_plain_is_left_to_libjpeg():
+    for data in (jpeg(progressive=True), jpeg()[:-2] + bytes(30) + b"\xff\xd9"):
+        pixels = np.asarray(PIL.Image.open(io.BytesIO(data))).tobytes()
+        assert outcome(DECODER, data, (40, 56, 3), 0, 0, 1) == (pixels, False)
+
+
 def test_other_threads_run_during_decoding():
     data, begun, ran = jpeg(np.tile(NOISE, (8, 8, 1))), threading.Event(), []
     out, interval = np.empty((320, 448, 3), np.uint8), sys.getswitchinterval()
@@ -77,7 +130,7 @@ def test_other_threads_run_during_decoding():
         begun.set()
         for _ in range(5000):
             if not ran:
-                DECODER.decode(data, out, out.shape, 0, 0, 1, False)
+                DECODER.decode(data, out, 0, 0, 1, False)
         assert ran
     finally:
         sys.setswitchinterval(interval)
@@ -118,3 +171,15 @@ def test_png_rows_must_fit_their_buffers():
     for arguments in [(bytes(4), 2, 1), (bytes(3), 2, 3), (bytes(3), 0, 1), (bytes(3), 2, 0)]:
         with pytest.raises(ValueError, match=r"another size|whole pixels"):
             native.unfilter_png(arguments[0], bytearray(2), *arguments[1:])
+
+
+def test_each_stream_inflates_to_exactly_its_size_or_is_none():
+    contents = [NOISE.tobytes(), b"", bytes(5 << 20), b"abc", b"abc", b"abc"]
+    streams = [*map(zlib.compress, contents)]
+    streams[5] = streams[5][:-1] + b"?"
+    sizes = np.array([*map(len, contents[:3]), 2, 4, 3])
+    found = native.Inflater(LIBDEFLATE).inflate(native.Spans.of(streams), sizes)
+    assert [one.tobytes() for one in found[:3]] == contents[:3]
+    assert found[3:] == [None] * 3
+    with pytest.raises(RuntimeError, match="no function libdeflate"):
+        native.Inflater(os.fsencode(sys.modules["tfbridge.native._kernels"].__file__))

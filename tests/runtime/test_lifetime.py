@@ -118,13 +118,13 @@ def test_a_program_may_end_in_the_middle_of_a_pass(tmp_path):
 @pytest.mark.parametrize("workers", [0, 2])
 def test_keeping_every_label_keeps_no_image_and_no_descriptor(images, workers):
     process, labels, samples = psutil.Process(), [], []
-    for batch in loader(images.repeat(4).batch(4), workers):
+    for batch in loader(images.repeat(10).batch(4), workers):
         labels.append(batch["id"])
         samples.append((process.memory_info().rss, process.num_fds()))
-    (early_bytes, early_fds), (late_bytes, late_fds) = samples[500], samples[-200]
+    (early_bytes, early_fds), (late_bytes, late_fds) = samples[1900], samples[-600]
     assert late_bytes - early_bytes < 15e6  # the images in between take 131 MB
     assert late_fds - early_fds < 8
-    assert sorted(torch.cat(labels).tolist()) == sorted([*range(1200)] * 4)
+    assert sorted(torch.cat(labels).tolist()) == sorted([*range(1200)] * 10)
 
 
 @pytest.mark.parametrize("workers", [0, 2])
@@ -216,3 +216,21 @@ def test_the_default_shuffle_of_a_stream_is_bounded_in_bytes(tmp_path, monkeypat
             writer.write(bytes(size))
     data = tb.TFRecordDataset(writer.files, parse=False).shuffle().batch(4)
     assert peak_bytes(iter(data)) < 30e6  # of 150 MB
+
+
+@pytest.mark.parametrize(("shape", "most"), [((128,), 1), ((256,), 32), ((None,), 32)])
+def test_an_occasional_batch_keeps_few_others(tmp_path, shape, most):
+    with tb.TFRecordWriter(tmp_path / "data") as writer:
+        writer.write_batch({"x": np.ones((640, shape[0] or 4), np.int64)})
+    data = tb.TFRecordDataset(tmp_path / "data", {"x": tb.Int(shape)}).repeat(200).batch(64)
+    tracemalloc.start()
+    try:
+        kept = [batch["x"] for number, batch in enumerate(data) if number % 200 == 150]
+        gc.collect()
+        before = tracemalloc.get_traced_memory()[0]
+        count = len(kept)
+        del kept
+        freed = before - tracemalloc.get_traced_memory()[0]
+    finally:
+        tracemalloc.stop()
+    assert count == 10 and freed < count * (most * 64 * 8 * (shape[0] or 4) + 20_000)

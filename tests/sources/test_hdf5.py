@@ -1,7 +1,6 @@
 import hashlib
 import json
 import zlib
-from collections import Counter
 
 import h5py
 import hdf5plugin
@@ -137,13 +136,13 @@ def test_shuffling_inflates_each_chunk_about_once(tmp_path, monkeypatch, window,
     rows = np.arange(1600).repeat(2048).reshape(1600, -1)
     files = [write_hdf5(tmp_path / "data.h5", {**GZIP, "chunks": (8, 2048)}, x=rows)]
     files.insert(0, write_hdf5(tmp_path / "empty.h5", x=rows[:0]))
-    calls, inflate = Counter(), slabs.inflated
-    monkeypatch.setattr(slabs, "inflated", lambda *a: calls.update([a[-1]]) or inflate(*a))
+    sizes, inflate = [], slabs.inflated_each
+    monkeypatch.setattr(slabs, "inflated_each", lambda *a: sizes.extend(a[1]) or inflate(*a))
     data = tb.HDF5Dataset(files, window=window, stride=window and 1).shuffle(buffer).batch(16)
     shares = [read_as(data, rank, 2) for rank in (0, 1)]
     ids = [[int(row.flatten()[0]) for batch in share for row in batch["x"]] for share in shares]
     assert sorted(ids[0] + ids[1]) == list(range(1601 - (window or 1)))
-    assert calls.total() <= 200 * 1.15
+    assert 200 <= len(sizes) <= 200 * 1.15
     assert buffer or np.ptp(ids[0]) > 1200  # a reader's chunks come from all over the file
 
 

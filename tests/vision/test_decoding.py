@@ -127,11 +127,26 @@ def test_jpegs_that_share_all_headers_but_their_size_keep_their_own(tf, tmp_path
         assert same_bits(ours["image"], tf.io.decode_jpeg(image))
 
 
-def test_rows_below_the_crop_are_not_decoded():
-    out = np.full((200, 64, 3), 7, np.uint8)
-    jpeg.Jpeg(encoded(photo(200, 64), "JPEG"), accurate=False).decode(out, rows=50)
-    assert (out[50:] == 7).all()
-    assert (out[49] != 7).any()
+@pytest.mark.parametrize(
+    ("ops", "needed"),
+    [
+        ([CenterCrop((20, 31)), Resize((5, 5))], (90, 16, 110, 47)),
+        ([RandomFlip(p=1), CenterCrop((20, 31))], (90, 17, 110, 48)),
+        ([Resize((50, 50)), CenterCrop((20, 31))], (0, 0, 200, 64)),
+    ],
+)
+def test_only_the_crop_is_decoded(tmp_path, monkeypatch, ops, needed):
+    data = image_records(tmp_path, [encoded(photo(200, 64), "JPEG")])
+    (whole,), regions, decode = [one["image"] for one in data], [], jpeg.Jpeg.decode_region
+
+    def noting(self, out, top, left):
+        regions.append((top, left, top + out.shape[0], left + out.shape[1]))
+        decode(self, out, top, left)
+
+    monkeypatch.setattr(jpeg.Jpeg, "decode_region", noting)
+    (fused,) = data.transform({"image": ops})
+    assert regions == [needed]
+    assert same_bits(fused["image"][None], transformed(whole[None].numpy(), ops))
 
 
 @pytest.mark.parametrize("format", ["JPEG", "PNG", "GIF", "BMP", "WEBP"])

@@ -19,6 +19,7 @@ from tfbridge.cli.guessing import guessed_schema
 from tfbridge.errors import UnsupportedError
 from tfbridge.vision import Resize, jpeg
 from tfbridge.vision.decoding import open_image
+from tfbridge.vision.raster import Region
 
 RGB, RGBA = photo(37, 53), photo(37, 53, 4)
 DEPTH = np.random.default_rng(0).integers(2**16, size=(9, 11, 1), dtype=np.uint16)
@@ -28,7 +29,7 @@ needs_avif = pytest.mark.skipif("avif" not in PIL.features.get_supported(), reas
 def pixels(data, channels=0, dtype=np.uint8):
     image = open_image(data)
     out = np.empty((image.height, image.width, channels or image.channels), dtype)
-    image.decode(out, image.height)
+    image.decode(out, Region.all_of(out))
     return out
 
 
@@ -117,6 +118,17 @@ def test_any_region_at_any_reduction_equals_tensorflows(tf, name):
             out = np.empty((bottom - top, right - left, 3), np.uint8)
             image.decode_region(out, top, left, reduction)
             assert same_bits(out, whole[top:bottom, left:right])
+
+
+@pytest.mark.parametrize("scans", [1, 2, 5])
+def test_regions_of_a_progressive_file_that_lacks_its_last_scans(scans):
+    data, rng = encoded(photo(120, 150), "JPEG", progressive=True), np.random.default_rng(0)
+    start = [found.start() for found in re.finditer(b"\xff\xda", data)][scans]
+    data = data[: data.rindex(b"\xff\xc4", 0, start)] + b"\xff\xd9"
+    whole, image = np.asarray(PIL.Image.open(io.BytesIO(data))), open_image(data, accurate_dct=True)
+    for top, left in rng.integers(90, size=(60, 2)).tolist():
+        image.decode_region(out := np.empty((30, 30, 3), np.uint8), top, left)
+        assert same_bits(out, whole[top : top + 30, left : left + 30])
 
 
 def test_scan_data_that_is_lost_or_left_over_is_damage(tmp_path):

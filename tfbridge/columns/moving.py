@@ -25,7 +25,7 @@ from tfbridge.columns.kinds import (
     is_nested,
     sliced,
 )
-from tfbridge.columns.memory import Memory
+from tfbridge.columns.memory import Memory, is_copied
 from tfbridge.columns.names import ROOT, parts_of
 from tfbridge.columns.packing import Dense, Form, form_of
 from tfbridge.columns.tree import size_of
@@ -68,16 +68,25 @@ def size_of_column(column: Column) -> int:
 def as_batches(columns: Columns, edges: Sequence[int], memory: Memory) -> list[Any]:
     """A batch between each two edges, or None if that has no rows."""
     bounds, sizes = [*pairwise(edges)], [*map(sub, edges[1:], edges)]
-    arrays: Any = columns.values()
-    if all(sizes) and {*map(type, arrays)} == {np.ndarray} and not is_nested(columns):
-        tensors = [memory.split(array, sizes) for array in arrays]
-        return [dict(zip(columns, own, strict=True)) for own in zip(*tensors, strict=True)]
+    arrays: Any = columns
+    if all(sizes) and _are_flat_arrays(columns):
+        return memory.batches(arrays, sizes)
     return [
         as_batch({name: sliced(one, start, stop) for name, one in columns.items()}, memory)
         if start < stop
         else None
         for start, stop in bounds
     ]
+
+
+def are_apart(columns: Columns, batches: int) -> bool:
+    """Whether `as_batches` gives batches of which none keeps another's memory alive."""
+    arrays: Any = columns.values()
+    return _are_flat_arrays(columns) and all(is_copied(one, batches) for one in arrays)
+
+
+def _are_flat_arrays(columns: Columns) -> bool:
+    return {*map(type, columns.values())} == {np.ndarray} and not is_nested(columns)
 
 
 def merged(parts: Sequence[Columns], places: Sequence[Integers], memory: Memory) -> Columns | None:
@@ -89,21 +98,21 @@ def merged(parts: Sequence[Columns], places: Sequence[Integers], memory: Memory)
     if any({*map(parts_of, part)} != {*map(parts_of, first)} for part in parts):
         return None
     columns: dict[str, Any] = dict.fromkeys(first)
-    dense: list[str] = []
+    dense: dict[str, tuple[tuple[int, ...], Any]] = {}
     order = None
     for name in first:
         each: list[Any] = [part[name] for part in parts]
         forms = {*map(form_of, each)}
         form = forms.pop() if len(forms) == 1 else None
         if isinstance(form, Dense):
-            columns[name] = memory.empty((count, *form.shape), form.dtype)
-            dense.append(name)
+            dense[name] = form.shape, form.dtype
             continue
         order = inverse(np.concatenate(places)) if order is None else order
         columns[name] = _merged_column(each, form, order, memory)
         if columns[name] is None:
             return None
-    outs = [columns[name] for name in dense]
+    outs = memory.columns(count, [*dense.values()])
+    columns.update(zip(dense, outs, strict=True))
     for part, rows in zip(parts, places, strict=True):
         native.scatter([np.ascontiguousarray(part[name]) for name in dense], rows, outs, count)
     return columns

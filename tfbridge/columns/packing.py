@@ -158,11 +158,12 @@ def _is_packable(column: Column) -> bool:
 def unpacked(rows: Packed, memory: Memory, *, for_batch: bool) -> Columns:
     """`for_batch` gives a user's values as `collate` would, and otherwise they are as they were."""
     count = len(rows.data)
-    columns: dict[str, Any] = {
-        name: memory.empty((count, *form.shape), form.dtype) if type(form) is Dense else None
-        for _, name, form, _ in rows.layout
+    columns: dict[str, Any] = dict.fromkeys(field.name for field in rows.layout)
+    kinds = {
+        name: (form.shape, form.dtype) for _, name, form, _ in rows.layout if type(form) is Dense
     }
-    dense = [column for column in columns.values() if column is not None]
+    dense = memory.columns(count, [*kinds.values()])
+    columns.update(zip(kinds, dense, strict=True))
     varying = sum(isinstance(field.form, Variable | Files | FileLists) for field in rows.layout)
     others = iter(native.unpack(rows.data.spans(), dense, varying))
     objects = zip(*(() if rows.objects is None else rows.objects), strict=True)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 import weakref
 from collections.abc import Callable
-from itertools import cycle
+from itertools import cycle, islice
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -63,18 +63,20 @@ class Spares(Generic[Kind]):
         self._known: list[Kind] = []  # the latest to be lent is last
         self._most_in_use = 0
 
-    def lend(self, count: int, dtype: np.dtype[Any]) -> NDArray[Any]:
+    def lend(self, count: int, dtype: np.dtype[Any], arrays: int = 1) -> list[NDArray[Any]]:
         capacity = _capacity_for(count * dtype.itemsize)
         with self._lock:
-            for block in reversed(self._known):
-                if block.capacity == capacity and block.is_free():
-                    self._known.remove(block)
-                    break
-            else:
+            free = (b for b in reversed(self._known) if b.capacity == capacity and b.is_free())
+            lent = []
+            for block in [*islice(free, arrays)]:
+                self._known.remove(block)
+                self._known.append(block)
+                lent.append(block.lend(count, dtype))
+            while len(lent) < arrays:
                 self._make_room(capacity)
-                block = self._make(capacity)
-            self._known.append(block)
-            return block.lend(count, dtype)
+                self._known.append(block := self._make(capacity))
+                lent.append(block.lend(count, dtype))
+            return lent
 
     def _make_room(self, capacity: int) -> None:
         known = self._known = [block for block in self._known if not block.is_spent()]

@@ -18,7 +18,7 @@ import torch
 from numpy.typing import DTypeLike
 
 from tfbridge import native
-from tfbridge.columns.memory import LARGE_BYTES, Array, Memory
+from tfbridge.columns.memory import LARGE_BYTES, Array, Memory, is_copied
 from tfbridge.columns.spares import Block, Spares, next_stagger
 from tfbridge.ipc.leases import HEADER_BYTES, IS_INHERITED, REDEEMED, RETURNED, Ticket
 
@@ -63,7 +63,7 @@ class Segments(Spares[_Segment]):
 
     def bytes(self, size: int) -> Array | None:
         try:
-            return self.lend(size, np.dtype(np.uint8))
+            return self.lend(size, np.dtype(np.uint8))[0]
         except OSError:  # out of descriptors or of mappings
             return None
 
@@ -116,10 +116,11 @@ class SharedMemory(Memory):
 
     def empties(self, count: int, shape: Sequence[int], dtype: DTypeLike) -> list[Array]:
         """Columns of a few numbers are copied when they are sent, so they need no segments."""
-        is_narrow = prod(shape[1:]) * np.dtype(dtype).itemsize <= _SMALL_ROW_BYTES
-        return [(self.scratch if is_narrow else self.empty)(shape, dtype) for _ in range(count)]
+        if prod(shape[1:]) * np.dtype(dtype).itemsize <= _SMALL_ROW_BYTES:
+            return self.scratches(count, shape, dtype)
+        return [self.empty(shape, dtype) for _ in range(count)]
 
     def split(self, array: Array, sizes: Sequence[int]) -> Sequence[torch.Tensor]:
         """Small ones are copied when they are sent."""
-        is_small = array.nbytes < len(sizes) * LARGE_BYTES
+        is_small = is_copied(array, len(sizes))
         return self.tensor(array).split_with_sizes(sizes) if is_small else self.views(array, sizes)

@@ -248,16 +248,19 @@ def _storage(content: Array) -> Any:
     return _tensor(content).untyped_storage()
 
 
-def _redeemed(ticket: Ticket) -> Any:
-    content = ticket.redeem()
-    storage = _storage(content)
-    # Passing a tensor on moves its storage to other memory, and NumPy views stay behind in this.
+def keep_with(storage: Any, content: Array) -> Any:
+    """Passing a tensor on moves its storage to other memory, and NumPy views stay behind."""
     storage.first_content = content
     return storage
+
+
+def _redeemed(ticket: Ticket) -> Any:
+    content = ticket.redeem()
+    return keep_with(_storage(content), content)
 
 
 def _redeemed_tensor(path: str, inode: int, start: int, size: int, dtype: Any, *shape: int) -> Any:
     content = Ticket(path, inode, start, size).redeem()
     tensor = torch.frombuffer(content, dtype=dtype)
-    tensor.untyped_storage().first_content = content  # type: ignore[attr-defined]
+    keep_with(tensor.untyped_storage(), content)
     return tensor.resize_(shape)

@@ -32,6 +32,7 @@ class Spans:
     def all_of_size(self, size: int, /) -> bool: ...
     def trimmed(self, front: int, back: int, /) -> Spans: ...
     def heads(self, size: int, /) -> Spans: ...
+    def parts(self, starts: _Integers, stops: _Integers, /) -> Spans: ...
     def starting_at(self, first: int, /) -> Spans: ...
     def copies(self) -> list[bytes]: ...
     def texts(self) -> list[str]: ...
@@ -180,7 +181,9 @@ class Parser:
         """Each column is (key, kind, sequence, variable, count, fallback, ids): see example.h."""
 
     def parse(self, records: Spans, direct_outputs: list[NDArray[Any]], /) -> Parsed: ...
-    def parse_feed(self, feed: Feed, direct_outputs: list[NDArray[Any]], /) -> bool:
+    def parse_feed(
+        self, feed: Feed, direct_outputs: list[NDArray[Any]], scratch: NDArray[Any], /
+    ) -> bool:
         """Only direct columns are kept. False at any fault, which `parse` can then explain."""
 
 def describe_record(record: bytes, /) -> list[tuple[bool, bytes, list[tuple[int, int]]]] | None:
@@ -268,22 +271,28 @@ class Transformer:
 class JpegDecoder:
     """Data that cannot be decoded raises ValueError, with libjpeg's message."""
 
-    def __init__(self, library: bytes, /) -> None:
+    def __init__(self, library: bytes, own_huffman: bool = True) -> None:
         """`library` is, or links to, libjpeg-turbo; RuntimeError if not."""
     def header(self, data: _Buffer, /) -> tuple[int, int, int, int, bool, int]:
         """Height, width, components, bits, whether it has Adobe's segment, and its own size."""
     def decode(
         self,
         data: _Buffer,
-        out: _Buffer,
-        shape: tuple[int, ...],
+        out: NDArray[np.uint8],
         top: int,
         left: int,
         reduction: int,
         accurate: bool,
         /,
-    ) -> None:
-        """Fill `out`, of `shape`, from that corner of the reduced image; IndexError if outside."""
+    ) -> bool:
+        """Fill `out` from that corner of the reduced image; IndexError if outside. Gives whether
+        our own Huffman decoder did the reading."""
+
+class Inflater:
+    def __init__(self, library: bytes, /) -> None:
+        """`library` is, or links to, libdeflate; RuntimeError if not."""
+    def inflate(self, streams: Spans, sizes: _Integers, /) -> list[NDArray[np.uint8] | None]:
+        """None for a zlib stream that does not hold exactly its size."""
 
 def unfilter_png(filtered: _Buffer, out: _Buffer, row_bytes: int, pixel_bytes: int, /) -> bool:
     """False if a row's filter is unknown."""

@@ -38,13 +38,17 @@ inline void prefetch(Span bytes) {
   for (size_t at = 0; at < bytes.size && at < 4096; at += 64) __builtin_prefetch(bytes.data + at);
 }
 
-// TFBRIDGE_PORTABLE=1 turns off every CPU-specific kernel, and =avx2 only those for AVX-512.
+// TFBRIDGE_PORTABLE=1 turns off every CPU-specific kernel and our own reading of JPEG's Huffman
+// codes; =avx2 turns off only the kernels for AVX-512.
 inline bool portable_setting_is(const char* value) {
   const char* const setting = std::getenv("TFBRIDGE_PORTABLE");
   return setting && std::strcmp(setting, value) == 0;
 }
 
-inline bool portable_only() { return portable_setting_is("1"); }
+inline bool portable_only() {
+  static const bool is_set = portable_setting_is("1");
+  return is_set;
+}
 
 #if defined(__x86_64__)
 #define TFBRIDGE_AVX2 __attribute__((target("avx2,popcnt")))

@@ -90,7 +90,7 @@ struct Spans {
 
 // Checked payloads, a few at a time, so that each is parsed while it is in the processor's cache.
 struct Feed {
-  static constexpr size_t kBytesAtOnce = 1 << 20;
+  static constexpr size_t kBytesAtOnce = 1 << 18;
 
   using Visit = std::function<void(const std::vector<Span>&, const std::vector<int64_t>& rows)>;
 
@@ -129,6 +129,7 @@ void bind_random(nb::module_& module);
 void bind_sequences(nb::module_& module);
 void bind_image(nb::module_& module);
 void bind_decoding(nb::module_& module);
+void bind_inflating(nb::module_& module);
 void bind_clocks(nb::module_& module);
 
 }  // namespace tfbridge

@@ -1,5 +1,3 @@
-#include <dlfcn.h>
-
 #include "bind.h"
 #include "jpeg.h"
 #include "png.h"
@@ -8,11 +6,8 @@
 namespace tfbridge {
 namespace {
 
-// The search covers what the library links to, and no other libjpeg in the process.
-void open_decoder(JpegDecoder* self, const nb::bytes& path) {
-  void* const library = dlopen(path.c_str(), RTLD_LAZY | RTLD_LOCAL);
-  if (!library) throw std::runtime_error(dlerror());
-  new (self) JpegDecoder([&](const char* name) { return dlsym(library, name); });
+void open_decoder(JpegDecoder* self, const nb::bytes& path, bool own_huffman) {
+  new (self) JpegDecoder(Library(path.c_str()), own_huffman);
 }
 
 auto read_header(const JpegDecoder& decoder, nb::handle data) {
@@ -21,17 +16,24 @@ auto read_header(const JpegDecoder& decoder, nb::handle data) {
                     found.size);
 }
 
-void decode(const JpegDecoder& decoder, nb::handle object, nb::handle target,
-            std::tuple<uint16_t, uint16_t, uint8_t> shape, uint32_t top, uint32_t left,
-            uint32_t reduction, bool accurate) {
-  const Buffer data(object), out(target, true);
-  const auto [height, width, channels] = shape;
-  expect(out.size() == size_t{height} * width * channels, "the output has another size");
+using Pixels = nb::ndarray<uint8_t, nb::ndim<3>, nb::device::cpu>;
+
+bool decode(const JpegDecoder& decoder, nb::handle object, const Pixels& out, uint32_t top,
+            uint32_t left, uint32_t reduction, bool accurate) {
+  const Buffer data(object);
+  const size_t height = out.shape(0), width = out.shape(1), channels = out.shape(2);
+  expect(height < 1 << 16 && width < 1 << 16 && channels <= 4, "the output is too large");
+  const auto steps = [&](int axis, size_t least, size_t most) {
+    const auto stride = static_cast<size_t>(out.stride(axis));
+    return out.shape(axis) < 2 || !out.size() || (least <= stride && stride <= most);
+  };
+  expect(steps(2, 1, 1) && steps(1, channels, channels) && steps(0, width * channels, INT64_MAX),
+         "the output's rows must be contiguous");
   expect(reduction == 1 || reduction == 2 || reduction == 4 || reduction == 8,
          "the reduction must be 1, 2, 4 or 8");
   WithoutGil released;
-  decoder.decode(data.span(), {top, left, height, width, reduction}, channels, accurate,
-                 out.data());
+  return decoder.decode(data.span(), {top, left, uint32_t(height), uint32_t(width), reduction},
+                        int(channels), accurate, {out.data(), static_cast<size_t>(out.stride(0))});
 }
 
 bool unfilter(nb::handle object, nb::handle target, size_t row_bytes, size_t pixel_bytes) {
@@ -80,9 +82,10 @@ void bind_decoding(nb::module_& module) {
       .def("header", &HeldSound::header)
       .def("read", &HeldSound::read, "out"_a.noconvert());
   nb::class_<JpegDecoder>(module, "JpegDecoder")
-      .def("__init__", open_decoder)
+      .def("__init__", open_decoder, "library"_a, "own_huffman"_a = true)
       .def("header", read_header)
-      .def("decode", decode);
+      .def("decode", decode, "data"_a, "out"_a.noconvert(), "top"_a, "left"_a, "reduction"_a,
+           "accurate"_a);
   module.def("unfilter_png", unfilter);
 }
 

@@ -4,8 +4,6 @@
 namespace tfbridge {
 namespace {
 
-constexpr size_t kStreamedBytes = 1 << 21;
-
 // One row for each clip: frames, height, width, channels.
 using Shapes = nb::ndarray<const int64_t, nb::shape<-1, 4>, nb::c_contig, nb::device::cpu>;
 using Steps = nb::ndarray<const double, nb::shape<-1, -1, sizeof(Step) / sizeof(double)>,

@@ -30,5 +30,6 @@ NB_MODULE(_kernels, module) {
   bind_sequences(module);
   bind_image(module);
   bind_decoding(module);
+  bind_inflating(module);
   bind_clocks(module);
 }

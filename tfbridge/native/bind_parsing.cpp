@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <utility>
 
 #include "bind.h"
 #include "crc32c.h"
@@ -127,13 +128,36 @@ Parsed parse(const SharedParser& shared, const Spans& records, const nb::list& a
   return parsed;
 }
 
-bool parse_feed(const SharedParser& shared, const Feed& feed, const nb::list& arrays) {
-  const Outputs outputs(*shared.parser, arrays, feed.size);
+// Records come in any order, and storing each of their scalars in its column would miss the cache
+// every time. So those go side by side into `scratch`, and are dealt out at the end.
+bool parse_feed(const SharedParser& shared, const Feed& feed, const nb::list& arrays,
+                nb::handle scratch) {
+  const Parser& parser = *shared.parser;
+  const Outputs outputs(parser, arrays, feed.size);
+  const Buffer staged(scratch, true);
+  std::vector<Dense> scalars;
+  std::vector<std::pair<size_t, size_t>> places;  // each one's column, and its place in a row
+  size_t width = 0;
+  for (const size_t size : {8, 4}) {  // so that each is aligned
+    for (size_t c = 0; c < outputs.starts.size(); ++c) {
+      if (!parser.columns()[c].is_scalar() || parser.columns()[c].value_size() != size) continue;
+      scalars.push_back({outputs.starts[c], size});
+      places.emplace_back(c, std::exchange(width, width + size));
+    }
+  }
+  width += width % 8;
+  expect(staged.size() == width * feed.size, "the scratch has another size");
   WithoutGil released;
   try {
+    std::vector<Span> staged_rows(feed.size);
+    std::vector<uint8_t*> starts = outputs.starts;
+    uint8_t* next = staged.data();
     feed.run([&](const std::vector<Span>& records, const std::vector<int64_t>& rows) {
-      shared.parser->parse(records, outputs.starts, rows.data());
+      for (const auto& [column, place] : places) starts[column] = next + place;
+      parser.parse(records, starts, {rows.data(), feed.size, width});
+      for (const int64_t row : rows) staged_rows[row] = {std::exchange(next, next + width), width};
     });
+    read_rows(staged_rows, scalars);
   } catch (const Fault&) {
     return false;
   } catch (const std::bad_alloc&) {

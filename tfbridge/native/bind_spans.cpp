@@ -95,8 +95,15 @@ void join_into(const Spans& spans, nb::handle object) {
   expect(spans.bytes() == out.size(), "the output has another size");
   WithoutGil released;
   uint8_t* to = out.data();
+  // A smaller result may still be in the last cache when a transform reads it.
+  const bool streamed = out.size() >= 4 * kStreamedBytes;
+  const Streaming streaming;
   for (const Span& item : spans.items) {
-    if (item.size) std::memcpy(to, item.data, item.size);
+    if (streamed && item.size >= kLeastStreamedRow) {
+      streaming.copy(item, to);
+    } else if (item.size) {
+      std::memcpy(to, item.data, item.size);
+    }
     to += item.size;
   }
 }
@@ -144,6 +151,18 @@ void bind_spans(nb::module_& module) {
              for (Span& item : spans.items) {
                expect(item.size >= size, "a string is too short");
                item.size = size;
+             }
+             return spans;
+           })
+      .def("parts",
+           [](Spans spans, const Integers& starts, const Integers& stops) {
+             expect(starts.size() == spans.items.size() && stops.size() == starts.size(),
+                    "the lengths differ");
+             for (size_t i = 0; i < starts.size(); ++i) {
+               Span& item = spans.items[i];
+               const size_t start = starts(i), stop = stops(i);
+               expect(start <= stop && stop <= item.size, "a string is too short");
+               item = {item.data + start, stop - start};
              }
              return spans;
            })

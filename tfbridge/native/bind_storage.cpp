@@ -215,7 +215,8 @@ struct FileTable {
     WithoutGil released;
     std::vector<Range> ranges = table.ranges(indexes, records);
     workspace->arrange(ranges);
-    return {read_payloads(files, *cache, std::move(ranges), workspace->lent), workspace};
+    return {read_payloads(files, *cache, std::move(ranges), indexes.size(), workspace->lent),
+            workspace};
   }
 
   // This table and `table` must outlive the result.
@@ -224,8 +225,7 @@ struct FileTable {
     const std::shared_ptr<Workspace> workspace = workspaces.take();
     return {indexes.size(), [=, &table](const Feed::Visit& visit) {
               std::vector<Range> all = table.ranges(indexes, records);
-              // This many lie close together in their files, even after a shuffle buffer.
-              if (all.size() >= 8192) sort_by_place(all);
+              sort_by_place(all);
               for (auto next = all.begin(); next != all.end();) {
                 std::vector<Range> ranges;
                 std::vector<int64_t> rows;
@@ -235,7 +235,8 @@ struct FileTable {
                 }
                 workspace->lent.clear();
                 workspace->arrange(ranges);
-                visit(read_payloads(files, *cache, std::move(ranges), workspace->lent), rows);
+                visit(read_payloads(files, *cache, std::move(ranges), all.size(), workspace->lent),
+                      rows);
               }
             }};
   }

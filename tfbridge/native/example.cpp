@@ -2,8 +2,14 @@
 
 #include <algorithm>
 
+#include "rows.h"
+#include "scalars.h"
+
 namespace tfbridge {
 namespace {
+
+// Rows up to this size are decoded in the first cache, and streamed from there.
+constexpr size_t kMostStagedBytes = 1 << 15;
 
 Span bytes_of(const std::string& text) {
   return {reinterpret_cast<const uint8_t*>(text.data()), text.size()};
@@ -50,28 +56,6 @@ void add_steps(const Column& column, Span steps, Place place, Cells& cells) {
   if (!intact) place.fail("malformed");
 }
 
-// Tables are mostly single packed numbers. These read that one layout, and decline any other.
-inline bool decode_one_float(Span feature, uint8_t* out) {
-  if (feature.size != 8 || load<uint32_t>(feature.data) != 0x040a0612) return false;
-  std::memcpy(out, feature.data + 4, 4);
-  return true;
-}
-
-// Up to 56 bits, without a branch on the length.
-inline bool decode_one_int(Span feature, uint8_t* out) {
-  const uint64_t length = feature.size - 4;
-  if (length - 1 >= 8) return false;
-  // The eight bytes may reach back into the entry around the feature, which is always that long.
-  const int spare = 64 - 8 * static_cast<int>(length);
-  const uint64_t word = load<uint64_t>(feature.end() - 8) >> spare;
-  uint64_t value = (word & 0x007f007f007f007f) | (word >> 1 & 0x3f803f803f803f80);
-  value = (value & 0x00003fff00003fff) | (value >> 2 & 0x0fffc0000fffc000);
-  value = (value & 0x000000000fffffff) | (value >> 4 & 0x00fffffff0000000);
-  std::memcpy(out, &value, 8);
-  return (load<uint32_t>(feature.data) == 0x000a021a + length * 0x01000100) &
-         ((word & 0x8080808080808080) == uint64_t{0x0080808080808080} >> spare);
-}
-
 // Exactly `count` values. An unknown string fails, with its place in the list.
 bool decode_list(const Column& column, const List& list, int64_t count, const Place& place,
                  uint8_t* out) {
@@ -85,16 +69,6 @@ bool decode_list(const Column& column, const List& list, int64_t count, const Pl
     return true;
   });
   return intact && done == count;
-}
-
-// One short string, which is what categories mostly are.
-inline bool decode_one_id(const Ids& ids, Span feature, uint8_t* out) {
-  const uint32_t length = static_cast<uint32_t>(feature.size - 4);
-  if (feature.size - 4 >= 126) return false;
-  if (load<uint32_t>(feature.data) != 0x000a020a + length * 0x01000100) return false;
-  const int64_t id = ids.of({feature.data + 4, length});
-  std::memcpy(out, &id, 8);
-  return id >= 0;
 }
 
 void decode_direct(const Column& column, Span feature, const Place& place, uint8_t* out) {
@@ -184,42 +158,67 @@ __attribute__((flatten)) void Parser::locate(Span record, int64_t row, Span* fou
   if (!each_entry(record, with_sequences_, note)) throw Fault{row, "malformed"};
 }
 
+void Parser::learn(Span record, const std::vector<Span>& found,
+                   const std::vector<uint8_t*>& outputs, Routine& routine) const {
+  if (std::any_of(found.begin(), found.end(), [](Span value) { return !value.size; })) return;
+  routine.clear();
+  const bool fits = each_entry(record, false, [&](bool, Span key, Span) {
+    const int c = find(key, sign(key, false));
+    return routine.add(key, c < 0 ? nullptr : &columns_[c], c < 0 ? nullptr : outputs[c]);
+  });
+  if (!fits) routine.clear();
+}
+
 std::vector<Cells> Parser::parse(const std::vector<Span>& records,
                                  const std::vector<uint8_t*>& outputs,
-                                 const int64_t* places) const {
+                                 const Placement& placement) const {
+  const auto [places, batch, scalar_stride] = placement;
+  const Streaming streaming;
+  alignas(64) uint8_t staged[kMostStagedBytes];
   std::vector<Cells> cells(columns_.size());
   std::vector<Span> found(columns_.size());
   Slot previous[kRemembered];
+  Routine routine;
+  int64_t misses = 0;
   std::vector<int64_t> floats, integers, words, others;
   for (size_t c = 0; c < columns_.size(); ++c) {
-    const bool scalar = columns_[c].direct() && columns_[c].count == 1;
     auto& numbers = columns_[c].kind == Kind::kFloat ? floats : integers;
-    (!scalar ? others : columns_[c].ids ? words : numbers).push_back(c);
+    (!columns_[c].is_scalar() ? others : columns_[c].ids ? words : numbers).push_back(c);
   }
   for (int64_t row = 0; row < static_cast<int64_t>(records.size()); ++row) {
     if (row + 2 < static_cast<int64_t>(records.size())) prefetch(records[row + 2]);
+    const int64_t place = places ? places[row] : row;
+    const size_t narrow = scalar_stride ? row * scalar_stride : 4 * place;
+    const size_t wide = scalar_stride ? narrow : 8 * place;
+    if (routine.follow(records[row], narrow, wide)) continue;
     // Locate first and decode after: the last entry of a key wins, and earlier ones go unchecked.
     std::fill(found.begin(), found.end(), Span{});
     locate(records[row], row, found.data(), previous);
-    const int64_t place = places ? places[row] : row;
+    // Some writers order each record's keys anew, so it gives up if it keeps missing.
+    const bool may_learn = others.empty() && misses++ < 2 + row / 16 && records.size() - row > 8;
+    if (may_learn) learn(records[row], found, outputs, routine);
     for (const int64_t c : floats) {
-      uint8_t* out = outputs[c] + 4 * place;
+      uint8_t* out = outputs[c] + narrow;
       if (!decode_one_float(found[c], out)) decode_direct(columns_[c], found[c], {row, c}, out);
     }
     for (const int64_t c : integers) {
-      uint8_t* out = outputs[c] + 8 * place;
+      uint8_t* out = outputs[c] + wide;
       if (!decode_one_int(found[c], out)) decode_direct(columns_[c], found[c], {row, c}, out);
     }
     for (const int64_t c : words) {
-      uint8_t* out = outputs[c] + 8 * place;
+      uint8_t* out = outputs[c] + wide;
       if (decode_one_id(*columns_[c].ids, found[c], out)) continue;
       decode_direct(columns_[c], found[c], {row, c}, out);
     }
     for (const int64_t c : others) {
       const Column& column = columns_[c];
       if (column.direct()) {
-        uint8_t* out = outputs[c] + place * column.count * column.value_size();
-        decode_direct(column, found[c], {row, c}, out);
+        const size_t width = column.count * column.value_size();
+        uint8_t* const out = outputs[c] + place * width;
+        const bool streamed =
+            width >= kLeastStreamedRow && width <= sizeof staged && batch * width >= kStreamedBytes;
+        decode_direct(column, found[c], {row, c}, streamed ? staged : out);
+        if (streamed) streaming.copy({staged, width}, out);
         continue;
       }
       (column.sequence ? add_steps : add_cell)(column, found[c], {row, c}, cells[c]);

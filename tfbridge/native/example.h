@@ -23,6 +23,7 @@ struct Column {
   size_t value_size() const { return ids ? 8 : item_size(kind); }
   // The size of these is known beforehand, so they are decoded on the first visit.
   bool direct() const { return is_numeric() && !sequence && !variable; }
+  bool is_scalar() const { return direct() && count == 1; }
 };
 
 // A column that is not direct: its cells, checked and counted but still encoded.
@@ -35,6 +36,16 @@ struct Cells {
   std::vector<Span> strings() const;
 };
 
+// Where some records of a larger batch go.
+struct Placement {
+  const int64_t* rows = nullptr;  // each one's, in the outputs
+  size_t batch = 0;               // how many rows those have
+  // Unless 0, the scalar columns lie side by side in rows of this size, in the records' own order.
+  size_t scalar_stride = 0;
+};
+
+class Routine;
+
 class Parser {
  public:
   // A `closed` parser refuses a record with any other key.
@@ -43,9 +54,8 @@ class Parser {
   const std::vector<Column>& columns() const { return columns_; }
 
   // Fills `outputs[c]` for each direct column and returns the cells of the rest. Throws Fault.
-  // With `places`, record i goes to that row of the outputs.
   std::vector<Cells> parse(const std::vector<Span>& records, const std::vector<uint8_t*>& outputs,
-                           const int64_t* places = nullptr) const;
+                           const Placement& placement = {}) const;
 
  private:
   // A key's first and last eight bytes, which with its length identify any key up to 16 bytes.
@@ -68,6 +78,9 @@ class Parser {
   size_t home(const Signature& signature) const;
   int find(Span key, const Signature& wanted) const;
   void locate(Span record, int64_t row, Span* found, Slot* previous) const;
+  // From a record in which every column was `found`.
+  void learn(Span record, const std::vector<Span>& found, const std::vector<uint8_t*>& outputs,
+             Routine& routine) const;
 
   std::vector<Column> columns_;
   std::vector<Slot> slots_;

@@ -8,6 +8,7 @@
 
 #include <algorithm>
 #include <cerrno>
+#include <numeric>
 #include <tuple>
 
 #include "framing.h"
@@ -17,6 +18,8 @@ namespace {
 
 constexpr int64_t kMaxCallBytes = 1 << 18;  // so that what was read is still cached when checked
 constexpr size_t kMaxPieces = 1000;         // below IOV_MAX
+
+constexpr size_t kFewRanges = 256;
 
 constexpr int64_t kBlockBytes = 1 << 18;
 constexpr int64_t kSmallRecord = 1 << 13;  // blocks overlap by this much, so none is split
@@ -87,10 +90,26 @@ Range* read_neighbours(int descriptor, Range* first, Range* end) {
   return next;
 }
 
+// Stable, by a key that is not negative. Digits that all the ranges share cost nothing.
+void radix_sort(std::vector<Range>& ranges, std::vector<Range>& spare, int64_t Range::* key) {
+  constexpr int kBits = 9, kDigits = 1 << kBits;
+  uint64_t varying = 0;
+  for (const Range& range : ranges) varying |= range.*key ^ ranges[0].*key;
+  for (int shift = 0; shift < 64 && varying >> shift; shift += kBits) {
+    shift += __builtin_ctzll(varying >> shift);
+    const auto digit = [=](const Range& range) { return range.*key >> shift & (kDigits - 1); };
+    size_t places[kDigits] = {};
+    for (const Range& range : ranges) ++places[digit(range)];
+    std::exclusive_scan(places, places + kDigits, places, size_t{0});
+    for (const Range& range : ranges) spare[places[digit(range)]++] = range;
+    ranges.swap(spare);
+  }
+}
+
 // Calls visit(first, last) for each run of ranges as soon as it has been read.
 template <class Visit>
 void read_runs(const std::vector<File>& files, BlockCache& cache, std::vector<Range>& ranges,
-               std::vector<Block>* lent, Visit visit) {
+               size_t batch, std::vector<Block>* lent, Visit visit) {
   sort_by_place(ranges);
   // A damaged file can give any address, and a far one would overflow sums and the cache's keys.
   for (const Range& range : ranges) {
@@ -108,7 +127,7 @@ void read_runs(const std::vector<File>& files, BlockCache& cache, std::vector<Ra
     try {
       while (next != file_end) {
         Range* const first = next;
-        next = cache.serve(descriptor, first, file_end, lent);
+        next = cache.serve(descriptor, first, file_end, batch, lent);
         if (next == first) next = read_neighbours(descriptor, first, file_end);
         visit(first, next);
       }
@@ -157,7 +176,8 @@ size_t BlockCache::vacate(std::unique_lock<std::mutex>& lock) {
   return kSlots;
 }
 
-Range* BlockCache::serve(int descriptor, Range* first, Range* end, std::vector<Block>* lent) {
+Range* BlockCache::serve(int descriptor, Range* first, Range* end, size_t batch,
+                         std::vector<Block>* lent) {
   const int64_t block = first->start / kBlockBytes, start = block * kBlockBytes;
   int64_t wanted = 0;
   const Range* last = first;
@@ -173,8 +193,10 @@ Range* BlockCache::serve(int descriptor, Range* first, Range* end, std::vector<B
     lock = std::unique_lock(slots_[place].mutex);
   } else {
     // Ranges that lie side by side are read best straight into their place.
-    const bool scattered = last - first >= 3 && 2 * wanted < last[-1].start - first->start;
-    if (!scattered || credit_ < kCallsInBlock) return first;
+    const bool scattered = 2 * wanted < last[-1].start - first->start;
+    // A large batch also meets a buffer's stragglers, whose blocks would push out better ones.
+    const bool busy = last - first >= std::clamp<int64_t>(batch / 256, 3, kCallsInBlock);
+    if (!scattered || !busy || credit_ < kCallsInBlock) return first;
     credit_ -= kCallsInBlock;
     if ((place = vacate(lock)) == kSlots) return first;
     keys_[place] = key;
@@ -202,17 +224,20 @@ void sort_by_place(std::vector<Range>& ranges) {
     return std::tie(a.file, a.start) < std::tie(b.file, b.start);
   };
   if (std::is_sorted(ranges.begin(), ranges.end(), is_before)) return;
-  std::sort(ranges.begin(), ranges.end(), is_before);
+  if (ranges.size() < kFewRanges) return std::sort(ranges.begin(), ranges.end(), is_before);
+  std::vector<Range> spare(ranges.size());
+  radix_sort(ranges, spare, &Range::start);
+  radix_sort(ranges, spare, &Range::file);
 }
 
 void read_ranges(const std::vector<File>& files, BlockCache& cache, std::vector<Range> ranges) {
-  read_runs(files, cache, ranges, nullptr, [](Range*, Range*) {});
+  read_runs(files, cache, ranges, ranges.size(), nullptr, [](Range*, Range*) {});
 }
 
 std::vector<Span> read_payloads(const std::vector<File>& files, BlockCache& cache,
-                                std::vector<Range> ranges, std::vector<Block>& lent) {
+                                std::vector<Range> ranges, size_t batch, std::vector<Block>& lent) {
   std::vector<Span> payloads(ranges.size());
-  read_runs(files, cache, ranges, &lent, [&](const Range* range, const Range* last) {
+  read_runs(files, cache, ranges, batch, &lent, [&](const Range* range, const Range* last) {
     for (; range != last; ++range) {
       if (range + 1 != last) prefetch({range[1].out, static_cast<size_t>(range[1].size)});
       const Span frame{range->out, static_cast<size_t>(range->size)};

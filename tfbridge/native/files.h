@@ -54,7 +54,8 @@ class BlockCache {
   // Serves `first` and the ranges after it in the same block, if that block is here or is worth
   // reading. Returns the first range that it did not serve. With `lent`, nothing is copied: the
   // ranges are pointed into the block, which stays as it is while `lent` holds it.
-  Range* serve(int descriptor, Range* first, Range* end, std::vector<Block>* lent);
+  // `batch` is how many ranges are being read, with those that lie elsewhere.
+  Range* serve(int descriptor, Range* first, Range* end, size_t batch, std::vector<Block>* lent);
   // Lets an order that rarely hits try again now and then.
   void note_batch(size_t ranges) { earn(static_cast<int64_t>(ranges / 32)); }
 
@@ -84,8 +85,9 @@ void sort_by_place(std::vector<Range>& ranges);
 void read_ranges(const std::vector<File>& files, BlockCache& cache, std::vector<Range> ranges);
 
 // Reads a TFRecord frame from each range, checks it while it is still in the processor's cache, and
-// returns each row's payload. That lies in the range's `out`, or in a block added to `lent`.
+// returns each row's payload. That lies in the range's `out`, or in a block added to `lent`. The
+// ranges may be a sorted part of a larger `batch`.
 std::vector<Span> read_payloads(const std::vector<File>& files, BlockCache& cache,
-                                std::vector<Range> ranges, std::vector<Block>& lent);
+                                std::vector<Range> ranges, size_t batch, std::vector<Block>& lent);
 
 }  // namespace tfbridge

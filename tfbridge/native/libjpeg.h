@@ -58,6 +58,14 @@ struct Decompressor {
   uint8_t rest[344];
 };
 
+// How libjpeg has begun its entropy decoder since version 6. A `Decompressor` ends with a pointer
+// to it, and four to other modules.
+struct Entropy {
+  void* unused_start;
+  int (*read_mcu)(Decompressor*, int16_t* const* blocks);
+};
+constexpr size_t kEntropyFromEnd = 5 * sizeof(void*);
+
 // jpeg_CreateDecompress refuses a version or a size that is not its own.
 struct Interface {
   int version;
@@ -75,6 +83,7 @@ struct Functions {
   void (*destroy)(Decompressor*);
   void (*mem_src)(Decompressor*, const uint8_t* data, unsigned long size);
   int (*read_header)(Decompressor*, int require_image);
+  int (*has_multiple_scans)(Decompressor*);
   int (*start)(Decompressor*);
   void (*crop_scanline)(Decompressor*, uint32_t* left, uint32_t* width);
   uint32_t (*skip_scanlines)(Decompressor*, uint32_t count);

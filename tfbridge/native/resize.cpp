@@ -1,141 +1,34 @@
 #include <algorithm>
 #include <cmath>
-#include <optional>
 
-#include "resize_avx512.h"
+#include "resize_vectors.h"
 #include "taps.h"
-
-#if defined(__x86_64__)
-#include <immintrin.h>
-#endif
 
 namespace tfbridge {
 namespace {
 
-// Interpolates one input row to the output's width.
-class RowResizer {
- public:
-  RowResizer(const Image& image, const std::vector<Tap>& taps) {
-    const size_t length = taps.size() * image.channels;
-    lower_.resize(length), upper_.resize(length), weights_.resize(length);
-    size_t i = 0;
-    for (const Tap& tap : taps) {
-      for (int64_t c = 0; c < image.channels; ++c, ++i) {
-        lower_[i] = tap.lower * image.pixel_stride + c;
-        upper_[i] = tap.upper * image.pixel_stride + c;
-        weights_[i] = tap.weight;
+struct BilinearPlan {
+  std::vector<Tap> rows, values;  // the latter for each value of an output row
+  std::vector<float> cache;
+
+  void make(const Image& image, Method method, bool mirrored, const Output& out) {
+    rows = axis_taps(image.height, out.height, method, false);
+    values.clear();
+    for (const Tap& tap : axis_taps(image.width, out.width, method, mirrored)) {
+      for (int64_t c = 0; c < image.channels; ++c) {
+        values.push_back(
+            {tap.lower * image.pixel_stride + c, tap.upper * image.pixel_stride + c, tap.weight});
       }
     }
-    if (has_avx2() && !image.is_float) plan_groups(image);
+    cache.resize(2 * values.size());
   }
 
   template <class From>
-  void run(const uint8_t* row, float* out) const {
-#if defined(__x86_64__)
-    run_groups(row, out);
-#endif
-    for (size_t i = 8 * groups_.size(); i < weights_.size(); ++i) {
-      const float lower = value_at<From>(row, lower_[i]), upper = value_at<From>(row, upper_[i]);
-      out[i] = lower + (upper - lower) * weights_[i];
+  void across(const uint8_t* row, float* out) const {
+    for (const Tap& tap : values) {
+      const float lower = value_at<From>(row, tap.lower), upper = value_at<From>(row, tap.upper);
+      *out++ = lower + (upper - lower) * tap.weight;
     }
-  }
-
- private:
-  // Eight outputs. Each four find their inputs within one 16-byte load, and pick them by shuffle.
-  struct Group {
-    uint32_t lower[8], upper[8];
-    int64_t loads[2];
-  };
-
-  void plan_groups(const Image& image) {
-    const int64_t last_pixel = (image.width - 1) * image.pixel_stride;
-    const int64_t last_load = std::max<int64_t>(last_pixel, 0) + image.channels - 16;
-    if (last_load < std::min<int64_t>(last_pixel, 0)) return;
-    groups_.reserve(weights_.size() / 8);
-    for (size_t first = 0; first + 8 <= weights_.size(); first += 8) {
-      Group group;
-      for (size_t half = 0; half < 8; half += 4) {
-        const int64_t *lower = &lower_[first + half], *upper = &upper_[first + half];
-        int64_t start = last_load;
-        for (int k = 0; k < 4; ++k) start = std::min({start, lower[k], upper[k]});
-        for (int k = 0; k < 4; ++k) {
-          if (std::max(lower[k], upper[k]) - start > 15) return;
-          group.lower[half + k] = 0x80808000u | static_cast<uint32_t>(lower[k] - start);
-          group.upper[half + k] = 0x80808000u | static_cast<uint32_t>(upper[k] - start);
-        }
-        group.loads[half / 4] = start;
-      }
-      groups_.push_back(group);
-    }
-  }
-
-#if defined(__x86_64__)
-  TFBRIDGE_AVX2 static __m256 pick(__m256i bytes, const uint32_t* places) {
-    const __m256i shuffle = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(places));
-    return _mm256_cvtepi32_ps(_mm256_shuffle_epi8(bytes, shuffle));
-  }
-
-  TFBRIDGE_AVX2 static void interpolate(const Group* group, const Group* end, const uint8_t* row,
-                                        const float* weights, float* out) {
-    for (; group != end; ++group, weights += 8, out += 8) {
-      const __m128i first =
-          _mm_loadu_si128(reinterpret_cast<const __m128i*>(row + group->loads[0]));
-      const __m128i last = _mm_loadu_si128(reinterpret_cast<const __m128i*>(row + group->loads[1]));
-      const __m256i bytes = _mm256_inserti128_si256(_mm256_castsi128_si256(first), last, 1);
-      const __m256 lower = pick(bytes, group->lower), upper = pick(bytes, group->upper);
-      const __m256 part = _mm256_mul_ps(_mm256_sub_ps(upper, lower), _mm256_loadu_ps(weights));
-      _mm256_storeu_ps(out, _mm256_add_ps(lower, part));
-    }
-  }
-
-  void run_groups(const uint8_t* row, float* out) const {
-    if (groups_.empty()) return;
-    interpolate(groups_.data(), groups_.data() + groups_.size(), row, weights_.data(), out);
-  }
-#endif
-
-  std::vector<int64_t> lower_, upper_;
-  std::vector<float> weights_;
-  std::vector<Group> groups_;
-};
-
-// Streaming stores write memory without reading it first, and leave the input in the cache.
-#if defined(__x86_64__)
-bool can_stream(const void* to, size_t size) {
-  return (reinterpret_cast<size_t>(to) | size) % 16 == 0;
-}
-
-void stream(const void* from, void* to, size_t size) {
-  for (size_t i = 0; i < size / 16; ++i) {
-    _mm_stream_si128(static_cast<__m128i*>(to) + i,
-                     _mm_loadu_si128(static_cast<const __m128i*>(from) + i));
-  }
-}
-
-void finish_streaming() { _mm_sfence(); }
-#else
-bool can_stream(const void*, size_t) { return false; }
-void stream(const void*, void*, size_t) {}
-void finish_streaming() {}
-#endif
-
-// What bilinear resizing works out beforehand, kept while the images stay alike.
-struct BilinearPlan {
-  ResizeKey key;
-  RowResizer resizer;
-  std::vector<Tap> rows;
-  std::vector<float> cache;
-
-  static BilinearPlan& get(const Image& image, Method method, bool mirrored, const Output& out) {
-    thread_local std::optional<BilinearPlan> last;
-    const ResizeKey key = resize_key(image, method, mirrored, out);
-    if (!last || last->key != key) {
-      last =
-          BilinearPlan{key, RowResizer(image, axis_taps(image.width, out.width, method, mirrored)),
-                       axis_taps(image.height, out.height, method, false),
-                       std::vector<float>(3 * out.width * out.channels)};
-    }
-    return *last;
   }
 };
 
@@ -155,18 +48,17 @@ void blend_rows(const float* top, const float* bottom, float weight, Scaling sca
 template <class From, class To>
 void bilinear(const Image& image, Method method, bool mirrored, Scaling scaling,
               const Output& out) {
-  BilinearPlan& plan = BilinearPlan::get(image, method, mirrored, out);
+  BilinearPlan& plan = plan_for<BilinearPlan>(image, method, mirrored, out);
   const int64_t length = out.width * out.channels;
   // Neighbouring input rows differ in parity, so two cached rows serve any scale.
   int64_t cached[2] = {-1, -1};
   const auto resized_row = [&](int64_t y) {
     float* row = &plan.cache[(y & 1) * length];
-    if (cached[y & 1] != y) plan.resizer.run<From>(image.at(y, 0), row);
+    if (cached[y & 1] != y) plan.across<From>(image.at(y, 0), row);
     cached[y & 1] = y;
     return row;
   };
   To* to = reinterpret_cast<To*>(out.data);
-  const bool streamed = out.streamed && can_stream(to, length * sizeof(To));
   for (size_t y = 0; y < plan.rows.size(); ++y, to += length) {
     // Shrinking skips rows, which the hardware prefetcher does not follow.
     if (y + 2 < plan.rows.size() && image.pixel_stride == image.channels) {
@@ -176,11 +68,8 @@ void bilinear(const Image& image, Method method, bool mirrored, Scaling scaling,
     }
     const Tap& tap = plan.rows[y];
     const float *top = resized_row(tap.lower), *bottom = resized_row(tap.upper);
-    To* row = streamed ? reinterpret_cast<To*>(&plan.cache[2 * length]) : to;
-    vectorized([&] { blend_rows(top, bottom, tap.weight, scaling, length, row); });
-    if (streamed) stream(row, to, length * sizeof(To));
+    vectorized([&] { blend_rows(top, bottom, tap.weight, scaling, length, to); });
   }
-  if (streamed) finish_streaming();
 }
 
 template <class From, class To>
@@ -293,6 +182,7 @@ void resize(const Image& image, Method method, bool mirrored, Scaling scaling, c
       return nearest<From, To>(image, method, mirrored, out);
     }
     if (bilinear_avx512(image, method, mirrored, scaling, out)) return;
+    if (bilinear_avx2(image, method, mirrored, scaling, out)) return;
     bilinear<From, To>(image, method, mirrored, scaling, out);
   });
 }

@@ -1,4 +1,4 @@
-#include "resize_avx512.h"
+#include "resize_vectors.h"
 
 #if defined(__x86_64__)
 #include <immintrin.h>
@@ -17,9 +17,7 @@ struct alignas(64) Group {
   uint16_t written;
 };
 
-// Kept while the images stay alike.
 struct Plan {
-  ResizeKey key{};
   std::vector<Tap> rows;
   std::vector<Group> groups;  // none if some group's inputs are too far apart
   bool blends = false;        // shrinking by a whole factor may hit every column exactly
@@ -111,12 +109,7 @@ TFBRIDGE_AVX512 void run(const Plan& plan, const Image image, Scaling scaling, c
 bool bilinear_avx512(const Image& image, Method method, bool mirrored, Scaling scaling,
                      const Output& out) {
   if (image.is_float || !has_avx512()) return false;
-  thread_local Plan plan;
-  if (const ResizeKey key = resize_key(image, method, mirrored, out); plan.key != key) {
-    plan.key = {};
-    plan.make(image, method, mirrored, out);
-    plan.key = key;
-  }
+  const Plan& plan = plan_for<Plan>(image, method, mirrored, out);
   if (plan.groups.empty()) return false;
   (plan.blends ? run<true> : run<false>)(plan, image, scaling, out);
   return true;

@@ -13,6 +13,17 @@ struct Dense {
   size_t width;
 };
 
+// From this size on, an array has left the cache before anyone reads it.
+constexpr size_t kStreamedBytes = 1 << 21;
+constexpr size_t kLeastStreamedRow = 512;
+
+// Copies without first reading what is overwritten, which halves the traffic to memory. Other
+// threads see the copies once this has ended.
+struct Streaming {
+  ~Streaming();
+  void copy(Span from, uint8_t* to) const;
+};
+
 // Row i of `from` goes to row `rows[i]` of `to`.
 void scatter_rows(Dense from, Dense to, const std::vector<int64_t>& rows);
 

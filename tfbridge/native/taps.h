@@ -30,13 +30,21 @@ inline std::vector<Tap> axis_taps(int64_t from, int64_t to, Method method, bool 
   return taps;
 }
 
-// All that the taps of a resize depend on.
-using ResizeKey = std::array<int64_t, 9>;
-
-inline ResizeKey resize_key(const Image& image, Method method, bool mirrored, const Output& out) {
-  return {image.height,   image.width, image.channels, image.pixel_stride,
-          image.is_float, out.height,  out.width,      static_cast<int>(method),
-          mirrored};
+// What a resize works out beforehand. Each thread keeps its last, while the images stay alike.
+template <class Plan>
+Plan& plan_for(const Image& image, Method method, bool mirrored, const Output& out) {
+  using Key = std::array<int64_t, 9>;
+  thread_local Key last{};
+  thread_local Plan plan;
+  const Key key{image.height,   image.width, image.channels, image.pixel_stride,
+                image.is_float, out.height,  out.width,      static_cast<int>(method),
+                mirrored};
+  if (key != last) {
+    last = {};
+    plan.make(image, method, mirrored, out);
+    last = key;
+  }
+  return plan;
 }
 
 }  // namespace tfbridge

@@ -44,6 +44,14 @@ TFBRIDGE_AVX2 bool decode_windows(Span run, int64_t* out, size_t count) {
   const uint8_t* at = run.data;
   int64_t* const out_end = out + count;
   unsigned continued = 0;  // whether the window opens in the middle of a value
+  // Masks and labels are all small.
+  for (; run.end() - at >= 32 && out_end - out >= 32; at += 32, out += 32) {
+    if (_mm256_movemask_epi8(_mm256_loadu_si256(reinterpret_cast<const __m256i*>(at)))) break;
+    for (int i = 0; i < 32; i += 4) {
+      const __m256i four = _mm256_cvtepu8_epi64(_mm_loadu_si32(at + i));
+      _mm256_storeu_si256(reinterpret_cast<__m256i*>(out + i), four);
+    }
+  }
   for (; run.end() - at >= 16 && out_end - out >= 8; at += 8) {
     const __m128i bytes = _mm_loadu_si128(reinterpret_cast<const __m128i*>(at));
     const unsigned more = _mm_movemask_epi8(bytes);

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tfbridge import native
-from tfbridge.order.refs import Integers, ascending
+from tfbridge.order.refs import Integers, ascending, numbered_within
 
 STRETCH = 8192
 """How many documents are planned together."""
@@ -70,7 +70,9 @@ class Packer:
         rows = min(-(-total // size) if is_last else total // size, most // size + 1)
         stop = min(total, rows * size)
         low, high = begins.clip(0, stop), ends.clip(0, stop)
-        document, turn = _cut(np.where(high > low, (high - 1) // size - low // size + 1, 0))
+        document, turn = numbered_within(
+            np.where(high > low, (high - 1) // size - low // size + 1, 0)
+        )
         row = low[document] // size + turn
         start = np.maximum(low[document], row * size)
         length = np.minimum(high[document], (row + 1) * size) - start
@@ -80,7 +82,7 @@ class Packer:
         return Packing(Pieces(document, start - begins[document], length, bounds), done, token)
 
     def _fitted(self, lengths: Integers) -> Packing:
-        document, turn = _cut(-(-lengths // self.length))
+        document, turn = numbered_within(-(-lengths // self.length))
         start = turn * self.length
         length = np.minimum(lengths[document] - start, self.length)
         longest_first = ascending(self.length - length)
@@ -92,9 +94,3 @@ class Packer:
         return Packing(
             Pieces(document[order], start[order], length[order], bounds), len(lengths), 0
         )
-
-
-def _cut(counts: Integers) -> tuple[Integers, Integers]:
-    """For so many pieces of each document: each piece's document, and its number within that."""
-    document = np.arange(len(counts)).repeat(counts)
-    return document, np.arange(len(document)) - (np.cumsum(counts) - counts)[document]

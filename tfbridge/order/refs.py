@@ -157,7 +157,7 @@ def concatenate(blocks: Sequence[Block]) -> Refs:
         if at is None:
             parts += run
         else:
-            parts.append(at(np.concatenate([np.arange(one.start, one.stop) for one in run])))
+            parts.append(at(_positions([*run])))
     if len(parts) == 1:
         return parts[0]
     whole = Refs(np.concatenate([part.table for part in parts]))
@@ -171,12 +171,25 @@ def concatenate(blocks: Sequence[Block]) -> Refs:
     return whole
 
 
+def _positions(blocks: Sequence[Computed]) -> Integers:
+    starts, stops = [one.start for one in blocks], [one.stop for one in blocks]
+    if starts[1:] == stops[:-1]:
+        return np.arange(starts[0], stops[-1])
+    return np.concatenate([*map(np.arange, starts, stops)])
+
+
 def items_of(offsets: Integers, rows: Integers) -> tuple[Integers, Integers]:
     """The items that some rows hold, and those rows' offsets among them."""
     starts, own = offsets[rows], np.zeros(len(rows) + 1, np.int64)
     lengths = offsets[rows + 1] - starts
     np.cumsum(lengths, out=own[1:])
     return np.arange(own[-1]) + np.repeat(starts - own[:-1], lengths), own
+
+
+def numbered_within(counts: Integers) -> tuple[Integers, Integers]:
+    """For so many items in each row: each item's row, and its number within that."""
+    rows = np.arange(len(counts)).repeat(counts)
+    return rows, np.arange(len(rows)) - (np.cumsum(counts) - counts)[rows]
 
 
 def ascending(numbers: Integers) -> Integers:

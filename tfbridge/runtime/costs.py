@@ -11,6 +11,7 @@ from tfbridge import native
 
 # A look at the GIL can take 10 ms of one thread, so they grow rarer by this much each time.
 _SAMPLE_STEP_SECONDS, _LONGEST_PAUSE_SECONDS = 0.02, 5.0
+_TALLY_SECONDS = 0.03
 
 
 class Costs(NamedTuple):
@@ -29,9 +30,16 @@ class Costs(NamedTuple):
         return Costs(*map(add, self, other))
 
 
+class _Tally(threading.local):
+    """One thread's loading since it last asked the scheduler, which is too slow for every task."""
+
+    runnable: float | None = None
+    seconds = due = 0.0
+
+
 class Meter:
     def __init__(self) -> None:
-        self.total, self._lock = Costs(), threading.Lock()
+        self.total, self._lock, self._tally = Costs(), threading.Lock(), _Tally()
         self._next_sample = time.perf_counter() + 2 * _SAMPLE_STEP_SECONDS
 
     def add(self, costs: Costs) -> None:
@@ -41,17 +49,28 @@ class Meter:
     def add_moving(self, seconds: float) -> None:
         self.add(Costs(moving=seconds))
 
-    def begin(self) -> tuple[float, float]:
-        """This thread's clocks, for `end`."""
-        return time.perf_counter(), native.runnable_seconds()
+    def begin(self) -> float:
+        """The time, for `end` on the same thread."""
+        if self._tally.runnable is None:
+            self._tally.runnable = native.runnable_seconds()
+        return time.perf_counter()
 
-    def end(self, began: tuple[float, float], waited: float = 0, *in_python: float) -> None:
+    def end(self, began: float, waited: float = 0, *in_python: float) -> None:
         """Count a piece of loading, of which `waited` seconds went to waiting for other threads."""
-        now, computing = time.perf_counter(), native.runnable_seconds() - began[1]
+        now, tally = time.perf_counter(), self._tally
+        tally.seconds += now - began - waited
+        if any(in_python):
+            in_order, concurrent, on_examples = in_python
+            self.add(Costs(0, 0, in_order, concurrent, on_examples))
+        if now < tally.due or tally.runnable is None:
+            return
+        computing = min(native.runnable_seconds() - tally.runnable, tally.seconds)
+        blocked = tally.seconds - computing
+        tally.runnable, tally.seconds, tally.due = None, 0.0, now + _TALLY_SECONDS
         if is_due := now > self._next_sample:
             pause = _SAMPLE_STEP_SECONDS * (1 + self.total.gil_samples)
             self._next_sample = now + min(pause, _LONGEST_PAUSE_SECONDS)
-        blocked = max(now - began[0] - computing - waited, 0)
-        held = is_due and blocked > computing / 10 and native.is_gil_held()
-        in_order, concurrent, on_examples = in_python or (0, 0, 0)
-        self.add(Costs(computing, blocked, in_order, concurrent, on_examples, 0, is_due, held))
+        # On a busy machine a thread that waits for the GIL does not sleep in every tally.
+        sleeps = blocked > computing / 10 or self.total.blocked > self.total.computing / 10
+        held = is_due and sleeps and native.is_gil_held()
+        self.add(Costs(computing, blocked, gil_samples=is_due, gil_held=held))

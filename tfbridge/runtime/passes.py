@@ -12,6 +12,7 @@ from operator import sub
 from typing import Any, NamedTuple
 
 from tfbridge.columns.memory import Memory
+from tfbridge.columns.moving import are_apart
 from tfbridge.columns.tree import size_of
 from tfbridge.errors import Error
 from tfbridge.order.shares import Reader
@@ -22,7 +23,7 @@ from tfbridge.runtime.monitor import Monitor
 from tfbridge.runtime.node import Node
 from tfbridge.runtime.plan import Plan
 from tfbridge.runtime.pool import AheadOnThread
-from tfbridge.runtime.reading import Drawn, Pace, Stream
+from tfbridge.runtime.reading import LEAST_VIEW_BYTES, Drawn, Pace, Stream
 from tfbridge.runtime.takes import Outcome
 from tfbridge.runtime.task import Task, Unfinished
 
@@ -100,7 +101,8 @@ def _batches(root: Node, drawn: Drawn, task: Task) -> _Items:
 def _batches_together(root: Node, drawn: Drawn, task: Task) -> _Items:
     loaded, edges, batches = root.loader.load_batches(drawn.refs, drawn.edges or [], task)
     cursors, sizes = map(drawn.cursor_after, count(1)), map(sub, edges[1:], edges)
-    return _Items([*map(Item, batches, cursors, sizes)], task.size(loaded))
+    least = 0 if are_apart(loaded.columns, len(batches)) else LEAST_VIEW_BYTES * len(batches)
+    return _Items([*map(Item, batches, cursors, sizes)], max(task.size(loaded), least))
 
 
 def _flagging_last(drawn: Iterator[Drawn], count: int) -> Iterator[Drawn]:

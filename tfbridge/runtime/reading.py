@@ -30,8 +30,10 @@ Value = TypeVar("Value")
 _HUGE_RECORD_BYTES = 128 << 20  # such records are loaded one ahead
 # A task takes rows or batches up to the first of these limits.
 _TASK_SECONDS = 0.08
-_TASK_BYTES, _EXAMPLES_BYTES = 20 << 20, 4 << 20
-_MOST_EXAMPLES, _MOST_ROWS, _MOST_BATCHES = 512, 32768, 32
+_TASK_BYTES, _EXAMPLES_BYTES = 36 << 20, 4 << 20
+_MOST_EXAMPLES, _MOST_ROWS, _MOST_BATCHES = 512, 32768, 128
+# A batch that is a view keeps all of its task alive, so it counts for this much at least.
+LEAST_VIEW_BYTES = _TASK_BYTES // 32
 
 
 class Pace:
@@ -203,7 +205,7 @@ class Stream(Generic[Value]):
                 raise CancelledError
             value, has_rows, size = work(drawn, task)
         if pace:
-            pace.note(drawn.count, time.perf_counter() - began[0] - turn.waited, size)
+            pace.note(drawn.count, time.perf_counter() - began - turn.waited, size)
         meter.end(began, turn.waited, turn.in_order, turn.concurrent, turn.on_examples)
         return value, task, has_rows
 

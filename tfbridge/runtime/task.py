@@ -101,9 +101,10 @@ class Window(NamedTuple):
     # For any other field: given, for each episode, whether it has an item for every step.
     has_steps: Callable[[str, Callable[[], Array]], bool]
 
-    def steps(self, field: str, refs: Refs) -> Integers:
+    def steps(self, field: str, refs: Refs, memory: Memory) -> Integers:
         """[row, place in the window], where the nearest step stands for one that is not there."""
-        wanted: Integers = refs.offset[:, None] + self.offsets[field]
+        wanted = memory.scratch((len(refs), self.offsets[field].size), np.int64)
+        np.add(refs.offset[:, None], self.offsets[field], out=wanted)
         np.minimum(np.maximum(wanted, 0, out=wanted), refs.size[:, None] - 1, out=wanted)
         return wanted
 

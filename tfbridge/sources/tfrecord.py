@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import threading
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
@@ -114,7 +115,7 @@ class TFRecordSource(StoredSource):
         self._offsets = native.OffsetTable(len(self.files))
         self._versions = Versions()
         self._parsers: dict[tuple[str, ...], ExampleParser] = {}  # of some of the fields
-        self._loaded_bytes = 0
+        self._loaded_bytes, self._watching = 0, threading.Lock()
         readings = self._readings()
         self._steps = readings and StepReader(
             readings, self._data, self._ranges, self._offsets, self._readable
@@ -260,10 +261,12 @@ class TFRecordSource(StoredSource):
             raise RowError(framing.OutOfMemoryError, 0, _NO_MEMORY) from None
         columns = parser.parse(payloads, memory)
         if self.unseen and is_watched:
-            self._loaded_bytes += int(payloads.sizes().sum()) + framing.OVERHEAD_BYTES * len(refs)
-            # One reader searches for all, and counts its progress as theirs.
-            by_all = self._loaded_bytes * self.reader.count if self.reader.index == 0 else 0
-            self.unseen.watch(columns, by_all, self.sample())
+            size = int(payloads.sizes().sum()) + framing.OVERHEAD_BYTES * len(refs)
+            with self._watching:  # no batch gets past a search that will refuse it
+                self._loaded_bytes += size
+                # One reader searches for all, and counts its progress as theirs.
+                by_all = self._loaded_bytes * self.reader.count if self.reader.index == 0 else 0
+                self.unseen.watch(columns, by_all, self.sample())
         return columns
 
     def stepwise(self, named: Collection[str], repeated: Collection[str]) -> Source:

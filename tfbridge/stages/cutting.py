@@ -57,12 +57,12 @@ def _checked(named: Collection[str], memory: Memory, rows: Loaded) -> Columns:
     return columns
 
 
-def cut(episodes: Loaded, rows: Integers, refs: Refs, window: Window) -> Columns:
+def cut(episodes: Loaded, rows: Integers, refs: Refs, window: Window, scratch: Memory) -> Columns:
     """The windows of `refs`, whose episodes are those rows."""
     columns = {}
     for name, column in episodes.columns.items():
         if (offsets := window.offsets.get(name)) is not None:
-            steps = window.steps(name, refs).ravel()
+            steps = window.steps(name, refs, scratch).ravel()
             items = items_at(column, rows.repeat(offsets.size), steps, name)
             columns[name] = in_windows(items, len(rows), offsets)
         elif name in window.repeated or not window.has_steps(
@@ -120,7 +120,7 @@ def cut_from_whole(node: Node, refs: Refs, task: Task) -> Loaded:
         part = Loaded(refs.gather(places), {}, places)
         if len(part):
             rows = np.searchsorted(episodes.places, owners[places] - done)
-            part.columns = cut(episodes, rows, part.refs, task.window)
+            part.columns = cut(episodes, rows, part.refs, task.window, task.scratch)
         parts.append(part)
         if episodes.error:
             part.error, part.end = episodes.error, int(firsts[done + episodes.end])

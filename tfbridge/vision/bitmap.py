@@ -11,7 +11,7 @@ import PIL.features
 from PIL import BmpImagePlugin, Image, ImageFile, PpmImagePlugin, WebPImagePlugin
 
 from tfbridge.errors import UnsupportedError
-from tfbridge.vision.raster import Pixels, Raster, fill
+from tfbridge.vision.raster import Pixels, Raster, Region, fill
 
 _CHANNELS = {"1": 1, "L": 1, "LA": 2, "RGBA": 4, "PA": 4}  # by mode; the others become RGB
 _WEBP_ALPHA, _WEBP_ANIMATED = 0x10, 0x02
@@ -27,7 +27,7 @@ class Bitmap(Raster):
         self._data = data
         self.height, self.width, self.channels = self._header()
 
-    def decode(self, out: Pixels, rows: int) -> None:
+    def decode(self, out: Pixels, needed: Region) -> None:
         try:
             fill(out, self._pixels())
         except Image.DecompressionBombError:

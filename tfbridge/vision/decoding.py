@@ -16,7 +16,7 @@ from tfbridge.vision.jpeg import Jpeg
 from tfbridge.vision.orientation import upright
 from tfbridge.vision.png import Png
 from tfbridge.vision.program import Allocate, Clips, Integers
-from tfbridge.vision.raster import Pixels, Raster, TooLargeError, check_pixels
+from tfbridge.vision.raster import Pixels, Raster, Region, TooLargeError, check_pixels
 from tfbridge.vision.tiff import Tiff
 
 _READERS: list[tuple[re.Pattern[bytes], Callable[[bytes], Raster]]] = [
@@ -128,13 +128,13 @@ def encoded_clips(encoded: native.Spans | Sequence[bytes], declared: Image) -> C
 
     lasts, kept = {first: row for row, first in enumerate(firsts)}, dict[int, Pixels]()
 
-    def decode(row: int, out: Pixels, rows: int) -> None:
+    def decode(row: int, out: Pixels, needed: Region) -> None:
         comes_again = row < lasts[first := firsts[row]]
         if first in kept and kept[first].shape == out.shape:
             out[...] = kept[first] if comes_again else kept.pop(first)
             return
         try:
-            images[row].decode(out, len(out) if comes_again else rows)
+            images[row].decode(out, Region.all_of(out) if comes_again else needed)
         except Exception as error:
             raise undecodable(row, error) from None
         if out.itemsize > 1 and not (declared.palette or images[row].wide):
@@ -164,6 +164,8 @@ def uint16_pixels(
     out, start = empty([int(shapes.prod(axis=1).sum())], np.uint16), 0
     for row, (height, width, depth) in enumerate(shapes.tolist()):
         stop = start + height * width * depth
-        clips.pixels(row, out[start:stop].reshape(height, width, depth), height)
+        clips.pixels(
+            row, out[start:stop].reshape(height, width, depth), Region(0, 0, height, width)
+        )
         start = stop
     return out, shapes

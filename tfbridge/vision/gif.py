@@ -7,7 +7,7 @@ import struct
 import numpy as np
 import PIL.Image
 
-from tfbridge.vision.raster import Pixels, Raster, check_pixels, fill
+from tfbridge.vision.raster import Pixels, Raster, Region, check_pixels, fill
 
 _EXTENSION, _FRAME, _END = b"!,;"
 _GRAPHIC_CONTROL = b"!\xf9\x04"
@@ -66,7 +66,7 @@ class Gif(Raster):
             raise ValueError("it has no frame")
         return first
 
-    def decode(self, out: Pixels, rows: int) -> None:
+    def decode(self, out: Pixels, needed: Region) -> None:
         codes, settings = self._data[self._codes + 1 :], (self._data[self._codes], self._interlaced)
         indexes = np.asarray(PIL.Image.frombytes("L", self._size, codes, "gif", *settings))
         table, count = np.zeros((256, 3), np.uint8), len(self._palette) // 3

@@ -11,7 +11,7 @@ import PIL.Image
 
 from tfbridge import native
 from tfbridge.errors import UnsupportedError
-from tfbridge.vision.raster import Pixels, Raster, fill
+from tfbridge.vision.raster import Pixels, Raster, Region, fill
 
 _END = b"\xff\xd9"
 _MARKER = re.compile(rb"\xff([^\0\xff])")
@@ -54,9 +54,13 @@ class Jpeg(Raster):
         self._header_bytes = length
         self.channels = 1 if components == 1 else 3
 
-    def decode(self, out: Pixels, rows: int) -> None:
-        reduction = next(one for one in (1, 2, 4, 8) if self.reduced_size(one) == out.shape[:2])
-        self.decode_region(out[:rows], reduction=reduction)
+    def decode(self, out: Pixels, needed: Region) -> None:
+        top, left, bottom, right = needed
+        if out.shape[:2] == (self.height, self.width):
+            self.decode_region(out[top:bottom, left:right], top, left)
+        else:  # libjpeg-turbo 2.1 can crop wrongly while it reduces
+            reduction = next(one for one in (2, 4, 8) if self.reduced_size(one) == out.shape[:2])
+            self.decode_region(out[:bottom], reduction=reduction)
 
     def exif(self) -> bytes:
         data, at = self._data, 2
@@ -79,9 +83,7 @@ class Jpeg(Raster):
         if self._cmyk or out.itemsize > 1:
             pixels = np.empty((*out.shape[:2], 4 if self._cmyk else out.shape[2]), np.uint8)
         try:
-            _decoder().decode(
-                self._data, pixels, pixels.shape, top, left, reduction, self._accurate
-            )
+            _decoder().decode(self._data, pixels, top, left, reduction, self._accurate)
         except ValueError as error:
             raise _classified(error) from None
         if self._cmyk:

@@ -8,7 +8,7 @@ from contextlib import suppress
 import numpy as np
 from PIL import ExifTags, Image
 
-from tfbridge.vision.raster import Pixels, Raster
+from tfbridge.vision.raster import Pixels, Raster, Region
 
 # For each orientation: whether axes are swapped, and then the steps down and across.
 _UPRIGHT = {
@@ -37,9 +37,9 @@ class _Turned(Raster):
         self.height, self.width = (stored.height, stored.width)[:: -1 if swaps else 1]
         self.channels, self.wide, self.reduces = stored.channels, stored.wide, stored.reduces
 
-    def decode(self, out: Pixels, rows: int) -> None:
+    def decode(self, out: Pixels, needed: Region) -> None:
         view = out[:: self._steps[0], :: self._steps[1]]
         view = view.swapaxes(0, 1) if self._swaps else view
         pixels = np.empty(view.shape, out.dtype)
-        self._stored.decode(pixels, len(pixels))
+        self._stored.decode(pixels, Region.all_of(pixels))
         view[...] = pixels

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from tfbridge import native
 from tfbridge.errors import UnsupportedError
 from tfbridge.vision.png_grey import as_grey
-from tfbridge.vision.raster import Pixels, Raster, fill, with_channels
+from tfbridge.vision.raster import Pixels, Raster, Region, fill, with_channels
 
 _INDEXED = 3
 # By colour type: the samples in a pixel, and the bits that each may have.
@@ -106,7 +106,7 @@ class Png(Raster):
             raise ValueError("it has no valid palette")
         return np.frombuffer(entries, np.uint8).reshape(-1, 3)[: 1 << self._bits]
 
-    def decode(self, out: Pixels, rows: int) -> None:
+    def decode(self, out: Pixels, needed: Region) -> None:
         as_stored = self._bits == 8 and out.itemsize == 1 and out.shape[2] == self._samples
         if as_stored and not (self._indexed or self._interlaced):
             self._unfilter(self._inflated(out.size + self.height), out, self.width)

@@ -14,13 +14,14 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from tfbridge import native
 from tfbridge.errors import ArgumentError, RowError, SchemaError
+from tfbridge.vision.raster import Region
 
 Integers: TypeAlias = NDArray[np.int64]
 Draws: TypeAlias = NDArray[np.float64]  # uniform in [0, 1), one row for each record
 
 Allocate: TypeAlias = Callable[[Sequence[int], DTypeLike], NDArray[Any]]
-# decode(row, out, rows) fills at least the first `rows` rows of one image, `out`.
-Decode: TypeAlias = Callable[[int, NDArray[np.uint8], int], None]
+# decode(row, out, needed) fills at least that region of one image, `out`.
+Decode: TypeAlias = Callable[[int, NDArray[np.uint8], Region], None]
 
 FRAMES, HEIGHT, WIDTH, CHANNELS = range(4)
 AREA = slice(HEIGHT, WIDTH + 1)

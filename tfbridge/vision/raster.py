@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,6 +12,17 @@ Pixels = NDArray[Any]  # uint8 or uint16 [H, W, C]
 
 MAX_PIXELS = 80_000_000
 GREY_WEIGHTS = np.array([9797, 19234, 3737], np.uint32)  # libpng's, out of 32,768
+
+
+class Region(NamedTuple):
+    top: int
+    left: int
+    bottom: int
+    right: int
+
+    @staticmethod
+    def all_of(pixels: Pixels) -> Region:
+        return Region(0, 0, *pixels.shape[:2])
 
 
 class Raster(ABC):
@@ -27,8 +38,8 @@ class Raster(ABC):
     reduces = False  # whether `decode` takes an `out` of 1/2, 1/4 or 1/8 the size, rounded up
 
     @abstractmethod
-    def decode(self, out: Pixels, rows: int) -> None:
-        """Fill at least the first `rows` rows of `out`, in its own dtype and channels."""
+    def decode(self, out: Pixels, needed: Region) -> None:
+        """Fill at least that part of `out`, in its own dtype and channels."""
 
     def ignore_palette(self) -> None:  # noqa: B027
         """If it has one, give the indexes as grey."""

@@ -10,7 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tfbridge import native
-from tfbridge.vision.program import AREA, HEIGHT, Allocate, Clips, Code, Integers, Program
+from tfbridge.vision.program import AREA, Allocate, Clips, Code, Integers, Program
+from tfbridge.vision.raster import Region
 
 _REDUCTIONS = np.array([1, 2, 4, 8])
 
@@ -35,24 +36,29 @@ def run(
         canvas, starts, jobs = outs[0], np.cumsum(counts) - counts, []
     else:
         canvas, starts = scratch([int(counts.max(initial=0))], np.uint8), np.zeros_like(counts)
-    needed = np.max([_rows_needed(one, clips) for one in programs], axis=0)
+    regions = np.array([_region_needed(one, clips) for one in programs])
+    needed = np.hstack([regions[..., :2].min(axis=0), regions[..., 2:].max(axis=0)])
     each = zip(clips.sizes.tolist(), starts.tolist(), needed.tolist(), strict=True)
-    for row, ((_, *shape), start, rows) in enumerate(each):
+    for row, ((_, *shape), start, region) in enumerate(each):
         pixels = np.ndarray(shape, np.uint8, canvas, start)
-        clips.pixels(row, pixels, rows)
+        clips.pixels(row, pixels, Region(*region))
         for transformer, out in jobs:
             transformer.run_row(row, pixels, out)
     return outs
 
 
-def _rows_needed(program: Program, clips: Clips) -> Integers:
-    """How far down each input is read."""
-    for code, a, b, c, *_ in program.each_step():
+def _region_needed(program: Program, clips: Clips) -> Integers:
+    """A `Region` for each input."""
+    height, width = clips.sizes[:, AREA].T
+    is_mirrored = np.zeros(len(width), bool)
+    for code, a, b, c, d, *_ in program.each_step():
         if (code == Code.CROP).all():
-            return np.asarray(a + c, np.int64)
-        if not ((code == Code.FLIP) & (b == 0)).all():  # left to right keeps the rows
+            left = np.where(is_mirrored, width - b - d, b)
+            return np.stack([a, left, a + c, left + d], axis=1).astype(np.int64)
+        if not ((code == Code.FLIP) & (b == 0)).all():  # only left to right is followed
             break
-    return clips.sizes[:, HEIGHT]
+        is_mirrored ^= a != 0
+    return np.stack([0 * height, 0 * width, height, width], axis=1)
 
 
 def _reduced(programs: Sequence[Program], clips: Clips) -> tuple[list[Program], Clips]:

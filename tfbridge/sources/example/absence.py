@@ -57,23 +57,19 @@ class Unseen:
                     f"give tb.TFRecordDataset absent={[*allowed, name]!r}",
                     field=name,
                 )
-        self._allowed, self._is_searching = allowed, False
+        self._allowed = allowed
 
     def watch(self, columns: Columns, loaded_bytes: int, sample: Sample) -> None:
         """Take in a batch. A pass may never end, so half of the data's bytes also settle it."""
         # The set only shrinks, and in place, since several threads do this.
         self.names -= {n for n in [*self.names] if _holds_any(columns[n], self._features[n])}
-        if self._is_certain or (2 * loaded_bytes >= self._stored_bytes and not self._is_searching):
+        if self._is_certain or 2 * loaded_bytes >= self._stored_bytes:
             self.settle(sample)
 
     def settle(self, sample: Sample) -> None:
         """Refuse the features that are still unseen, unless a search of all the data finds them."""
         if self.names and not self._is_certain:
-            self._is_searching = True
-            try:
-                self._search(sample)
-            finally:
-                self._is_searching = False
+            self._search(sample)
         if self.names:
             raise self._refusal()
 

@@ -86,6 +86,8 @@ class ExampleParser:
         self._fields = [_Field(name, one, declarable) for name, one in features.items()]
         self._direct = [field.name for field in self._fields if field.direct]
         self.has_fixed_sizes = len(self._direct) == len(self._fields)
+        scalars = (one for one in self._fields if one.direct and math.prod(one.shape) == 1)
+        self._scalar_words = -(-sum(field.stored.itemsize for field in scalars) // 8)
         self._alike: dict[tuple[tuple[int, ...], np.dtype[Any]], list[str]] = {}
         for field in self._fields:
             if field.direct:
@@ -127,7 +129,8 @@ class ExampleParser:
     def parse_feed(self, feed: native.Feed, memory: Memory) -> Columns | None:
         """Read, check and parse in one call, if `has_fixed_sizes`. None at any fault."""
         columns = self._outputs(len(feed), memory)
-        if not self._native.parse_feed(feed, [*columns.values()]):
+        scratch = memory.scratch((len(feed), self._scalar_words), np.int64)
+        if not self._native.parse_feed(feed, [*columns.values()], scratch):
             return None
         for _, field in self._unfinished:
             columns[field.name] = _converted(field, columns[field.name], memory)

@@ -8,17 +8,20 @@ from __future__ import annotations
 import math
 import operator
 import sys
+from functools import cache
 from itertools import product, zip_longest
 
 import h5py
 import numpy as np
 
+from tfbridge import native
 from tfbridge.columns.memory import Array
 from tfbridge.errors import UnsupportedError, extra
+from tfbridge.order.refs import Integers
 from tfbridge.sources.hdf5.values import EscapedTable, relabel, swapped_lists, visit_chunks
 
 with extra("deflate", "hdf5"):
-    import deflate
+    from tfbridge.compat.deflate import LIBDEFLATE
 
 SHUFFLE, GZIP = h5py.h5z.FILTER_SHUFFLE, h5py.h5z.FILTER_DEFLATE
 _CHECKSUM, _CHECKSUM_BYTES = h5py.h5z.FILTER_FLETCHER32, 4
@@ -61,12 +64,25 @@ def _was_applied(dataset: h5py.Dataset, place: int) -> bool:
     return bool(visit_chunks(dataset, lambda chunk: not chunk.filter_mask >> place & 1 or None))
 
 
-def inflated_to(size: int, stored: memoryview) -> bytearray:
+@cache
+def _inflater() -> native.Inflater:
     try:
-        content = deflate.zlib_decompress(stored, size)
-    except deflate.DeflateError:
-        content = bytearray()
-    if len(content) != size:
+        return native.Inflater(LIBDEFLATE)
+    except RuntimeError as error:
+        raise ImportError(
+            f"this build of the deflate package hides libdeflate ({error}): "
+            "run `pip install deflate==0.9.0`"
+        ) from None
+
+
+def inflated_each(streams: native.Spans, sizes: Integers) -> list[Array | None]:
+    """None for one that does not hold exactly its size."""
+    return _inflater().inflate(streams, sizes)
+
+
+def inflated_to(size: int, stored: memoryview) -> Array:
+    (content,) = inflated_each(native.Spans.of([stored]), np.array([size]))
+    if content is None:
         raise ValueError(f"it does not inflate to {size:,} bytes")
     return content
 

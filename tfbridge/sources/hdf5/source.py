@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
+from itertools import repeat
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -17,7 +18,7 @@ from tfbridge.columns.kinds import Blaming, Columns, joined
 from tfbridge.columns.memory import Array, Memory
 from tfbridge.errors import ArgumentError, CorruptDataError, Error, RowError
 from tfbridge.features import Shape
-from tfbridge.order.refs import Integers, Refs
+from tfbridge.order.refs import Integers, Refs, numbered_within
 from tfbridge.source import Source
 from tfbridge.sources.hdf5 import schema, slabs
 from tfbridge.sources.hdf5.field import HDF5Field
@@ -142,13 +143,17 @@ class HDF5Source(StoredSource):
         # Where each table starts in each file, if it is contiguous there.
         self._starts = np.full((len(self._tables), len(self.files)), -1)
         self._scattered: set[int] = set()  # the tables for which that is not always so
+        # The rows in each of its chunks, if those can be inflated together.
+        self._chunk_rows = np.zeros_like(self._starts)
         self._slabs: WeakValueDictionary[tuple[int, ...], slabs.Slab] = WeakValueDictionary()
+        self._spares = slabs.keeping_spares()
         # References that can seek hold no slabs, and the sample may have missed a compressed file.
         self._recent: deque[slabs.Slab] = deque(maxlen=4 * len(self._tables) * self.seekable)
 
     def close(self) -> None:
         self._ranges.close()
         self._handles.close()
+        self._spares = native.Records.blanks(0)
 
     def count(self, file: int) -> int:
         return max((self._layout(file).rows - self._span) // self._stride + 1, 0)
@@ -222,6 +227,15 @@ class HDF5Source(StoredSource):
                 columns[name] = field.column(tables[field.table.path], memory)
         return columns
 
+    def bytes_read(self, refs: Refs) -> int:
+        """A reference's size also counts what its slab's other rows keep in a buffer."""
+        return (
+            len(refs)
+            * self._span
+            * sum(table.row_bytes for table in self._tables)
+            * bool(refs.carried)
+        )
+
     def _layout(self, file: int) -> Layout:
         if file not in self._layouts:
             layout = self._fresh_layout(file)
@@ -232,6 +246,8 @@ class HDF5Source(StoredSource):
                     self._starts[place, file] = storage.chunks[0, 0]
                 else:
                     self._scattered.add(place)
+                if not self.remote and slabs.is_one_small_chunk(storage, self._tables[place]):
+                    self._chunk_rows[place, file] = storage.chunk_rows
             self._layouts[file] = layout
         return self._layouts[file]
 
@@ -267,17 +283,21 @@ class HDF5Source(StoredSource):
             self._ranges.read_rows(refs.file, refs.record, bases, step, out)
             return out
         firsts = refs.record * self._stride
+        if (chunk_rows := self._chunk_rows[place, refs.file]).all():
+            with suppress(ValueError):  # a record at a time, below, finds whose chunk is damaged
+                rows = self._inflated_rows(place, refs.file, firsts, chunk_rows)
+                return joined(rows, shape, table.dtype, memory)
         storages = [self._layouts[file].storages[place] for file in refs.file.tolist()]
         if all(storage.access == Access.RANGES for storage in storages):
-            rows = firsts[:, None] + np.arange(self._span)
+            numbers = firsts[:, None] + np.arange(self._span)
             starts = [
                 storage.chunks[own // storage.chunk_rows, 0]
                 + own % storage.chunk_rows * table.row_bytes
-                for storage, own in zip(storages, rows, strict=True)
+                for storage, own in zip(storages, numbers, strict=True)
             ]
             out, offsets = (
                 memory.empty(shape, table.dtype),
-                np.arange(rows.size + 1) * table.row_bytes,
+                np.arange(numbers.size + 1) * table.row_bytes,
             )
             self._ranges.read(refs.file.repeat(self._span), np.concatenate(starts), offsets, out)
             return out
@@ -297,6 +317,26 @@ class HDF5Source(StoredSource):
         if table.dtype.hasobject or any(part.dtype != table.dtype for part in parts):
             return np.concatenate(parts).reshape(shape)  # which also widens strings as needed
         return joined(native.Spans.of(parts), shape, table.dtype, memory)
+
+    def _inflated_rows(
+        self, place: int, files: Integers, firsts: Integers, chunk_rows: Integers
+    ) -> native.Spans:
+        """Each record's rows, in one part for each slab."""
+        table, stops = self._tables[place], firsts + self._span
+        lowest, highest = firsts // chunk_rows, (stops - 1) // chunk_rows
+        owners, turns = numbered_within(highest - lowest + 1)
+        numbers, sizes = lowest[owners] + turns, chunk_rows[owners]
+        starts = np.maximum(firsts[owners] - numbers * sizes, 0)
+        ends = np.minimum(stops[owners] - numbers * sizes, sizes)
+        keys, which = np.unique(numbers * len(self.files) + files[owners], return_inverse=True)
+        wanted = [
+            (self._slab(file, place, number), file, self._layouts[file].storages[place], number)
+            for number, file in map(divmod, keys.tolist(), repeat(len(self.files)))
+        ]
+        slabs.inflate_together(self._ranges, table, wanted)
+        each = [slab.rows(self._read_slab, file, place, number) for slab, file, _, number in wanted]
+        own = native.Spans.of(each).take(which)
+        return own.parts(starts * table.row_bytes, ends * table.row_bytes)
 
     def _parts(self, file: int, place: int, first: int) -> list[Array]:
         """One record's rows, in one part for each slab."""

@@ -247,8 +247,11 @@ class VideoSource(StoredSource):
         wanted = sorted(places)
         with self._decoder(file, data, table, wanted) as decoder:
             for index in wanted:
-                with _blaming(places[index][0][0]):
+                try:
                     pixels = decoder.read(index)
+                except Exception:
+                    with _blaming(places[index][0][0]):  # too slow to enter for every frame
+                        raise
                 for row, place in places[index]:
                     clips.put(row, place, pixels)
 

@@ -324,7 +324,7 @@ class Read(Node):
     def _steps(self, refs: Refs, task: Task) -> Columns:
         assert self._catalog and task.window
         source, window = self._catalog.source, task.window
-        steps = {name: window.steps(name, refs) for name in window.offsets}
+        steps = {name: window.steps(name, refs, task.scratch) for name in window.offsets}
         repeated = [name for name in source.features if name in window.repeated]
         if (columns := source.load_steps(refs, steps, repeated, task.memory)) is None:
             raise _CannotSeekSteps

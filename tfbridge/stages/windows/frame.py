@@ -88,8 +88,8 @@ class Frame:
             columns[name] = column
             if (offsets := self.offsets.get(name)) is None:
                 continue
-            steps = np.add.outer(rows.refs.offset, offsets)
-            are_pad = (steps < 0) | (rows.refs.size <= steps.T).T
+            are_pad = np.greater.outer(-rows.refs.offset, offsets)
+            are_pad |= np.less_equal.outer(rows.refs.size - rows.refs.offset, offsets)
             if self.pad == "zero" and offsets.any():
                 with Blaming(name):
                     columns[name] = zeroed(column, are_pad, name, memory)

@@ -119,7 +119,7 @@ class OwnWindows(Holding):
         windows = Loaded(self._frame.references(episode.refs, rows, numbers), {})
 
         def finished() -> Loaded:
-            windows.columns = cut(episode, rows, windows.refs, self._window)
+            windows.columns = cut(episode, rows, windows.refs, self._window, task.scratch)
             return windows.holding(self._frame.finished(windows, task.memory))
 
         return task.resolved(self, task.placed(self, windows.refs, finished), but_files=True)
