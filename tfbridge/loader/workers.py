@@ -29,10 +29,10 @@ import torch
 
 from tfbridge.compat.tensors import announce_worker
 from tfbridge.ipc.leases import release_mappings
-from tfbridge.ipc.segments import SharedMemory
 from tfbridge.ipc.sending import SHARED_MEMORY_ADVICE, Stacking, dumps
 from tfbridge.ipc.sent_errors import sendable
 from tfbridge.ipc.shared import as_if_spawning
+from tfbridge.ipc.tables import Rows, TableMemory
 from tfbridge.order.shares import Reader
 from tfbridge.runtime.costs import Meter
 from tfbridge.runtime.cursor import Position, stored
@@ -124,7 +124,7 @@ def _messages(job: _Job) -> Generator[Any, None, None]:
     number, pickling = job.reader.worker, 0.0
     is_ours = not any(node.runs_users_code for node in job.plan.root.walk())
     try:
-        with closing(reported(job.plan, job.reader, job.position, SharedMemory())) as items:
+        with closing(reported(job.plan, job.reader, job.position, TableMemory())) as items:
             for group in _groups(items):
                 began, report = time.perf_counter(), group[-1].report
                 assert report
@@ -172,6 +172,7 @@ class _Apart:
 
 def _pickles(group: list[Item], *, is_ours: bool) -> Iterator[Any]:
     """One for all; or else one for each, up to the first that fails, and then its error."""
+    is_ours |= all(type(item.value) is Rows for item in group)
     group = [*map(_stacking, group)] if is_ours else group
     with suppress(Exception):
         if len(group) > 1:
