@@ -5,6 +5,7 @@ Only one thread holds it at a time, so one process can use at most 1 / share cor
 
 import argparse
 import os
+import re
 import statistics
 import subprocess
 import sys
@@ -32,7 +33,8 @@ def sampled(pid: int, core: int) -> tuple[float, float]:
         command = [spy, "record", *options.split(), "-o", output.name]
         pin = partial(os.sched_setaffinity, 0, [core])
         subprocess.run(command, check=True, stdout=subprocess.DEVNULL, preexec_fn=pin)
-        stacks = [line.rsplit(" ", 1) for line in output]
+        # A name that is read while it changes may hold a line break.
+        stacks = re.findall(r"(?s)(.*?) (\d+)\n", output.read())
     everything = sum(int(count) for _, count in stacks)
     ours = sum(int(count) for stack, count in stacks if "tfbridge/" in stack)
     return everything / SAMPLES_A_SECOND, ours / SAMPLES_A_SECOND

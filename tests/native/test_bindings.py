@@ -110,8 +110,9 @@ def test_a_transformer_fills_one_row_or_all():
         transformer.run_row(0, clips[1], out)
 
 
+@pytest.mark.parametrize("cuts", [0, 4, 99])
 @pytest.mark.parametrize("seed", range(20))
-def test_frames_are_found_however_a_stream_is_cut(seed):
+def test_frames_are_found_however_a_stream_is_cut(seed, cuts):
     rng = np.random.default_rng(seed)
     payloads = [rng.bytes(size) for size in rng.choice([0, 1, 11, 300], 30)]
     content = bytearray(framed(payloads))
@@ -119,13 +120,20 @@ def test_frames_are_found_however_a_stream_is_cut(seed):
     if seed % 2:
         content[whole[seed] + seed % 12] ^= 1
     framer, found = native.Framer(2**31, len(content)), []
-    for piece in np.split(np.array(content), np.sort(rng.integers(len(content), size=99))):
+    for piece in np.split(np.array(content), np.sort(rng.integers(len(content), size=cuts))):
         assert framer.feed(piece) == len(piece)
         records, ends = framer.take()
         assert ends.tolist() == whole[len(found) :][: len(records) + 1].tolist()
         found += native.checked_payloads(records.spans()).copies()
     assert found == payloads[: seed if seed % 2 else None]
     assert (framer.is_stuck, bool(framer.rest())) == (bool(seed % 2),) * 2
+
+
+@pytest.mark.parametrize(("most_bytes", "whole"), [(19, 0), (20, 1), (59, 2), (60, 3)])
+def test_a_frame_that_ends_after_the_stream_could_stops_it(most_bytes, whole):
+    framer = native.Framer(2**31, most_bytes)
+    framer.feed(framed([b"four"] * 3))
+    assert (len(framer.take()[0]), framer.is_stuck) == (whole, whole < 3)
 
 
 def test_rows_are_moved_only_inside_their_arrays():

@@ -27,13 +27,17 @@ using WithoutGil = nb::gil_scoped_release;
 // Taking the GIL back can mean a wait, so short work keeps it.
 class GilRelease {
  public:
-  explicit GilRelease(bool worthwhile) {
-    if (worthwhile) released_.emplace();
+  explicit GilRelease(bool worthwhile) : state_(worthwhile ? PyEval_SaveThread() : nullptr) {}
+  GilRelease(const GilRelease&) = delete;
+  ~GilRelease() { end(); }
+
+  void end() noexcept {
+    if (state_) PyEval_RestoreThread(state_);
+    state_ = nullptr;
   }
-  void end() { released_.reset(); }
 
  private:
-  std::optional<WithoutGil> released_;
+  PyThreadState* state_;
 };
 
 inline void expect(bool condition, const char* problem) {

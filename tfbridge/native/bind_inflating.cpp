@@ -25,7 +25,7 @@ class Inflater {
       if (!state) throw std::bad_alloc();
       for (size_t i = 0; i < count; ++i) {
         expect(sizes(i) >= 0, "a size is negative");
-        const Records own({Shelf::get().take(sizes(i))});
+        const Records own(Shelf::get().take({static_cast<size_t>(sizes(i))}));
         const Span from = streams.items[i];
         if (!inflate_(state.get(), from.data, from.size, own.at(0)->data, sizes(i), nullptr)) {
           contents[i] = own;

@@ -28,13 +28,13 @@ class Framer {
     WithoutGil released;
     Span piece = buffer.span();
     while (piece.size && !is_stuck_) {
+      if (head_.empty()) copy_whole_frames(piece);
       if (!open_ && !open(piece)) break;
       const size_t count = std::min(open_->size - filled_, piece.size);
       std::memcpy(open_->data + filled_, piece.data, count);
       piece = {piece.data + count, piece.size - count};
       if ((filled_ += count) < open_->size) break;
-      ends_.push_back(ends_.back() + static_cast<int64_t>(filled_));
-      whole_.push_back(open_);
+      keep_whole(open_);
       open_ = nullptr, head_.clear();
       if (filled_ >= kLargeBytes) break;  // it may be taken before the next needs room
     }
@@ -54,6 +54,30 @@ class Framer {
   static constexpr size_t kLargeBytes = 1 << 22, kOverhead = 128;
   static constexpr size_t kShownBytes = 1024;  // enough to tell what else a file is
 
+  // Up to the first that is cut off or has a fault, which is left to `open`.
+  void copy_whole_frames(Span& piece) {
+    std::vector<int64_t> bounds{0};
+    find_frames(piece, 0, max_payload_, bounds);
+    const uint64_t room = std::min<uint64_t>(piece.size, most_bytes_ - ends_.back());
+    std::vector<size_t> sizes;
+    for (size_t i = 1; i < bounds.size() && static_cast<uint64_t>(bounds[i]) <= room; ++i) {
+      sizes.push_back(bounds[i] - bounds[i - 1]);
+    }
+    const std::vector<Record*> records = Shelf::get().take(sizes);
+    for (size_t i = 0; i < records.size(); ++i) {
+      Record* const record = records[i];
+      if (i + 2 < records.size()) prefetch({records[i + 2]->data, records[i + 2]->size});
+      std::memcpy(record->data, piece.data, record->size);
+      piece = {piece.data + record->size, piece.size - record->size};
+      keep_whole(record);
+    }
+  }
+
+  void keep_whole(Record* record) {
+    ends_.push_back(ends_.back() + static_cast<int64_t>(record->size));
+    whole_.push_back(record);
+  }
+
   bool open(Span& piece) {
     const auto keep = [&](size_t size) {
       const size_t count = std::min(size - head_.size(), piece.size);
@@ -66,7 +90,7 @@ class Framer {
     is_stuck_ = find_frames({head_.data(), kHeaderBytes}, 0, max_payload_, size_) ||
                 static_cast<uint64_t>(ends_.back() + size_[0]) > most_bytes_;
     if (is_stuck_) return keep(kShownBytes), false;
-    open_ = Shelf::get().take(size_[0]);
+    open_ = Shelf::get().take({static_cast<size_t>(size_[0])})[0];
     std::memcpy(open_->data, head_.data(), filled_ = kHeaderBytes);
     return true;
   }
@@ -82,10 +106,11 @@ class Framer {
 
 template <class Size>
 std::vector<uint8_t*> allocate(const Records& records, Size size_of) {
-  std::vector<uint8_t*> targets(records.size());
-  for (size_t i = 0; i < targets.size(); ++i) {
-    targets[i] = (records.at(i) = Shelf::get().take(size_of(i)))->data;
-  }
+  std::vector<size_t> sizes(records.size());
+  for (size_t i = 0; i < sizes.size(); ++i) sizes[i] = size_of(i);
+  std::vector<uint8_t*> targets(sizes.size());
+  const std::vector<Record*> taken = Shelf::get().take(sizes);
+  for (size_t i = 0; i < targets.size(); ++i) targets[i] = (records.at(i) = taken[i])->data;
   return targets;
 }
 

@@ -46,26 +46,37 @@ Shelf& Shelf::get() {
   return *shelf;
 }
 
-Record* Shelf::take(size_t size) {
-  const auto [place, capacity] = size_class(size);
-  std::unique_lock lock(mutex_);
-  if (!released_.empty()) settle();
-  std::vector<Record*>& spares = spares_[place];
-  if (spares.empty()) {
-    lock.unlock();  // tracemalloc would take the GIL
-    auto* const data = static_cast<uint8_t*>(PyMem_RawMalloc(capacity));
-    if (!data) throw std::bad_alloc();
-    lock.lock();
-    if (blanks_.empty()) blanks_.push_back(&all_.emplace_back());
-    spares.push_back(blanks_.back());
-    blanks_.pop_back();
-    spares.back()->data = data, spare_bytes_ += capacity;
+std::vector<Record*> Shelf::take(const std::vector<size_t>& sizes) {
+  std::vector<Record*> records(sizes.size());
+  try {
+    reserve(sizes, records);
+    // Outside the lock, also because tracemalloc would take the GIL.
+    for (size_t i = 0; i < records.size(); ++i) {
+      uint8_t*& data = records[i]->data;
+      if (!data) data = static_cast<uint8_t*>(PyMem_RawMalloc(size_class(sizes[i]).second));
+      if (!data) throw std::bad_alloc();
+    }
+  } catch (...) {
+    release(std::move(records));
+    throw;
   }
-  Record* const record = spares.back();
-  spares.pop_back();
-  spare_bytes_ -= capacity;
-  record->size = size, record->holders = 1, ++in_use_;
-  return record;
+  return records;
+}
+
+void Shelf::reserve(const std::vector<size_t>& sizes, std::vector<Record*>& records) {
+  const std::lock_guard lock(mutex_);
+  if (!released_.empty()) settle();
+  for (size_t i = 0; i < sizes.size(); ++i) {
+    const auto [place, capacity] = size_class(sizes[i]);
+    const bool has_spare = !spares_[place].empty();
+    std::vector<Record*>& from = has_spare ? spares_[place] : blanks_;
+    if (from.empty()) from.push_back(&all_.emplace_back());
+    if (from.size() > kLookAhead) __builtin_prefetch(from[from.size() - kLookAhead], 1);
+    Record& record = *(records[i] = from.back());
+    from.pop_back();
+    record = {has_spare ? record.data : nullptr, sizes[i], 1};
+    spare_bytes_ -= has_spare ? capacity : 0, ++in_use_;
+  }
 }
 
 void Shelf::share(const std::vector<Record*>& records) {
@@ -91,7 +102,7 @@ void Shelf::settle() noexcept {
     if (--record.holders) return;
     --in_use_;
     const auto [place, capacity] = size_class(record.size);
-    if (capacity > kLargestSpare || spare_bytes_ + capacity > kMostSpareBytes) {
+    if (!record.data || capacity > kLargestSpare || spare_bytes_ + capacity > kMostSpareBytes) {
       PyMem_RawFree(record.data);
       blanks_.push_back(&record);
     } else {

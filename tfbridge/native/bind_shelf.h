@@ -20,7 +20,8 @@ class Shelf {
  public:
   static Shelf& get();
 
-  Record* take(size_t size);
+  // A record of each size, with one holder. All threads share a lock, so ask for many at once.
+  std::vector<Record*> take(const std::vector<size_t>& sizes);
   // Each gains a holder, or loses one. They may be null.
   void share(const std::vector<Record*>& records);
   void release(std::vector<Record*> records) noexcept;
@@ -28,6 +29,8 @@ class Shelf {
   void count_streams(int more) noexcept;
 
  private:
+  // Those for which there is no spare get no memory.
+  void reserve(const std::vector<size_t>& sizes, std::vector<Record*>& records);
   void settle() noexcept;
 
   int streams_ = 0;
