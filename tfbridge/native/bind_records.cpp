@@ -193,7 +193,10 @@ void bind_records(nb::module_& module) {
       .def("__setitem__", &Records::put)
       .def("take", &Records::take)
       .def("pop", &Records::pop)
-      .def("spans", &Records::spans);
+      .def("spans", [](const Records& records) {
+        GilRelease released(records.size() > 1 << 12);
+        return records.spans();
+      });
   module.def("unpack", unpack);
   nb::class_<Framer>(module, "Framer")
       .def(nb::init<uint64_t, uint64_t>())
