@@ -154,6 +154,8 @@ def test_every_format_is_inspected_indexed_verified_and_timed(tmp_path, report, 
     if name in ("tfrecord", "images"):
         timed = report("bench", tmp_path, "--seconds", 0.01, "--batch-size", 2)
         assert all(row["examples_per_second"] > 0 for row in timed["settings"])
+        assert not any(f"threads={row['threads']})" in timed["advice"] for row in timed["settings"])
+        assert "num_workers=" not in timed["advice"]
         assert isinstance(
             eval(timed["use"], {"tb": tb, "data": pasted(found["declaration"])}), tb.Loader
         )

@@ -489,7 +489,8 @@ class Dataset(IterableDataset[Any]):
 
         Args:
             threads: each reader's. By default the cores are divided among this machine's readers.
-            read_ahead: how many batches it loads ahead; by default two more than `threads`.
+            read_ahead: how many batches it loads ahead. By default it loads `threads` + 2 groups of
+                them, each of up to about 36 MiB.
             disk_cache: a local folder in which this machine's readers keep what they fetch.
             disk_cache_bytes: its size, beyond which the least recently used is removed. By default
                 it takes nine tenths of the room that it finds.

@@ -152,7 +152,10 @@ class Source(ABC):
         return ""
 
     def bytes_read(self, refs: Refs) -> int:
-        """About how much memory loading these takes beside its result, to bound a task."""
+        """About how much memory loading these takes beside its result, to bound a task.
+
+        It may be asked before they are loaded.
+        """
         return int(refs.size.sum()) if refs.carried else 0
 
     def sizes(self, file: int) -> Integers:

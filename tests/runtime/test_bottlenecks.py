@@ -13,6 +13,10 @@ from servers import Web
 
 import tfbridge as tb
 from tfbridge.device.pinned import PinnedMemory
+from tfbridge.loader import bottleneck
+from tfbridge.loader.bottleneck import Setup
+from tfbridge.order.shares import Reader
+from tfbridge.runtime.costs import Costs
 
 NAP = 0.03
 
@@ -127,6 +131,19 @@ def test_large_pictures(tmp_path):
     data = image_records(tmp_path, [encoded(photo(900, 900), "JPEG")] * 4, tb.Image(3))
     data = data.transform({"image": [tb.vision.Resize(8)]}).repeat().batch(4)
     assert verdict(data, steps=40)[0] == "decoding"
+
+
+@pytest.mark.parametrize(
+    ("options", "costs", "advice"),
+    [
+        ({"threads": 4, "read_ahead": 1}, Costs(computing=1), "read_ahead=1 leaves threads idle"),
+        ({"threads": 4, "read_ahead": 8}, Costs(computing=0.2), "leave out read_ahead="),
+        ({"threads": 16}, Costs(computing=4, gil_samples=9, gil_held=9), "options(threads=4)"),
+    ],
+)
+def test_a_setting_that_is_the_cause_is_named(ids, options, costs, advice):
+    setup = Setup.of(ids.batch(4).options(**options)._plan, Reader(), 0)._replace(cores=4)
+    assert advice in bottleneck.verdict(costs, 1, 1, setup)[1]
 
 
 def test_batches_that_are_slow_to_cross_from_a_worker(ids):

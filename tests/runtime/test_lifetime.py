@@ -7,6 +7,7 @@ import subprocess
 import sys
 import threading
 import tracemalloc
+from itertools import islice
 
 import numpy as np
 import psutil
@@ -16,7 +17,7 @@ from helpers import flat, framed, loader, numbered, run_python
 
 import tfbridge as tb
 from tfbridge.columns import memory
-from tfbridge.runtime import reading, scans
+from tfbridge.runtime import passes, reading, scans
 from tfbridge.stages import shuffle
 
 FEATURES = {"id": tb.Int(), "pixels": tb.Raw("uint8", (256, 256))}
@@ -216,6 +217,58 @@ def test_the_default_shuffle_of_a_stream_is_bounded_in_bytes(tmp_path, monkeypat
             writer.write(bytes(size))
     data = tb.TFRecordDataset(writer.files, parse=False).shuffle().batch(4)
     assert peak_bytes(iter(data)) < 30e6  # of 150 MB
+
+
+def is_not_empty(batch):
+    return batch["x"].lengths > 0
+
+
+@pytest.fixture(scope="module")
+def small_then_large(tmp_path_factory):
+    """6,000 records of 8 bytes, and then 60 MB in 3,000."""
+    folder = tmp_path_factory.mktemp("sizes")
+    for name in ("data", "data.gz"):
+        with tb.TFRecordWriter(folder / name) as writer:
+            for number in range(9000):
+                writer.write({"id": number, "x": bytes(8 if number < 6000 else 20_000)})
+    features = {"id": tb.Int(), "x": tb.Raw("uint8", (None,))}
+    return lambda name: tb.TFRecordDataset(folder / name, features)
+
+
+@pytest.mark.parametrize(
+    ("name", "chain", "most"),
+    [
+        ("data", lambda data: data, 15e6),
+        ("data", lambda data: data.take(5000) + data.skip(5000), 15e6),
+        ("data", lambda data: data.filter(is_not_empty, batched=True), 50e6),
+        ("data.gz", lambda data: data.filter(is_not_empty, batched=True), 50e6),
+    ],
+)
+def test_large_records_after_small_ones_make_no_large_task(
+    small_then_large, monkeypatch, name, chain, most
+):
+    monkeypatch.setattr(reading, "_TASK_BYTES", 1 << 20)
+    monkeypatch.setattr(passes, "LEAST_VIEW_BYTES", 0)
+    monkeypatch.setattr(scans, "READ_AHEAD_BYTES", 4 << 20)
+    data, ids = chain(small_then_large(name)).batch(4).options(threads=1), []
+    assert peak_bytes(ids.extend(batch["id"].tolist()) for batch in data) < most
+    assert ids == [*range(9000)]
+
+
+def test_large_records_after_small_ones_resume_and_are_measured(small_then_large, monkeypatch):
+    monkeypatch.setattr(reading, "_TASK_BYTES", 1 << 20)
+    data = small_then_large("data").options(threads=1)
+    assert peak_bytes(map(data.lengths, ["x"])) < 15e6
+    for own in (data.batch(16), data.filter(is_not_empty, batched=True).batch(16)):
+        first, second = tb.Loader(own), tb.Loader(own)
+        assert sum(1 for _ in islice(first, 401)) == 401
+        second.load_state_dict(first.state_dict())
+        assert flat(second) == [*range(401 * 16, 9000)]
+
+
+def test_read_ahead_also_holds_back_a_filter(images):
+    data = images.repeat(4).filter(lambda batch: batch["id"] % 2 == 0, batched=True).batch(4)
+    assert peak_bytes(iter(data.options(threads=4, read_ahead=2))) < 60e6
 
 
 @pytest.mark.parametrize(("shape", "most"), [((128,), 1), ((256,), 32), ((None,), 32)])

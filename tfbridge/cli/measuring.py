@@ -80,6 +80,8 @@ def bench(patterns: list[str], batch_size: int, seconds: float) -> dict[str, Any
     resize = "resize to 224x224, " if images or "size" in inspection.options else ""
     threads, workers = chosen["threads"], chosen["workers"]
     advice = chosen["advice"]
+    if "num_workers=" in advice or any(f"threads={count})" in advice for count in counts):
+        advice = "no other number of threads or workers was clearly faster"
     for row in rows:
         del row["advice"]
     return {

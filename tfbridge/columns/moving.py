@@ -27,7 +27,7 @@ from tfbridge.columns.kinds import (
 )
 from tfbridge.columns.memory import Memory, is_copied
 from tfbridge.columns.names import ROOT, parts_of
-from tfbridge.columns.packing import Dense, Form, form_of
+from tfbridge.columns.packing import Dense, Form, Variable, form_of
 from tfbridge.columns.tree import size_of
 from tfbridge.order.refs import Integers, inverse, items_of
 from tfbridge.ragged import Ragged
@@ -40,6 +40,8 @@ def taken(column: Column, rows: Integers) -> Column:
     if isinstance(column, Deferred):
         return column.take(rows)
     if isinstance(column, Ragged):
+        if isinstance(form := form_of(column), Variable):  # which needs no index for each item
+            return form.column(form.spans(column).take(rows), Memory())
         items, offsets = items_of(column.offsets, rows)
         return Ragged(taken(column.values, items), offsets)
     if isinstance(column, Collated):

@@ -18,6 +18,7 @@ _MOSTLY = 0.6
 class Setup(NamedTuple):
     threads: int  # of each reader
     workers: int
+    read_ahead: int | None  # if the user set it
     cores: int  # that are this rank's
     is_remote: bool
     is_sequential: bool
@@ -34,6 +35,7 @@ class Setup(NamedTuple):
         return Setup(
             threads=thread_count(plan, reader),
             workers=workers,
+            read_ahead=plan.read_ahead,
             cores=max(rank_cores(reader.world_size), 1),
             is_remote=any(is_remote(source.files[0]) for source in plan.sources),
             is_sequential=plan.traits.by_files,
@@ -79,15 +81,23 @@ def verdict(costs: Costs, seconds: float, waiting: float, setup: Setup) -> tuple
         on_disk = ", and disk_cache= spares later epochs the network" * setup.is_remote
         return "storage", advice + on_disk
     is_python = holds_gil or (not setup.is_batched and costs.on_examples > loading / 6)
+    if not is_python and setup.read_ahead and setup.read_ahead <= setup.threads and is_idle:
+        return (
+            "decoding",
+            f"read_ahead={setup.read_ahead} leaves threads idle; raise it, or leave it out",
+        )
     if not is_python and is_working and (setup.is_sequential or not is_idle):
         return "decoding", _for_decoding(setup, is_idle=is_idle)
     if not setup.is_batched:
         return "GIL", "end the dataset in .batch(n)"
+    if setup.threads > 2 * (each := max(setup.cores // readers, 1)):
+        return "GIL", f"there are more threads than cores; use data.options(threads={each})"
     if holds_gil:
         return "GIL", setup.more_processes
     if setup.workers:
         return "copy", "workers cost more than this loading does; use num_workers=0"
-    return "GIL", "Python's work for each batch and pass outweighs loading; use larger batches"
+    remedy = "leave out read_ahead=, or " * bool(setup.read_ahead) + "use larger batches"
+    return "GIL", f"Python's work for each batch and pass outweighs loading; {remedy}"
 
 
 def _for_function(setup: Setup) -> str:

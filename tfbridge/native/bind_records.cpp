@@ -35,7 +35,7 @@ class Framer {
       piece = {piece.data + count, piece.size - count};
       if ((filled_ += count) < open_->size) break;
       keep_whole(open_);
-      open_ = nullptr, head_.clear();
+      head_.clear();
       if (filled_ >= kLargeBytes) break;  // it may be taken before the next needs room
     }
     return is_stuck_ ? buffer.size() : buffer.size() - piece.size;
@@ -63,19 +63,19 @@ class Framer {
     for (size_t i = 1; i < bounds.size() && static_cast<uint64_t>(bounds[i]) <= room; ++i) {
       sizes.push_back(bounds[i] - bounds[i - 1]);
     }
-    const std::vector<Record*> records = Shelf::get().take(sizes);
-    for (size_t i = 0; i < records.size(); ++i) {
-      Record* const record = records[i];
-      if (i + 2 < records.size()) prefetch({records[i + 2]->data, records[i + 2]->size});
-      std::memcpy(record->data, piece.data, record->size);
-      piece = {piece.data + record->size, piece.size - record->size};
-      keep_whole(record);
+    if (sizes.empty()) return;
+    const Records made(Shelf::get().take(sizes));
+    for (size_t i = 0; i < sizes.size(); ++i) {
+      if (i + 2 < sizes.size()) prefetch({made.at(i + 2)->data, sizes[i + 2]});
+      std::memcpy(made.at(i)->data, piece.data, sizes[i]);
+      piece = {piece.data + sizes[i], piece.size - sizes[i]};
+      keep_whole(made.at(i));
     }
   }
 
-  void keep_whole(Record* record) {
-    ends_.push_back(ends_.back() + static_cast<int64_t>(record->size));
+  void keep_whole(Record*& record) {
     whole_.push_back(record);
+    ends_.push_back(ends_.back() + static_cast<int64_t>(std::exchange(record, nullptr)->size));
   }
 
   bool open(Span& piece) {

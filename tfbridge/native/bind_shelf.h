@@ -42,7 +42,7 @@ class Shelf {
 };
 
 // As with an array, a slice is a view, which keeps all of its base. So do `spans`, which are only
-// good until the next `pop` or `put`.
+// good until the next `pop` or `put`. Those two need the base to themselves, on one thread.
 class Records {
  public:
   // Takes over one holder of each.

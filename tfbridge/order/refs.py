@@ -266,10 +266,15 @@ class BlockReader:
                 self.ready += size
         return limit
 
-    def at_hand(self, wanted: int = 1) -> int:
-        """How many can be had once `wanted` are read, or all that come before an error."""
+    def at_hand(self, wanted: int = 1, most_bytes: int = 0) -> int:
+        """How many can be had once `wanted` are read, or more than `most_bytes` are carried by the
+        new ones; or all that come before an error."""
         try:
-            self.available(wanted)
+            while (ready := self.ready) < wanted and most_bytes >= 0:
+                if self.available(ready + 1) == ready:
+                    break
+                if isinstance(block := self._ahead[-1], Refs) and block.carried:
+                    most_bytes -= int(block.size.sum())
         except Exception as error:
             if not self.ready:
                 raise

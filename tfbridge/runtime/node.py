@@ -312,6 +312,10 @@ class Node:
         """A stored field's length in some rows of data that can seek; -1 in a bad record."""
         return self.input.lengths_of(field, refs)
 
+    def bytes_read(self, refs: Refs) -> int:
+        """What its sources know beforehand of the memory that loading these takes."""
+        return self.input.bytes_read(refs)
+
     def sliced(self, part: Part) -> Node | None:
         """An input that takes over a later `take` or `skip`, to choose alike for any readers."""
         return None

@@ -117,7 +117,7 @@ def _flagging_last(drawn: Iterator[Drawn], count: int) -> Iterator[Drawn]:
     except Exception:
         yield from ahead  # what came before the error
         raise
-    batches = [_one_of(one, number) for one in ahead for number in range(one.count)]
+    batches = [one.part(number, number + 1) for one in ahead for number in range(one.count)]
     for place, one in enumerate(batches, -len(batches)):
         yield one._replace(is_last=place >= -count)
 
@@ -233,7 +233,7 @@ def _with_stand_ins(
                 sound = result.drawn, number
             while owed and sound:
                 monitor.replaced += 1
-                again = load(_one_of(*sound))[0]
+                again = load(sound[0].part(sound[1], sound[1] + 1))[0]
                 if again.error is not None:
                     raise again.error
                 yield owed.pop(0)._replace(value=again.items[0].value)
@@ -242,12 +242,6 @@ def _with_stand_ins(
             del item
     if owed:
         raise Error("every record of this reader was skipped, so ranks cannot stay in step")
-
-
-def _one_of(drawn: Drawn, number: int) -> Drawn:
-    start, stop = drawn.edges[number : number + 2] if drawn.edges else (number, number + 1)
-    edges = [0, stop - start] if drawn.edges else None
-    return Drawn(drawn.refs.slice(start, stop), lambda n: drawn.cursor_after(number + n), edges)
 
 
 def reported(

@@ -7,7 +7,10 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 from typing import Generic, NamedTuple, TypeVar
+
+import numpy as np
 
 from tfbridge.columns.memory import Memory
 from tfbridge.errors import Error
@@ -34,13 +37,14 @@ _TASK_BYTES, _EXAMPLES_BYTES = 36 << 20, 4 << 20
 _MOST_EXAMPLES, _MOST_ROWS, _MOST_BATCHES = 512, 32768, 128
 # A batch that is a view keeps all of its task alive, so it counts for this much at least.
 LEAST_VIEW_BYTES = _TASK_BYTES // 32
+_MOST_UNWEIGHED, _ROWS_WEIGHED = 4, 16
 
 
 class Pace:
     """How many rows or batches the next task takes. It follows what the last ones cost."""
 
     def __init__(self, most: int = 1, most_bytes: int = 0) -> None:
-        self._most, self._most_bytes, self.size = most, most_bytes, 1
+        self._most, self.most_bytes, self.size = most, most_bytes, 1
 
     @staticmethod
     def of_rows(*, as_examples: bool) -> Pace:
@@ -54,12 +58,28 @@ class Pace:
         return Pace(_MOST_BATCHES, _TASK_BYTES)
 
     def note(self, count: int, seconds: float, size: int) -> None:
-        fitting = count * min(_TASK_SECONDS / max(seconds, 1e-6), self._most_bytes / max(size, 1))
+        fitting = count * min(_TASK_SECONDS / max(seconds, 1e-6), self.most_bytes / max(size, 1))
         # Few sizes, and seldom another, so that tasks can use each other's memory again.
         if fitting >= 2 * self.size:
             self.size = min(2 * self.size, self._most)
         while self.size > max(1.5 * fitting, 1):
             self.size //= 2
+
+    def parts(self, bytes_read: Callable[[Refs], int], drawn: Drawn) -> Iterator[Drawn]:
+        """`note` comes too late where large records follow small ones, so a sample is weighed."""
+
+        def is_heavy(refs: Refs) -> bool:
+            step = len(refs) // _ROWS_WEIGHED + 1
+            sample = refs.gather(np.arange(len(refs) - 1, -1, -step))
+            return step * bytes_read(sample) > 2 * self.most_bytes
+
+        waiting = [drawn]
+        del drawn
+        while waiting:
+            if (count := waiting[-1].count) > _MOST_UNWEIGHED and is_heavy(waiting[-1].refs):
+                waiting[-1:] = waiting[-1].part(count // 2, count), waiting[-1].part(0, count // 2)
+            else:
+                yield waiting.pop()
 
 
 class Drawn(NamedTuple):
@@ -73,6 +93,14 @@ class Drawn(NamedTuple):
     @property
     def count(self) -> int:  # type: ignore[override]
         return len(self.refs) if self.edges is None else len(self.edges) - 1
+
+    def part(self, start: int, stop: int) -> Drawn:
+        """Those of its items."""
+        after = partial(_later, self.cursor_after, start)
+        if self.edges is None:
+            return Drawn(self.refs.slice(start, stop), after)
+        edges = self.edges[start : stop + 1]
+        return Drawn(self.refs.slice(edges[0], edges[-1]), after, [at - edges[0] for at in edges])
 
 
 # Loads what was drawn. It gives a value, whether that holds any row, and about how many bytes.
@@ -128,7 +156,8 @@ class Stream(Generic[Value]):
     def rows(self, epoch: int, pace: Pace) -> Iterator[Drawn]:
         """For a tree with no `batch`."""
         root = self.root
-        for refs, counts in Steps(root, self.context).rows(epoch, self._counts, lambda: pace.size):
+        steps = Steps(root, self.context)
+        for refs, counts in steps.rows(epoch, self._counts, lambda: pace.size, pace.most_bytes):
             yield Drawn(refs, partial(_cursor, counts, root.origin.origin_after([refs])))
             del refs
 
@@ -171,6 +200,8 @@ class Stream(Generic[Value]):
         after_closing: Callable[[], None] | None = None,
     ) -> Ahead[tuple[Value, Task, bool]]:
         """Start loading. Closing the result closes this stream, and `checked` opens its results."""
+        if self.equipment.is_read_ahead_given:
+            pace.most_bytes = min(pace.most_bytes, _EXAMPLES_BYTES)
 
         def submit(one: Drawn) -> Job[tuple[Value, Task, bool]]:
             job = self._jobs.submit(partial(self.run, work, one, self._line.join(), pace, memory))
@@ -186,7 +217,8 @@ class Stream(Generic[Value]):
 
         needs_thread = after_closing is not None or self.root.traits.may_wait
         kind = AheadOnThread if needs_thread else Ahead
-        return kind(map(submit, drawn), depth or self.equipment.read_ahead, close)
+        parts = chain.from_iterable(map(partial(pace.parts, self.root.bytes_read), drawn))
+        return kind(map(submit, parts), depth or self.equipment.read_ahead, close)
 
     def run(
         self,
@@ -229,6 +261,10 @@ class Stream(Generic[Value]):
 
 def _all_skipped(last: Error) -> Error:
     return last._as_last_of("every record is being skipped")
+
+
+def _later(cursor_after: Callable[[int], Cursor | None], earlier: int, items: int) -> Cursor | None:
+    return cursor_after(earlier + items)
 
 
 def _cursor(counts: Callable[[int], Counts], origin: CursorAfter, rows: int) -> Cursor | None:

@@ -72,7 +72,7 @@ class Steps:
             yield blocks if own else [], (used, step + 1)
 
     def rows(
-        self, epoch: int, counts: Counts, group_size: Callable[[], int]
+        self, epoch: int, counts: Counts, group_size: Callable[[], int], most_bytes: int
     ) -> Iterator[tuple[Refs, Callable[[int], Counts]]]:
         """This reader's steps of one record, several at a time, with the counts after each."""
         reader = self._reader
@@ -86,13 +86,13 @@ class Steps:
             return used + steps * reader.world_size, done + steps
 
         given = 0
-        for refs in self._own_rows(epoch, used, wait, group_size):
+        for refs in self._own_rows(epoch, used, wait, group_size, most_bytes):
             yield refs, partial(counts_after, given)
             given += len(refs)
             del refs
 
     def _own_rows(
-        self, epoch: int, used: int, wait: int, group_size: Callable[[], int]
+        self, epoch: int, used: int, wait: int, group_size: Callable[[], int], most_bytes: int
     ) -> Iterator[Refs]:
         schedule, reader = self._schedule, self._reader
         order, total = self._open(epoch, 0, used, ENDLESS)
@@ -101,8 +101,8 @@ class Steps:
             order = BlockReader(order.stream(among(end)[1] - among(min(used, end))[1]))
         if total is not None or reader.count == 1:
             is_cheap = not self._records.traits.held  # to read further ahead
-            while size := min(size := group_size(), order.at_hand(size if is_cheap else 1)):
-                yield concatenate(order.read(size))
+            while ready := order.at_hand(group_size() if is_cheap else 1, most_bytes):
+                yield concatenate(order.read(min(group_size(), ready)))
             return
         place, most = wait * reader.world_size + reader.rank, _MOST_LOOKED_AT // reader.count + 1
         while True:

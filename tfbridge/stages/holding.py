@@ -146,6 +146,9 @@ class Holding(Node):
 
         return after
 
+    def bytes_read(self, refs: Refs) -> int:
+        return int(refs.carried["data"].spans().sizes().sum())
+
     def load(self, refs: Refs, task: Task) -> Loaded:
         layouts = refs.carried["layout"]
         if len(self._layouts) == 1 or layouts.min() == layouts.max():

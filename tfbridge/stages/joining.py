@@ -71,13 +71,21 @@ class Joining(Node):
 
     def lengths_of(self, field: str, refs: Refs) -> Integers:
         lengths = np.empty(len(refs), np.int64)
-        for place, rows in self._by_input(refs):
-            own = refs.gather(rows).moved(-int(self.first_files[place]))
+        for place, rows, own in self._by_input(refs):
             lengths[rows] = self.inputs[place].lengths_of(field, own)
         return lengths
 
-    def _by_input(self, refs: Refs) -> Iterator[tuple[int, Integers]]:
-        return grouped_rows(np.searchsorted(self.first_files, refs.file, side="right") - 1)
+    def bytes_read(self, refs: Refs) -> int:
+        return sum(self.inputs[place].bytes_read(own) for place, _, own in self._by_input(refs))
+
+    def _by_input(self, refs: Refs) -> Iterator[tuple[int, Integers, Refs]]:
+        """Each input's place, which rows are its, and its own references to them."""
+        owners = np.searchsorted(self.first_files, refs.file, side="right") - 1
+        for place, rows in grouped_rows(owners):
+            traits = self.inputs[place].traits
+            own = refs.gather(rows).moved(-int(self.first_files[place]))
+            # Beside a stream's references, those that can seek carry blanks.
+            yield place, rows, Refs(own.table) if traits.seeks and not traits.planned else own
 
     def load_by_input(self, refs: Refs, task: Task) -> Loaded:
         """Where each row is one input's: load each one's rows together, and merge them."""
@@ -86,12 +94,8 @@ class Joining(Node):
         if len(groups) > 1:
             own = own._replace(memory=task.scratch)
         parts = []
-        for place, rows in groups:
-            first = int(self.first_files[place])
-            input, asked = self.inputs[place], refs.gather(rows).moved(-first)
-            # Beside a stream's references, those that can seek carry blanks.
-            is_bare = input.traits.seeks and not input.traits.planned
-            part = input.load(Refs(asked.table) if is_bare else asked, own)
+        for place, rows, asked in groups:
+            first, part = int(self.first_files[place]), self.inputs[place].load(asked, own)
             places, end = rows[part.places], int(rows[part.end])
             parts.append(Loaded(part.refs.moved(first), part.columns, places, part.error, end))
         return task.merged(self, parts)

@@ -106,6 +106,9 @@ class Zip(Positional, Joining):
         assert self._blocks  # which counts the files here, and not on several threads
         return lambda positions: Refs.of(0, positions, epoch=epoch)
 
+    def bytes_read(self, refs: Refs) -> int:
+        return sum(one.bytes_read(self._inner(at, refs)) for at, one in enumerate(self.inputs))
+
     def load(self, refs: Refs, task: Task) -> Loaded:
         if task.window:
             return cut_from_whole(self, refs, task)

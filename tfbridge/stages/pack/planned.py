@@ -194,6 +194,9 @@ class Pack(Planning):
         start = self._latest
         return lambda rows: start
 
+    def bytes_read(self, refs: Refs) -> int:
+        return 0  # its rows are all of one size
+
     def load(self, refs: Refs, task: Task) -> Loaded:
         lines, pieces, places = _contents(refs, self._packer.length)
         wanted = Refs(lines[:, :COLUMNS].copy())

@@ -312,6 +312,10 @@ class Read(Node):
         learnt = self._catalog.learnt
         return lambda rows: learnt
 
+    def bytes_read(self, refs: Refs) -> int:
+        assert self._catalog
+        return self._catalog.source.bytes_read(refs)
+
     def load(self, refs: Refs, task: Task) -> Loaded:
         if task.window:
             with suppress(_CannotSeekSteps):

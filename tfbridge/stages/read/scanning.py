@@ -19,7 +19,7 @@ from tfbridge.runtime.catalog import OpenCatalog
 from tfbridge.runtime.facts import concatenated, loaded_facts, planning_fact
 from tfbridge.runtime.node import Fact, Node
 from tfbridge.runtime.pool import THREAD_PREFIX, Ahead, Jobs
-from tfbridge.runtime.reading import Pace
+from tfbridge.runtime.reading import Drawn, Pace
 from tfbridge.runtime.state import digest
 from tfbridge.runtime.task import Task
 from tfbridge.storage.cache import Entry
@@ -115,7 +115,11 @@ def _scanned(node: Node, catalog: OpenCatalog, fact: Fact, file: int, pace: Pace
 
     rows, jobs = BlockReader(catalog.records(file)), Jobs(equipment.pool)
     groups = iter(lambda: rows.read(min(pace.size, rows.at_hand())), [])
-    drawn = (jobs.submit(partial(work, concatenate(blocks))) for blocks in groups)
+    drawn = (
+        jobs.submit(partial(work, part.refs))
+        for blocks in groups
+        for part in pace.parts(node.bytes_read, Drawn(concatenate(blocks), lambda rows: None))
+    )
     with closing(Ahead(drawn, equipment.threads + 1, jobs.close)) as results:
         return concatenated([*results], fact)
 

@@ -128,6 +128,9 @@ class Windows(Planning):
     def origin_after(self, blocks: Sequence[Block]) -> CursorAfter:
         return lambda rows: ()
 
+    def bytes_read(self, refs: Refs) -> int:
+        return 0  # a window's size does not follow its episode's
+
     def load(self, refs: Refs, task: Task) -> Loaded:
         if (are_faulty := refs.size == _FAULTY).any():
             return self._without_faulty(refs, are_faulty, task)
