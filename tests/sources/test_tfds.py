@@ -406,6 +406,19 @@ def test_the_real_old_folders_open_or_name_a_shard(corpus):
     assert [(field.path, field.kind) for field in fields] == [("de", "text"), ("en", "text")]
 
 
+def test_a_task_may_reach_into_shards_that_are_not_indexed_yet(tmp_path):
+    with tb.TFRecordWriter(first := tmp_path / "first") as out:
+        for _ in range(10):
+            out.write({"text": "word"})
+    for shard in range(40):
+        (tmp_path / f"ids-train.tfrecord-{shard:05}-of-00040").write_bytes(first.read_bytes())
+    info = {"name": "ids", "splits": [{"name": "train", "shardLengths": [10] * 40}]}
+    (tmp_path / "dataset_info.json").write_text(json.dumps(info))
+    features = {"featuresDict": {"features": {"text": {"text": {}}}}}
+    (tmp_path / "features.json").write_text(json.dumps(features))
+    assert [one["text"] for one in tb.TFDSDataset(tmp_path)] == ["word"] * 400
+
+
 def write_records(folder, features, *records):
     with tb.TFRecordWriter(folder / "ids-train.tfrecord-00000-of-00001") as out:
         for record in records:

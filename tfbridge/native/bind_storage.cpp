@@ -18,11 +18,14 @@ using Table = nb::ndarray<const int64_t, nb::ndim<2>, nb::c_contig, nb::device::
 struct OffsetTable {
   std::vector<std::shared_ptr<Buffer>> offsets;
 
-  const uint8_t* entry(int64_t file, int64_t record) const {
+  bool has(int64_t file, int64_t record) const {
     const Buffer* index = offsets.at(file).get();
-    expect(index && record >= 0 && static_cast<size_t>(record) + 1 < index->size() / 8,
-           "a record is not in the index");
-    return index->data() + 8 * record;
+    return index && record >= 0 && static_cast<size_t>(record) + 1 < index->size() / 8;
+  }
+
+  const uint8_t* entry(int64_t file, int64_t record) const {
+    expect(has(file, record), "a record is not in the index");
+    return offsets[file]->data() + 8 * record;
   }
 
   std::vector<Range> ranges(const Integers& files, const Integers& records) const {
@@ -38,10 +41,16 @@ struct OffsetTable {
     return found;
   }
 
+  // Of those that it has, as a file may be indexed only when it is first read.
   int64_t total_size(const Integers& files, const Integers& records) const {
-    int64_t total = 0;
-    for (const Range& range : ranges(files, records)) total += range.size;
-    return total;
+    expect(files.size() == records.size(), "the lengths differ");
+    uint64_t total = 0;
+    for (size_t i = 0; i < files.size(); ++i) {
+      if (!has(files(i), records(i))) continue;
+      const uint8_t* const at = entry(files(i), records(i));
+      total += load<uint64_t>(at + 8) - load<uint64_t>(at);
+    }
+    return static_cast<int64_t>(total);
   }
 
   auto starts(const Integers& files, const Integers& records) const {
