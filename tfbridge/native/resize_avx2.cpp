@@ -3,8 +3,6 @@
 #if defined(__x86_64__)
 #include <immintrin.h>
 
-#include "taps.h"
-
 namespace tfbridge {
 namespace {
 
@@ -16,16 +14,9 @@ struct alignas(32) Group {
   int64_t first;  // a row's last group overlaps the one before, so as not to pass its end
 };
 
-struct Plan {
-  std::vector<Tap> rows;
-  std::vector<Group> groups;  // none if rows are tiny, or some group's inputs too far apart
-  bool blends = false;        // shrinking by a whole factor may hit every column exactly
-
+struct Plan : VectorPlan<Group> {
   void make(const Image& image, Method method, bool mirrored, const Output& out) {
-    rows = axis_taps(image.height, out.height, method, false);
-    const std::vector<Tap> columns = axis_taps(image.width, out.width, method, mirrored);
-    blends = std::any_of(columns.begin(), columns.end(), [](Tap t) { return t.lower != t.upper; });
-    groups.clear();
+    const std::vector<Tap> columns = begin(image, method, mirrored, out);
     const int64_t length = out.width * out.channels;
     const int64_t last_pixel = (image.width - 1) * image.pixel_stride;
     const int64_t last_window = std::max<int64_t>(last_pixel, 0) + image.channels - 16;

@@ -3,8 +3,6 @@
 #if defined(__x86_64__)
 #include <immintrin.h>
 
-#include "taps.h"
-
 namespace tfbridge {
 namespace {
 
@@ -17,16 +15,9 @@ struct alignas(64) Group {
   uint16_t written;
 };
 
-struct Plan {
-  std::vector<Tap> rows;
-  std::vector<Group> groups;  // none if some group's inputs are too far apart
-  bool blends = false;        // shrinking by a whole factor may hit every column exactly
-
+struct Plan : VectorPlan<Group> {
   void make(const Image& image, Method method, bool mirrored, const Output& out) {
-    rows = axis_taps(image.height, out.height, method, false);
-    const std::vector<Tap> columns = axis_taps(image.width, out.width, method, mirrored);
-    blends = std::any_of(columns.begin(), columns.end(), [](Tap t) { return t.lower != t.upper; });
-    groups.clear();
+    const std::vector<Tap> columns = begin(image, method, mirrored, out);
     const Tap* tap = columns.data();
     for (int64_t left = out.width * out.channels, channel = 0; left > 0; left -= 16) {
       const int count = static_cast<int>(std::min<int64_t>(left, 16));

@@ -164,8 +164,7 @@ def uint16_pixels(
     out, start = empty([int(shapes.prod(axis=1).sum())], np.uint16), 0
     for row, (height, width, depth) in enumerate(shapes.tolist()):
         stop = start + height * width * depth
-        clips.pixels(
-            row, out[start:stop].reshape(height, width, depth), Region(0, 0, height, width)
-        )
+        pixels = out[start:stop].reshape(height, width, depth)
+        clips.pixels(row, pixels, Region.all_of(pixels))
         start = stop
     return out, shapes

@@ -229,12 +229,9 @@ class HDF5Source(StoredSource):
 
     def bytes_read(self, refs: Refs) -> int:
         """A reference's size also counts what its slab's other rows keep in a buffer."""
-        return (
-            len(refs)
-            * self._span
-            * sum(table.row_bytes for table in self._tables)
-            * bool(refs.carried)
-        )
+        if not refs.carried:
+            return 0
+        return len(refs) * self._span * sum(table.row_bytes for table in self._tables)
 
     def _layout(self, file: int) -> Layout:
         if file not in self._layouts:
